@@ -1,0 +1,1 @@
+"""What a user computes and what the server does with the mean."""

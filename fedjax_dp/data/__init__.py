@@ -1,0 +1,1 @@
+"""Readers, the memory-mapped client store, partitions and preprocessing."""

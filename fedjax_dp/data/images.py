@@ -1,0 +1,86 @@
+"""Image files and arrays, however they were saved -> uint8 pixels."""
+
+import io
+import warnings
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from fedjax_dp.errors import InputError
+
+MAX_PIXELS = 2**26  # An 8,192 x 8,192 image.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+
+# MAX_PIXELS is lower than the size that Pillow warns of, and gives a clearer message.
+warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+
+
+def decode(content: bytes, side: int | None = None, interpolation: str = "bilinear") -> np.ndarray:
+    """An image file -> upright RGB pixels [H, W, 3], or [side, side, 3] if `side` is given."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
+        if side:
+            image.draft(None, (2 * side, 2 * side))  # A large JPEG decodes faster at a small scale.
+        image = _to_rgb(ImageOps.exif_transpose(image))
+    except Image.UnidentifiedImageError as error:
+        raise InputError(f"it is not an image in any of {', '.join(_FORMATS)}") from error
+    except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
+        raise InputError(f"the image cannot be decoded: {error}") from error
+    if side:
+        image = image.resize((side, side), _FILTERS[interpolation])
+    return np.asarray(image)
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would saturate.
+        values = np.asarray(image)
+        if values.min() < 0 or values.max() > 65535:
+            raise ValueError("its values do not fit in 16 bits")
+        image = Image.fromarray(np.rint(values / 257).astype(np.uint8))
+    elif image.mode == "F":
+        values = np.asarray(image)
+        image = Image.fromarray(to_uint8(values, pixel_scale([values], "it")))
+    elif image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def pixel_scale(arrays: list[np.ndarray], name: str) -> float:
+    """The factor that takes these images to 0..255, decided once for all splits."""
+    low = float(np.min([array.min() for array in arrays]))
+    high = float(np.max([array.max() for array in arrays]))
+    if not np.isfinite([low, high]).all():
+        raise InputError(f"{name} holds NaN or infinite pixels.")
+    fractional = any(array.dtype.kind in "fb" for array in arrays)
+    if fractional and low > -1e-3 and high < 1 + 1e-3:
+        return 255.0
+    if low >= 0 and high <= 255 and (high >= 16 or not fractional):
+        return 1.0
+    raise InputError(
+        f"{name} has pixels from {low:g} to {high:g}. Save images as 0..255 or as floats in 0..1, "
+        "without normalising them: the backbone's own normalisation is applied in training."
+    )
+
+
+def to_uint8(images: np.ndarray, scale: float) -> np.ndarray:
+    if images.dtype == np.uint8:
+        return images
+    return np.rint(np.clip(images.astype(np.float32) * scale, 0, 255)).astype(np.uint8)
+
+
+def channels_last(images: np.ndarray, name: str) -> np.ndarray:
+    """[N, H, W], [N, H, W, C] or [N, C, H, W] -> [N, H, W, C], where C is 1 or 3."""
+    if images.ndim == 3:
+        return images[..., None]
+    if images.ndim == 4 and images.shape[3] in (1, 3):
+        return images
+    if images.ndim == 4 and images.shape[1] in (1, 3):
+        return images.transpose(0, 2, 3, 1)
+    raise InputError(
+        f"{name} has the shape {images.shape}. Give features [N, D], or images [N, H, W], "
+        "[N, H, W, C] or [N, C, H, W] with 1 or 3 channels."
+    )

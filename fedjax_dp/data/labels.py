@@ -1,0 +1,156 @@
+"""Labels and ids, however they were saved -> indices."""
+
+import unicodedata
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_dp.errors import InputError, log, some
+
+MAX_CLASSES = 100_000
+
+
+def as_text(values: Sequence[Any] | np.ndarray, what: str, where: Callable[[int], str]) -> list[str]:
+    """Ids or labels as text. Text is never read as a number: "007", "7" and "NA" are three ids."""
+    texts = []
+    for row, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
+        if isinstance(value, bytes):
+            value = value.decode(errors="backslashreplace")
+        elif isinstance(value, float):
+            if not (value.is_integer() and abs(value) <= 2**53):
+                raise InputError(
+                    f"{where(row)}: the {what} {value} is not an exact whole number. "
+                    "Save integers or text."
+                )
+            value = int(value)
+        text = "" if value is None else unicodedata.normalize("NFC", str(value).strip())
+        if not text:
+            raise InputError(f"{where(row)}: the {what} is missing.")
+        texts.append(text)
+    return texts
+
+
+class Numbering:
+    """Numbers texts in order of first appearance."""
+
+    def __init__(self) -> None:
+        self.index: dict[str, int] = {}
+
+    def __call__(self, texts: list[str]) -> np.ndarray:
+        return np.array([self.index.setdefault(t, len(self.index)) for t in texts], np.int32)
+
+
+class _Pairs(NamedTuple):
+    """Row `rows[i]` of a split has the label `labels[i]`."""
+
+    rows: np.ndarray
+    labels: np.ndarray
+
+
+class LabelCollector:
+    """Gathers the labels of all splits, since the classes are known only at the end."""
+
+    def __init__(self, declared: Sequence[str] | None) -> None:
+        self._declared = None if declared is None else as_text(declared, "class name", str)
+        self._numbering = Numbering()
+        self._numbering(self._declared or [])
+        if self._declared and len(self._numbering.index) < len(self._declared):
+            # Two classes may share a name (ImageNet has two cranes); their indices tell them apart.
+            self._declared = [f"{i} {name}" for i, name in enumerate(self._declared)]
+            self._numbering = Numbering()
+            self._numbering(self._declared)
+        self._pairs: dict[str, list[_Pairs]] = {}
+        self._sizes: dict[str, int] = {}
+        self._first_seen: dict[int, str] = {}
+
+    def add(self, split: str, y: np.ndarray | list[Any], where: Callable[[int], str]) -> None:
+        rows, values = _rows_and_values(y, where)
+
+        def place(i: int) -> str:
+            return where(rows[i])
+
+        labels = self._numbering(self._names(values, place))
+        if len(self._numbering.index) > MAX_CLASSES:
+            raise InputError(f"{where(0)}: there are over {MAX_CLASSES:,} different labels.")
+        for label, i in zip(*np.unique(labels, return_index=True), strict=True):
+            self._first_seen.setdefault(label, place(i))
+        start = self._sizes.get(split, 0)
+        self._pairs.setdefault(split, []).append(_Pairs(start + rows, labels))
+        self._sizes[split] = start + len(y)
+
+    def _names(self, values: list[Any], where: Callable[[int], str]) -> list[str]:
+        names = as_text(values, "label", where)
+        for i, value in enumerate(values):
+            if isinstance(value, str | bytes):
+                if self._declared is not None and names[i] not in self._numbering.index:
+                    raise InputError(f"{where(i)}: the label {names[i]!r} is not a declared class.")
+            elif value < 0:
+                raise InputError(
+                    f"{where(i)}: the label {value} is negative, which usually means unlabelled. "
+                    "Remove such rows, or number the classes from 0."
+                )
+            elif self._declared is not None:
+                if value >= len(self._declared):
+                    raise InputError(
+                        f"{where(i)}: the label {value} is past the {len(self._declared)} classes."
+                    )
+                names[i] = self._declared[int(value)]
+        return names
+
+    def finish(self) -> tuple[list[str], bool, dict[str, np.ndarray]]:
+        """The class names, whether the data is multi-label, and each split's column y."""
+        pairs = {
+            split: _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+            for split, parts in self._pairs.items()
+        }
+        seen = list(self._numbering.index)
+        self._check_trained(seen, set(np.unique(pairs["train"].labels)))
+        names = self._declared or sorted(seen, key=_numbers_in_order(seen))
+        if len(names) < 2:
+            raise InputError(f"The data has {len(names)} class ({some(names)}); it needs two.")
+        position = {name: i for i, name in enumerate(names)}
+        final = np.array([position[name] for name in seen], np.int32)
+        multi_label = any(
+            not np.array_equal(p.rows, np.arange(self._sizes[split])) for split, p in pairs.items()
+        )
+        columns = {split: final[p.labels] for split, p in pairs.items()}
+        if multi_label:
+            for split, labels in columns.items():
+                bits = np.zeros((self._sizes[split], -(-len(names) // 8)), np.uint8)
+                masks = (128 >> labels % 8).astype(np.uint8)
+                np.bitwise_or.at(bits, (pairs[split].rows, labels // 8), masks)
+                columns[split] = bits
+        return names, multi_label, columns
+
+    def _check_trained(self, names: list[str], trained: set[int]) -> None:
+        unseen = [f"{names[i]!r} ({at})" for i, at in self._first_seen.items() if i not in trained]
+        if unseen and self._declared is None:
+            raise InputError(
+                f"No training example has the label {some(unseen)}. "
+                "Correct the label, or add training examples of it."
+            )
+        if unseen:
+            log.warning("No training example has the label %s.", some(unseen))
+
+
+def _numbers_in_order(names: list[str]) -> Callable[[str], Any]:
+    """A sort key that puts "2" before "10" where all names are numbers."""
+    if all(name.isascii() and name.isdigit() for name in names):
+        return lambda name: (len(name.lstrip("0")), name.lstrip("0"), name)
+    return lambda name: name
+
+
+def _rows_and_values(
+    y: np.ndarray | list[Any], where: Callable[[int], str]
+) -> tuple[np.ndarray, list[Any]]:
+    if isinstance(y, np.ndarray) and y.ndim == 2:
+        wrong = np.flatnonzero(~np.isin(y, (0, 1)).all(axis=1))
+        if wrong.size:
+            raise InputError(f"{where(wrong[0])}: a label matrix may hold only 0 and 1.")
+        rows, labels = np.nonzero(y)
+        return rows, labels.tolist()
+    cells = y.tolist() if isinstance(y, np.ndarray) else y
+    lists = [list(dict.fromkeys(cell)) if isinstance(cell, list) else [cell] for cell in cells]
+    rows = np.repeat(np.arange(len(lists)), [len(cell) for cell in lists])
+    return rows, [value for cell in lists for value in cell]

@@ -1,0 +1,110 @@
+"""An .npz file with train_x, train_y and optionally train_client, train_coarse, val_* and test_*."""
+
+import re
+import zipfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_dp.data import images
+from fedjax_dp.data.source import SPLITS, Chunk, Source, rows_of, split_named
+from fedjax_dp.errors import InputError, log, some
+
+MAX_BYTES = 16 * 2**30  # Unpacked. NumPy reads an array whole.
+_FIELDS = ("x", "y", "client", "coarse")
+_CHUNK_BYTES = 2**26
+
+Arrays = dict[str, dict[str, np.ndarray]]  # split -> field -> array
+
+
+def read(path: Path) -> Source:
+    splits = _load(path)
+    for split, arrays in splits.items():
+        _check(path, split, arrays)
+    widths = {arrays["y"].shape[1:] for arrays in splits.values()}
+    if len(widths) > 1:
+        shapes = ", ".join(f"{split}_y {arrays['y'].shape}" for split, arrays in splits.items())
+        raise InputError(f"{path}: the labels differ in form: {shapes}.")
+    width = widths.pop()
+    class_names = [str(i) for i in range(width[0])] if width else None
+    rows = sum(len(arrays["y"]) for arrays in splits.values())
+    return Source(str(path), _chunks(path, splits), class_names, rows)
+
+
+def _load(path: Path) -> Arrays:
+    splits: Arrays = {}
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if sum(entry.file_size for entry in archive.infolist()) > MAX_BYTES:
+                raise InputError(f"{path} unpacks to over {MAX_BYTES >> 30} GiB. Use Parquet.")
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+            for name, entry in zip(names, archive.infolist(), strict=True):
+                meaning = _meaning(name)
+                if meaning is None:
+                    log.warning("%s: the array %r is not used.", path, name)
+                    continue
+                split, field = meaning
+                if field in splits.setdefault(split, {}):
+                    raise InputError(f"{path} has two arrays for {split}_{field}. Remove one.")
+                with archive.open(entry) as file:
+                    splits[split][field] = np.lib.format.read_array(file, allow_pickle=False)
+    except InputError:
+        raise
+    except Exception as error:  # From zipfile, its decompressors and NumPy's header parser.
+        if "allow_pickle" in str(error):
+            raise InputError(
+                f"{path}: {name} holds Python objects, and reading those could run code. "
+                "Save it as numbers, or as text with .astype(str)."
+            ) from error
+        raise InputError(f"{path} is not a complete .npz file: {error}") from error
+    if "train" not in splits:
+        raise InputError(f"{path} needs train_x and train_y. It has: {some(names) or 'nothing'}.")
+    return {split: splits[split] for split in SPLITS if split in splits}
+
+
+def _meaning(name: str) -> tuple[str, str] | None:
+    """The split and field of a name such as "train_x" or, as Keras writes it, "X_train"."""
+    words = re.split(r"[_-]", name.lower())
+    for split, field in (words, words[::-1]) if len(words) == 2 else ():
+        if (named := split_named(split)) and field in _FIELDS:
+            return named, field
+    return None
+
+
+def _check(path: Path, split: str, arrays: dict[str, np.ndarray]) -> None:
+    """Checks the shapes and types of a split, and flattens labels and ids saved as [N, 1]."""
+    for field in ("x", "y"):
+        if field not in arrays:
+            raise InputError(f"{path} lacks the array {split}_{field}.")
+    for field, array in arrays.items():
+        if field != "x" and array.shape[1:] == (1,):
+            array = arrays[field] = array[:, 0]
+        dimensions = {"x": (2, 3, 4), "y": (1, 2)}.get(field, (1,))
+        kinds = "biuf" if array.ndim > 1 else "biufSU"
+        if array.ndim not in dimensions or array.dtype.kind not in kinds:
+            raise InputError(
+                f"{path}: {split}_{field} cannot be {array.dtype} of the shape {array.shape}. "
+                "x holds images or feature vectors, y a label or a 0/1 row, and client one id "
+                "for each example."
+            )
+    lengths = {f"{split}_{field}": len(array) for field, array in arrays.items()}
+    if len(set(lengths.values())) > 1:
+        found = ", ".join(f"{name} has {length}" for name, length in lengths.items())
+        raise InputError(f"{path}: the numbers of rows differ: {found}.")
+    if arrays["x"].size == 0:
+        raise InputError(f"{path}: {split}_x is empty. Fill that split or leave it out.")
+
+
+def _chunks(path: Path, splits: Arrays) -> Iterator[Chunk]:
+    pictures = [arrays["x"] for arrays in splits.values() if arrays["x"].ndim > 2]
+    scale = images.pixel_scale(pictures, str(path)) if pictures else 1.0
+    for split, arrays in splits.items():
+        step = max(1, _CHUNK_BYTES // arrays["x"][0].nbytes)
+        for start in range(0, len(arrays["x"]), step):
+            part = {field: array[start : start + step] for field, array in arrays.items()}
+            x = part["x"]
+            if x.ndim > 2:
+                x = images.to_uint8(images.channels_last(x, f"{path}: {split}_x"), scale)
+            where = rows_of(f"{path}, split {split}", start)
+            yield Chunk(split, x, part["y"], where, part.get("client"), part.get("coarse"))

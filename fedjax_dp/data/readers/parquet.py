@@ -1,0 +1,177 @@
+"""Parquet files in the Hugging Face layout: an image or feature column, labels, and user ids."""
+
+import contextlib
+import json
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from fedjax_dp.data.readers.table import find_column
+from fedjax_dp.data.source import Chunk, Columns, Source, rows_of, split_named, splits_mentioned
+from fedjax_dp.errors import InputError, some
+
+_BATCH_ROWS = 512
+
+
+def read(root: Path, paths: list[Path], columns: Columns) -> Source:
+    """`paths` are the Parquet files under the folder `root`, or just `root` itself."""
+    _check_shards(paths)
+    rows, class_names = 0, []
+    for path in paths:
+        with _opened(path) as file:
+            rows += file.metadata.num_rows
+            label = _roles(path, file.schema_arrow, columns)["label"]
+            class_names.append(_class_names(file.schema_arrow).get(label))
+        if class_names[-1] != class_names[0]:
+            raise InputError(f"{paths[0]} and {path} declare different classes for {label!r}.")
+    splits = {path: _split_of(path, root) for path in paths}
+    default = None if any(splits.values()) else "train"
+    chunks = (c for path in paths for c in _chunks(path, splits[path] or default, columns))
+    return Source(str(root), chunks, class_names[0], rows)
+
+
+@contextlib.contextmanager
+def _opened(path: Path) -> Iterator[pq.ParquetFile]:
+    try:
+        with pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+            yield file
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise InputError(f"{path} is not a complete Parquet file: {error}") from error
+
+
+def _check_shards(paths: list[Path]) -> None:
+    """A folder with train-00000-of-00005 must have the other four too."""
+    shards: dict[tuple[Path, int], set[int]] = {}
+    for path in paths:
+        if match := re.fullmatch(r"(.*)-(\d{1,6})-of-(\d{1,6})(-\w+)?", path.stem):
+            shards.setdefault((path.parent / match[1], int(match[3])), set()).add(int(match[2]))
+    for (prefix, total), found in shards.items():
+        if len(found) < total and len(paths) > 1:
+            raise InputError(
+                f"{prefix}-*: only the shards {some(sorted(found))} of {total} are there. Fetch "
+                "the others, or drop '-of-N' from the file names to use a part on purpose."
+            )
+
+
+def _split_of(path: Path, root: Path) -> str | None:
+    """From the file's name or, failing that, from the nearest folder below `root`."""
+    for name in (path.stem, *reversed(path.relative_to(root).parts[:-1])):
+        if len(found := splits_mentioned(name)) == 1:
+            return found.pop()
+    return None
+
+
+def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
+    """The ClassLabel columns of the Hugging Face metadata, with their names."""
+    try:
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        inner = {k: v[0] if isinstance(v, list) else v.get("feature", v) for k, v in features.items()}
+        return {k: list(v["names"]) for k, v in inner.items() if "names" in v and k in schema.names}
+    except (TypeError, LookupError, ValueError, AttributeError):
+        return {}
+
+
+def _is_list(kind: pa.DataType) -> bool:
+    types = pa.types
+    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+
+
+def _is_image(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind = kind.field("bytes").type
+    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+
+def _is_vector(kind: pa.DataType) -> bool:
+    return _is_list(kind) and (
+        pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
+    )
+
+
+def _is_name(kind: pa.DataType) -> bool:
+    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+    tests = ("integer", "floating", "boolean", "string", "large_string", "string_view", "binary")
+    return any(getattr(pa.types, f"is_{test}")(kind) for test in tests)
+
+
+def _roles(path: Path, schema: pa.Schema, columns: Columns) -> dict[str, str]:
+    """Role -> column, for the roles that the file has."""
+    names = schema.names
+    pictures = [field.name for field in schema if _is_image(field.type)]
+    found = {
+        "input": find_column("input", names, path, columns.input, pictures),
+        "label": find_column("label", names, path, columns.label, list(_class_names(schema))),
+        "client": find_column("client", names, path, columns.client),
+        "coarse": find_column("coarse", names, path),
+        "split": find_column("split", names, path),
+    }
+    roles = {role: name for role, name in found.items() if name is not None}
+    for role, name in roles.items():
+        kind = schema.field(name).type
+        if role == "input":
+            fits = _is_image(kind) or _is_vector(kind)
+        else:
+            fits = _is_name(kind.value_type if role == "label" and _is_list(kind) else kind)
+        if not fits:
+            raise InputError(f"{path}: the {role} column {name!r} cannot be of the type {kind}.")
+    return roles
+
+
+def _chunks(path: Path, split: str | None, columns: Columns) -> Iterator[Chunk]:
+    with _opened(path) as file:
+        roles = _roles(path, file.schema_arrow, columns)
+        if split is None and "split" not in roles:
+            raise InputError(f"{path}: put train, val or test in its name, as in the other files.")
+        if file.metadata.num_rows == 0:
+            raise InputError(f"{path} is empty. Fill it or leave it out.")
+        start = 0
+        for batch in file.iter_batches(_BATCH_ROWS, columns=list(set(roles.values()))):
+            splits = [split] * len(batch)
+            if "split" in roles:
+                splits = _row_splits(batch[roles["split"]].to_pylist(), rows_of(path, start))
+            for name in dict.fromkeys(splits):
+                rows = np.flatnonzero([each == name for each in splits])
+                yield _chunk(str(name), batch.take(rows), roles, path, start + rows)
+            start += len(batch)
+
+
+def _row_splits(values: list[Any], where: Callable[[int], str]) -> list[str | None]:
+    splits = [split_named(str(value)) for value in values]
+    if None in splits:
+        row = splits.index(None)
+        raise InputError(f"{where(row)}: the split {values[row]!r} is not train, val or test.")
+    return splits
+
+
+def _chunk(
+    split: str, batch: pa.RecordBatch, roles: dict[str, str], path: Path, rows: np.ndarray
+) -> Chunk:
+    def where(row: int) -> str:
+        return rows_of(path)(rows[row])
+
+    y, client, coarse = (
+        batch[roles[role]].to_pylist() if role in roles else None
+        for role in ("label", "client", "coarse")
+    )
+    assert y is not None
+    return Chunk(split, _inputs(batch[roles["input"]], where), y, where, client, coarse)
+
+
+def _inputs(column: pa.Array, where: Callable[[int], str]) -> np.ndarray | list[bytes]:
+    if pa.types.is_struct(column.type):
+        column = pc.struct_field(column, "bytes")
+    if column.null_count:
+        row = column.is_null().index(True).as_py()
+        raise InputError(f"{where(row)}: the input is missing. Images must be embedded as bytes.")
+    if not _is_list(column.type):
+        return column.to_pylist()
+    lengths = pc.list_value_length(column).to_numpy()
+    if (odd := np.flatnonzero(lengths != lengths[0])).size:
+        raise InputError(f"{where(odd[0])}: {lengths[odd[0]]} features, not {lengths[0]}.")
+    return column.flatten().to_numpy(zero_copy_only=False).reshape(len(column), lengths[0])

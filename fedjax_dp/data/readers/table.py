@@ -1,0 +1,43 @@
+"""Which column of a table holds what, for every format that has named columns."""
+
+from collections.abc import Sequence
+
+from fedjax_dp.errors import InputError, some
+
+# The names that are detected, regardless of case.
+_KNOWN = {
+    "input": ("image", "img", "pixels", "features", "embedding", "x"),
+    "label": ("label", "labels", "fine_label", "character", "class", "target", "y"),
+    "client": ("client", "client_id", "user", "user_id", "writer", "writer_id"),
+    "coarse": ("coarse_label",),
+    "split": ("split", "partition"),
+}
+
+
+def find_column(
+    role: str, names: Sequence[str], table: object, chosen: str = "", fitting: Sequence[str] = ()
+) -> str | None:
+    """The column for `role`: the user's choice, else a known name, else one of a fitting type.
+
+    Inputs and labels are required; other roles give None where the table has no such column.
+    """
+    wanted = (_plain(chosen),) if chosen else _KNOWN[role]
+    found = [chosen] if chosen and chosen in names else [n for n in names if _plain(n) in wanted]
+    if not found and not chosen:
+        found = list(fitting)
+    if len(found) == 1:
+        return found[0]
+    if not found and not chosen and role not in ("input", "label"):
+        return None
+    if found:
+        problem = f"{some(map(repr, found))} could each be the {role} column"
+    else:
+        missing = repr(chosen) if chosen else role
+        problem = f"there is no {missing} column among {some(map(repr, names), 20)}"
+    settable = role in ("input", "label", "client")
+    fix = f"Name it with --config.data.{role}_column=NAME." if settable else "Remove one."
+    raise InputError(f"{table}: {problem}. {fix}")
+
+
+def _plain(name: str) -> str:
+    return name.strip().lower().replace(" ", "_").replace("-", "_")

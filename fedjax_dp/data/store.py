@@ -1,0 +1,106 @@
+"""The client store: a data set converted once into memory-mapped columns.
+
+    meta.json          format_version, class_names, multi_label, and each split's shape and digests
+    SPLIT/x.bin        uint8 images or float32 features in C order, or image files end to end
+    SPLIT/x_ends.npy   for image files: the offsets between them
+    SPLIT/y.npy        class indices [N], or a multi-hot matrix packed into bits
+    SPLIT/client.npy   optional: each row's user, numbered by first appearance
+    SPLIT/coarse.npy   optional: each row's coarse label
+
+Rows keep the order of the source and users are an index over them. Every partition of a data set
+therefore shares one store and one feature cache.
+"""
+
+import dataclasses
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_dp import files
+from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
+from fedjax_dp.errors import InputError
+
+FORMAT_VERSION = 1
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ClientData:
+    """Examples grouped by user: user i owns the rows `rows[offsets[i]:offsets[i + 1]]` of x and y.
+
+    `x_digest` names the content of the whole column x.
+    """
+
+    x: Column
+    y: Column
+    rows: np.ndarray
+    offsets: np.ndarray
+    x_digest: str = ""
+
+    @property
+    def num_clients(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def sizes(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    def select(self, keep: np.ndarray) -> "ClientData":
+        """The users for whom the mask `keep` [num_clients] is true."""
+        offsets = np.concatenate([[0], np.cumsum(self.sizes[keep])])
+        return dataclasses.replace(
+            self, rows=self.rows[np.repeat(keep, self.sizes)], offsets=offsets
+        )
+
+
+class Split(NamedTuple):
+    """A split as it is stored. `digest` names all of its content."""
+
+    x: Column
+    y: Column
+    client: np.ndarray | None
+    coarse: np.ndarray | None
+    x_digest: str
+    digest: str
+
+    def grouped(self, owner: np.ndarray) -> ClientData:
+        """Gives row r to the user `owner[r]`. Users are numbered from 0 without gaps."""
+        offsets = np.concatenate([[0], np.cumsum(np.bincount(owner))])
+        return ClientData(self.x, self.y, np.argsort(owner, kind="stable"), offsets, self.x_digest)
+
+
+class Store(NamedTuple):
+    splits: dict[str, Split]
+    class_names: list[str]
+    multi_label: bool
+
+
+def open_store(folder: Path) -> Store:
+    try:
+        meta = files.read_json(folder / "meta.json")
+        if meta["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"its format {meta['format_version']} needs a newer fedjax_dp")
+        splits = {name: _open_split(folder / name, meta) for name in meta["splits"]}
+        return Store(splits, meta["class_names"], meta["multi_label"])
+    except (OSError, ValueError, KeyError, EOFError) as error:
+        raise InputError(
+            f"The converted data in {folder} cannot be opened: {error}. "
+            "Delete that folder, and it is converted again."
+        ) from error
+
+
+def _open_split(folder: Path, meta: dict[str, Any]) -> Split:
+    def column(name: str) -> np.ndarray:
+        return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
+
+    info = meta["splits"][folder.name]
+    x: Column
+    if info["dtype"] == "encoded":
+        x = EncodedImages(folder / "x.bin", column("x_ends"))
+        if x.file.stat().st_size != x.offsets[-1]:
+            raise ValueError(f"{x.file} is cut short")
+    else:
+        x = np.asarray(np.memmap(folder / "x.bin", info["dtype"], "r", shape=tuple(info["shape"])))
+    y = MultiHot(column("y"), len(meta["class_names"])) if meta["multi_label"] else column("y")
+    client, coarse = (column(n) if n in info["columns"] else None for n in ("client", "coarse"))
+    return Split(x, y, client, coarse, info["x_digest"], info["digest"])

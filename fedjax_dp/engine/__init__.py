@@ -1,0 +1,1 @@
+"""Streams users through the devices. It knows no algorithm and no model."""

@@ -1,0 +1,108 @@
+"""The cache folder, and writes that a kill or a second process cannot leave half done."""
+
+import contextlib
+import hashlib
+import json
+import math
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import platformdirs
+
+from fedjax_dp.errors import InputError, log
+
+
+def cache_dir(kind: str) -> Path:
+    """The subfolder `kind` of $FEDJAX_DP_CACHE, or of the user's cache folder."""
+    root = os.environ.get("FEDJAX_DP_CACHE") or platformdirs.user_cache_dir("fedjax_dp")
+    folder = Path(root).expanduser().absolute() / kind
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(
+            f"Cannot use the cache folder {folder}: {error.strerror}. "
+            "Set FEDJAX_DP_CACHE to a writable folder."
+        ) from error
+    return folder
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no infinity: that becomes the text "inf", and NaN becomes null."""
+
+    def strict(item: Any) -> Any:
+        if isinstance(item, dict):
+            return {key: strict(entry) for key, entry in item.items()}
+        if isinstance(item, list | tuple):
+            return [strict(entry) for entry in item]
+        if isinstance(item, float) and not math.isfinite(item):
+            return None if math.isnan(item) else str(item)
+        return item
+
+    return json.dumps(strict(value), indent=indent, allow_nan=False)
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot read {path}: {error}") from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_atomically(path, (to_json(value, indent=2) + "\n").encode())
+
+
+def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Readers see the old content or the new, never a part. The caller holds the folder's lock."""
+    partial = path.with_name(f".{path.name}.partial")
+    with open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def digest(value: Any) -> str:
+    """A SHA-256 name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextlib.contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Lets one process at a time work on a cache entry. A killed holder frees the lock."""
+    lock = filelock.FileLock(path.with_name(path.name + ".lock"))
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        log.warning("Waiting for another process that is preparing %s", path)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
+    """Has `build` fill a scratch folder that becomes `folder`, unless that exists already."""
+    if folder.exists():
+        return folder
+    with locked(folder):
+        if not folder.exists():
+            partial = folder.with_name(folder.name + ".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            partial.mkdir()
+            try:
+                build(partial)
+                partial.rename(folder)
+            finally:
+                shutil.rmtree(partial, ignore_errors=True)
+    return folder

@@ -1,0 +1,1 @@
+"""Pretrained backbones, and their split into frozen and trainable tensors."""
