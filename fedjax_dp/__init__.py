@@ -1,1 +1,38 @@
+"""Simulates user-level differentially private federated fine-tuning of pretrained image models.
+
+    config = fedjax_dp.load_config("quickstart", {"privacy.epsilon": 4})
+    summary = fedjax_dp.train(config, "runs/first")
+
+The names in `__all__` are the public interface. Submodules are internal.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fedjax_dp.errors import DivergedError, InputError
+
+if TYPE_CHECKING:
+    from fedjax_dp.config import load_config
+    from fedjax_dp.experiment import describe_data, train
+    from fedjax_dp.planning import plan_privacy
+
 __version__ = "0.1.0"
+__all__ = ["DivergedError", "InputError", "describe_data", "load_config", "plan_privacy", "train"]
+
+# Imported on first use, since JAX and the accountant take seconds to load.
+_HOMES = {
+    "describe_data": "experiment",
+    "load_config": "config",
+    "plan_privacy": "planning",
+    "train": "experiment",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'fedjax_dp' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"fedjax_dp.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,10 +1,24 @@
-"""The errors that a user can mend, and warnings for them."""
+"""The errors that a user can mend, and the log on stderr."""
 
 import difflib
 import logging
+import sys
 from collections.abc import Iterable
 
+
+class _Stderr(logging.Handler):
+    """Writes to the current sys.stderr, which notebooks replace."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        prefix = "Warning: " if record.levelno >= logging.WARNING else ""
+        print(prefix + record.getMessage(), file=sys.stderr)
+
+
+# A run must show its devices and its guarantee in a notebook too, where nobody sets up logging.
 log = logging.getLogger("fedjax_dp")
+log.addHandler(_Stderr())
+log.setLevel(logging.INFO)
+log.propagate = False
 
 
 class InputError(ValueError):

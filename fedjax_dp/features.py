@@ -60,7 +60,9 @@ def _extract(x: Column, forward: Forward, folder: Path, done: int) -> None:
     with progress_bar("Extracting features", total, "image", done) as bar:
         for batch in forward({}, x, np.arange(done, total)):
             if not np.isfinite(batch).all():
-                raise InputError("The backbone gives NaN or infinite features. Check model.weights.")
+                raise InputError(
+                    "The backbone gives NaN or infinite features. Check model.weights."
+                )
             if done == 0:
                 np.lib.format.open_memmap(path, "w+", np.float32, (total, batch.shape[1]))
             # Written through the file: on a full disk a write to a mapping would kill the process.

@@ -11,7 +11,9 @@ from fedjax_dp.errors import InputError, log, some
 MAX_CLASSES = 100_000
 
 
-def as_text(values: Sequence[Any] | np.ndarray, what: str, where: Callable[[int], str]) -> list[str]:
+def as_text(
+    values: Sequence[Any] | np.ndarray, what: str, where: Callable[[int], str]
+) -> list[str]:
     """Ids or labels as text. Text is never read as a number: "007", "7" and "NA" are three ids."""
     texts = []
     for row, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):

@@ -71,7 +71,9 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     """The ClassLabel columns of the Hugging Face metadata, with their names."""
     try:
         features = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
-        inner = {k: v[0] if isinstance(v, list) else v.get("feature", v) for k, v in features.items()}
+        inner = {
+            k: v[0] if isinstance(v, list) else v.get("feature", v) for k, v in features.items()
+        }
         return {k: list(v["names"]) for k, v in inner.items() if "names" in v and k in schema.names}
     except (TypeError, LookupError, ValueError, AttributeError):
         return {}

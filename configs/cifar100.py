@@ -1,0 +1,26 @@
+"""A head on ResNet-18 features of CIFAR-100: 500 Pachinko users, a formal epsilon of 8.
+
+fedjax-dp train --config=cifar100 --config.data.path=CIFAR100_PARQUET --workdir=runs/cifar100
+"""
+
+from ml_collections import ConfigDict
+
+import fedjax_dp
+
+
+def get_config() -> ConfigDict:
+    config = fedjax_dp.load_config()
+    config.rounds = 500
+    config.cohort_size = 100
+
+    config.data.partition = "pachinko"
+    config.data.num_clients = 500
+
+    config.client.learning_rate = 0.1
+    config.client.epochs = 5
+    config.client.batch_size = 100
+
+    config.server.learning_rate = 0.02
+    config.server.eps = 0.01
+    config.server.eps_placement = "uncorrected"
+    return config

@@ -1,0 +1,147 @@
+"""The `fedjax-dp` command: argument parsing and printing, nothing else."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import fedjax_dp
+from fedjax_dp.errors import InputError
+from fedjax_dp.files import to_json
+from fedjax_dp.settings import SETTINGS
+
+_PREFIX = "--config."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        rest, overrides = _take_overrides(sys.argv[1:] if argv is None else argv)
+        arguments = vars(_parser().parse_args(rest))
+        command = arguments.pop("run")
+        if "config" in arguments:
+            arguments["config"] = fedjax_dp.load_config(arguments["config"], overrides)
+        elif overrides:
+            raise InputError(f"This command takes no {_PREFIX}KEY flags. See its --help.")
+        command(**arguments)
+    except (InputError, OSError) as error:  # The latter: a full disk, or no permission.
+        print(f"fedjax-dp: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _take_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates `--config.KEY=VALUE` and `--config.KEY VALUE`. A bare flag means true."""
+    pending, rest, overrides = list(argv), [], {}
+    while pending:
+        word = pending.pop(0)
+        if not word.startswith(_PREFIX):
+            rest.append(word)
+            continue
+        key, equals, value = word.removeprefix(_PREFIX).partition("=")
+        if not equals:
+            value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+        overrides[key] = value
+    return rest, overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fedjax-dp",
+        description="Simulate user-level differentially private federated fine-tuning.",
+    )
+    parser.add_argument("--version", action="version", version=fedjax_dp.__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(name: str, run: Any, text: str, keys: str | None = None) -> argparse.ArgumentParser:
+        """`keys` is the prefix of the config keys that the command uses, if it takes a config."""
+        command = commands.add_parser(
+            name,
+            help=text,
+            description=text,
+            epilog=None if keys is None else _key_help(keys),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(run=run)
+        if keys is not None:
+            command.add_argument(
+                "--config", required=True, help="a name such as quickstart, FILE.py or config.json"
+            )
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        return command
+
+    train = add("train", _train, "Train, or carry on an interrupted run.", keys="")
+    train.add_argument("--workdir", required=True, help="the run folder")
+    add("data", _data, "Convert and describe a config's data.", keys="data.")
+    privacy = add("privacy", _privacy, "Find the noise for an epsilon, or the reverse.")
+    privacy.add_argument("--population", required=True, help="the number of training users")
+    for name in ("cohort_size", "rounds"):
+        privacy.add_argument(f"--{name}", required=True, help=SETTINGS[name].meaning)
+    budget = privacy.add_mutually_exclusive_group(required=True)
+    for name in ("epsilon", "noise_multiplier", "delta", "sampling", "noise_cohort_size"):
+        group = budget if name in ("epsilon", "noise_multiplier") else privacy
+        setting = SETTINGS[f"privacy.{name}"]
+        text = f"{setting.meaning} ({setting.rule.text})"
+        group.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text)
+    return parser
+
+
+def _key_help(prefix: str) -> str:
+    lines = [f"settings, each as {_PREFIX}KEY=VALUE:"]
+    for key, setting in SETTINGS.items():
+        if key.startswith(prefix):
+            lines += [f"  {key} ({setting.rule.text})", f"      {setting.meaning}"]
+    return "\n".join(lines)
+
+
+def _train(config: Any, workdir: str, json: bool) -> None:
+    summary = fedjax_dp.train(config, workdir)
+    if json:
+        print(to_json(summary, indent=2))
+        return
+    for split in ("val", "test"):
+        if split in summary:
+            print(f"{split}: {_scores(summary[split])}")
+    _print_guarantee(summary["privacy"])
+    print(f"trained parameters: {summary['parameters']['trainable']:,}")
+    print(f"throughput: {summary['throughput']['clients_per_second']:,.1f} users per second")
+    print(f"run folder: {workdir}")
+
+
+def _data(config: Any, json: bool) -> None:
+    found = fedjax_dp.describe_data(config)
+    if json:
+        print(to_json(found, indent=2))
+        return
+    kind = "multi-label" if found["multi_label"] else "one label each"
+    print(f"{found['input']}, {found['num_classes']:,} classes, {kind}")
+    for split in (name for name in ("train", "val", "test") if name in found):
+        part = found[split]
+        owners = f"{part['clients']:,} users" if part["clients"] else "no user ids"
+        print(f"{split}: {part['examples']:,} examples, {owners}")
+        if sizes := part.get("examples_per_client"):
+            print("  examples per user: " + ", ".join(f"{k} {v:.6g}" for k, v in sizes.items()))
+        counts = sorted(zip(part["class_counts"], found["class_names"], strict=True))
+        print(
+            f"  examples per class: min {counts[0][0]:,} ({counts[0][1]!r}), "
+            f"median {counts[len(counts) // 2][0]:,}, max {counts[-1][0]:,} ({counts[-1][1]!r})"
+        )
+
+
+def _privacy(json: bool, **question: Any) -> None:
+    answer = fedjax_dp.plan_privacy(**question)
+    if json:
+        print(to_json(answer, indent=2))
+    else:
+        _print_guarantee(answer)
+
+
+def _scores(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
+
+
+def _print_guarantee(privacy: dict[str, Any]) -> None:
+    from fedjax_dp.privacy.plan import one_line  # Here, so that --help loads no accountant.
+
+    print(f"privacy: {one_line(privacy)}\n  {privacy['statement']}")

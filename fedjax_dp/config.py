@@ -1,0 +1,115 @@
+"""Loads and checks configs. The keys themselves are in `settings`."""
+
+import os
+import runpy
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from fedjax_dp import files
+from fedjax_dp.errors import InputError, suggest
+from fedjax_dp.settings import SETTINGS, checked
+
+ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | ConfigDict | None
+
+
+def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> Any:
+    """Returns a complete, locked ConfigDict.
+
+    Args:
+        source: a config's name, a Python file with `get_config()`, a run's config.json, or a
+            mapping. What it leaves out takes the default; None gives all the defaults.
+        overrides: values by dotted key, such as {"privacy.epsilon": 2}.
+    """
+    values = {key: setting.default for key, setting in SETTINGS.items()}
+    for layer in (_read(source), overrides or {}):
+        for key, value in _leaves(layer):
+            if key not in SETTINGS:
+                raise InputError(f"There is no config key {key!r}. {suggest(key, SETTINGS)}")
+            values[key] = value
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        section, _, name = key.rpartition(".")
+        (nested.setdefault(section, {}) if section else nested)[name] = checked(key, value)
+    # Types are checked by loading again before use, with better messages than ConfigDict's.
+    return ConfigDict(nested, type_safe=False).lock()
+
+
+def check_combination(config: Any) -> None:
+    """Refuses training settings that are each valid but do not go together."""
+    model, server = config.model, config.server
+    if model.backbone == "none" and model.tune != "head":
+        raise InputError(f"model.tune={model.tune} needs a backbone. Set model.tune=head.")
+    if model.backbone == "none" and (config.augment.crop or config.augment.flip != "none"):
+        raise InputError("Features cannot be cropped or flipped. Turn off the augment settings.")
+    if server.warmup_rounds > config.rounds:
+        raise InputError(f"server.warmup_rounds is over the {config.rounds} rounds. Lower it.")
+    if server.momentum and server.optimizer != "sgd":
+        raise InputError(f"server.momentum is for sgd, not {server.optimizer}. See server.beta1.")
+    if server.eps_placement != "corrected" and server.optimizer in ("yogi", "adagrad"):
+        raise InputError("server.eps_placement=uncorrected is for adam. Set it to corrected.")
+
+
+def defining_settings(config: Any) -> dict[str, Any]:
+    """The settings that decide a run's result, by dotted key."""
+    return {key: value for key, value in _leaves(config) if SETTINGS[key].defining}
+
+
+def fingerprint(config: Any, contents: list[str]) -> str:
+    """Keeps the noise of different runs apart. `contents` stands in for the paths.
+
+    Settings at their default are left out, so that adding a setting changes no existing result.
+    """
+    chosen = {k: v for k, v in defining_settings(config).items() if v != SETTINGS[k].default}
+    return files.digest([chosen, contents])
+
+
+def named_configs() -> dict[str, Path]:
+    """From inside the package in a wheel, and from beside it in a checkout."""
+    package = Path(__file__).parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def _read(source: ConfigSource) -> Any:
+    if source is None:
+        return {}
+    if not isinstance(source, str | os.PathLike):
+        return _mapping(source, "A config")
+    named = named_configs()
+    path = named.get(str(source), Path(source).expanduser())
+    if not path.is_file() or path.suffix not in (".py", ".json"):
+        raise InputError(
+            f"The config {str(source)!r} is not a .py or .json file that exists, nor one of "
+            f"{', '.join(named)}. {suggest(str(source), named)}"
+        )
+    return _mapping(files.read_json(path) if path.suffix == ".json" else _run(path), str(path))
+
+
+def _run(path: Path) -> Any:
+    try:
+        names = runpy.run_path(str(path))
+        if "get_config" not in names:
+            raise InputError("it defines no get_config()")
+        return names["get_config"]()
+    except Exception as error:  # The file is the user's own program.
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
+        raise InputError(f"{path}{lines[-1] if lines else ''}: {error}") from error
+
+
+def _mapping(value: Any, name: str) -> Any:
+    if not isinstance(value, Mapping | ConfigDict):
+        raise InputError(f"{name} must give a ConfigDict or a dict, not {type(value).__name__}.")
+    return value
+
+
+def _leaves(tree: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping | ConfigDict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

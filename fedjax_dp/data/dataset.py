@@ -1,0 +1,128 @@
+"""A stored data set -> training users, validation data and test data."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_dp.data import partitions
+from fedjax_dp.data.store import ClientData, Split, Store
+from fedjax_dp.errors import InputError, log
+
+
+class Partitioning(NamedTuple):
+    """The `data.*` settings of the same names."""
+
+    partition: str = "natural"
+    num_clients: int = 0
+    alpha: float = 0.1
+    beta: float = 10.0
+    val_clients: int = 0
+    test_clients: int = 0
+    partition_seed: int = 0
+
+
+class Dataset(NamedTuple):
+    """`splits` has "train", and "val" and "test" where they exist.
+
+    `digests` names the content of each stored split.
+    """
+
+    splits: dict[str, ClientData]
+    class_names: list[str]
+    multi_label: bool
+    digests: dict[str, str]
+
+    @property
+    def holds_images(self) -> bool:
+        return len(self.splits["train"].x.shape) > 2
+
+
+def federate(store: Store, how: Partitioning) -> Dataset:
+    """Partitions the training split, and holds out users where that is asked for."""
+    splits = {name: _as_stored(split) for name, split in store.splits.items()}
+    users = store.splits["train"].grouped(_owners(store, how))
+    if how.test_clients and "test" in splits:
+        raise InputError("The data has a test split of its own. Set data.test_clients=0.")
+    if how.val_clients + how.test_clients >= users.num_clients:
+        raise InputError(
+            f"data.val_clients and data.test_clients hold out {how.val_clients + how.test_clients}"
+            f" of {users.num_clients} users, which leaves none to train on. Lower them."
+        )
+    # Test users come first, so that they stay the same when validation users return to training.
+    rank = np.random.default_rng([how.partition_seed, 1]).permutation(users.num_clients)
+    held = how.test_clients + how.val_clients
+    splits["train"] = users.select(rank >= held)
+    if how.test_clients:
+        splits["test"] = users.select(rank < how.test_clients)
+    if how.val_clients:
+        splits["val"] = users.select((rank >= how.test_clients) & (rank < held))
+    digests = {name: split.digest for name, split in store.splits.items()}
+    return Dataset(splits, store.class_names, store.multi_label, digests)
+
+
+def describe(dataset: Dataset) -> dict[str, Any]:
+    """Users, examples, user sizes and class counts. A split without user ids has 0 clients."""
+    num_classes = len(dataset.class_names)
+    result: dict[str, Any] = {
+        "num_classes": num_classes,
+        "multi_label": dataset.multi_label,
+        "input": "images" if dataset.holds_images else "features",
+        "class_names": dataset.class_names,
+    }
+    for name, data in dataset.splits.items():
+        counts = np.zeros(num_classes, np.int64)
+        for rows in np.array_split(data.rows, 1 + len(data.rows) // 8192):
+            y = data.y[rows]
+            counts += y.sum(0, np.int64) if y.ndim == 2 else np.bincount(y, minlength=num_classes)
+        result[name] = {"clients": data.num_clients, "examples": len(data.rows)}
+        if data.num_clients:
+            quartiles = np.quantile(data.sizes, [0, 0.25, 0.5, 0.75, 1], method="lower").tolist()
+            sizes = dict(zip(("min", "q1", "median", "q3", "max"), quartiles, strict=True))
+            result[name]["examples_per_client"] = sizes | {"mean": float(data.sizes.mean())}
+        result[name]["class_counts"] = counts.tolist()
+    return result
+
+
+def _as_stored(split: Split) -> ClientData:
+    if split.client is not None:
+        return split.grouped(split.client)
+    nobody = np.zeros(1, np.int64)
+    return ClientData(split.x, split.y, np.arange(split.x.shape[0]), nobody, split.x_digest)
+
+
+def _owners(store: Store, how: Partitioning) -> np.ndarray:
+    train = store.splits["train"]
+    rows = train.x.shape[0]
+    if how.partition == "natural":
+        if train.client is None:
+            raise InputError(
+                "data.partition=natural needs a user id for each training example, and the data "
+                "has none. Add them (train_client in an .npz, or a client column), or simulate "
+                "users with --config.data.partition=iid --config.data.num_clients=N."
+            )
+        return train.client
+    if not 1 <= how.num_clients <= rows:
+        raise InputError(
+            f"data.partition={how.partition} needs data.num_clients between 1 and the {rows:,} "
+            f"training examples, not {how.num_clients}."
+        )
+    if train.client is not None:
+        log.warning(
+            "data.partition=%s ignores the data's own user ids: epsilon is for the simulated "
+            "users, not the real ones. Set data.partition=natural to use them.",
+            how.partition,
+        )
+    rng = np.random.default_rng([how.partition_seed, 0])
+    if how.partition == "iid":
+        return partitions.iid(rows, how.num_clients, rng)
+    if store.multi_label:
+        raise InputError(f"data.partition={how.partition} needs one label per example. Use iid.")
+    y = train.y[np.arange(rows)]
+    if how.partition == "dirichlet":
+        return partitions.dirichlet(y, how.num_clients, how.alpha, rng)
+    if train.coarse is None:
+        raise InputError(
+            "data.partition=pachinko needs coarse labels (a coarse_label column, or train_coarse "
+            "in an .npz), and the data has none. Use data.partition=dirichlet."
+        )
+    return partitions.pachinko(y, train.coarse, how.num_clients, how.alpha, how.beta, rng)

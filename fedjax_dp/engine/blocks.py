@@ -1,0 +1,39 @@
+"""Gathers the examples of packed users from the store."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.privacy import randomness
+
+
+class Block(NamedTuple):
+    """Every array leads with [devices, lanes]. An empty lane has size 0.
+
+    Attributes:
+        x, y: [..., slots, ...]. Slots past a user's size repeat its first example, so that a lane
+            holds nothing of any other user.
+        size: the number of real examples.
+        user: the user's index in the population, from which its random key derives.
+    """
+
+    x: Any
+    y: Any
+    size: Any
+    user: Any
+
+
+def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:
+    """The block for `users` in round t. A user with over `cap` examples gives a fresh sample."""
+    present = users >= 0
+    users = np.where(present, users, users.max())
+    starts = data.offsets[users]
+    owned = np.where(present, data.offsets[users + 1] - starts, 0)
+    size = np.minimum(owned, cap)
+    positions = np.where(np.arange(slots) < size[..., None], np.arange(slots), 0)
+    for lane in zip(*np.nonzero(owned > cap), strict=True):
+        rng = randomness.generator(seed, "cap", t, int(users[lane]))
+        positions[lane][:cap] = rng.choice(owned[lane], cap, replace=False)
+    rows = data.rows[starts[..., None] + positions]
+    return Block(data.x[rows], data.y[rows], size.astype(np.int32), users.astype(np.int32))

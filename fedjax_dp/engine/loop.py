@@ -1,0 +1,130 @@
+"""The one round loop: stages of rounds, for one or more members, under their Plans."""
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import blocks, packing
+from fedjax_dp.engine.devices import replicate, shard
+from fedjax_dp.engine.feeding import prefetch
+from fedjax_dp.engine.rounds import Algorithm, Engine, Knobs, Report, State
+from fedjax_dp.privacy import randomness
+from fedjax_dp.privacy.plan import Plan
+
+
+class Stage(NamedTuple):
+    """What is computed in the rounds of the Plan's stage of the same index."""
+
+    algorithm: Algorithm
+    frozen: Any
+    data: ClientData
+    max_examples: int
+    layout: packing.Layout
+
+
+class Member(NamedTuple):
+    """One run of a sweep. Members share their cohorts, and `fingerprint` separates their noise.
+
+    `hypers` has a tree of numbers for each stage's algorithm.
+    """
+
+    plan: Plan
+    hypers: Sequence[Any]
+    fingerprint: str
+
+
+class Run(NamedTuple):
+    stages: Sequence[Stage]
+    members: Sequence[Member]
+    seed: int
+    devices: list[Any]
+
+
+class Step(NamedTuple):
+    """A finished round. `compiled` tells that its time includes a compilation."""
+
+    state: State
+    report: Report
+    compiled: bool
+
+
+def initial_state(run: Run, params: Any, stage: int = 0) -> State:
+    """The state in which `stage` begins, with the same `params` for every member."""
+    return _begin(run, stage, _stack([params] * len(run.members)))
+
+
+def run_rounds(run: Run, state: State) -> Generator[Step, None, None]:
+    """Yields each round from `state` to the end of the last stage."""
+    plan = run.members[0].plan
+    if any(_sampling(member.plan) != _sampling(plan) for member in run.members):
+        raise ValueError("Members that run together must sample alike.")
+    done = int(state.round[0])
+    for index, stage_plan in enumerate(plan.stages):
+        first = plan.first_round(index)
+        rounds = range(max(done, first), first + stage_plan.rounds)
+        if rounds and rounds.start == first:
+            state = _begin(run, index, state.params)
+        for step in _run_stage(run, index, rounds, state) if rounds else ():
+            state = step.state
+            yield step
+
+
+def _run_stage(run: Run, index: int, rounds: range, state: State) -> Iterator[Step]:
+    stage, plan, devices = run.stages[index], run.members[0].plan, run.devices
+    sizes = np.minimum(stage.data.sizes, stage.max_examples)
+
+    def jobs() -> Iterator[tuple[int, np.ndarray, int] | None]:
+        """Each round's blocks and then None, so that prefetching runs on into the next round."""
+        for t in rounds:
+            cohort = plan.cohort(run.seed, t)
+            for users, slots in packing.pack(cohort, sizes, stage.layout, len(devices)):
+                yield t, users, slots
+            yield None
+
+    def load(job: tuple[int, np.ndarray, int] | None) -> blocks.Block | None:
+        if job is None:
+            return None
+        t, users, slots = job
+        block = blocks.gather(stage.data, users, slots, stage.max_examples, run.seed, t)
+        shapes.setdefault(slots, t)
+        return shard(block, devices)
+
+    shapes: dict[int, int] = {}  # The round in which each shape first occurs.
+    engine = Engine(stage.algorithm, plan.clips, stage.frozen, devices)
+    state, knobs = replicate((state, _knobs(run, index)), devices)
+    example = blocks.gather(stage.data, np.zeros((1, 1), int), 1, 1, run.seed, 0)
+    sums = engine.zeros(state, knobs, example)
+    with contextlib.closing(prefetch(load, jobs())) as stream:
+        for t in rounds:
+            noise_keys = [
+                randomness.key_data(run.seed, "noise", member.fingerprint, t)
+                for member in run.members
+            ]
+            keys = randomness.key_data(run.seed, "users", t), np.stack(noise_keys)
+            cohort: Any = itertools.takewhile(lambda block: block is not None, stream)
+            sums, state, report = engine.round(sums, state, knobs, cohort, keys)
+            yield Step(state, report, compiled=t == rounds.start or t in list(shapes.values()))
+
+
+def _begin(run: Run, stage: int, params: Any) -> State:
+    plans = [member.plan for member in run.members]
+    server = jax.jit(jax.vmap(run.stages[stage].algorithm.init))(params, _knobs(run, stage).hyper)
+    first = np.array([plan.first_round(stage) for plan in plans], np.int32)
+    return State(first, params, server, _stack([plan.stages[stage].clip for plan in plans]))
+
+
+def _knobs(run: Run, stage: int) -> Knobs:
+    return _stack([Knobs(m.hypers[stage], m.plan.stages[stage].mechanism()) for m in run.members])
+
+
+def _stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: np.array(leaves, np.float32), *trees)
+
+
+def _sampling(plan: Plan) -> object:
+    return plan.population, plan.clips, [(s.sampling, s.cohort_size, s.rounds) for s in plan.stages]

@@ -1,0 +1,117 @@
+"""Epsilon for a sequence of subsampled Gaussian releases, and the noise that meets a target.
+
+Every figure comes from dp-accounting and is an upper bound.
+"""
+
+import functools
+import math
+from typing import NamedTuple
+
+import dp_accounting
+from scipy import optimize
+
+ADD_OR_REMOVE = "add_or_remove"
+REPLACE = "replace"
+
+MIN_NOISE, MAX_NOISE = 0.05, 1e9  # The range in which a noise multiplier is looked for.
+_RDP_ORDERS = (1.25, 1.5, 1.75, 2.5, 3.5, *range(2, 17), 20, 24, 32, 48, 64, 96, 128, 512, 2048)
+_MAX_GRID = 20_000  # Points in one round's privacy loss distribution; bounds time and memory.
+
+
+class Release(NamedTuple):
+    """`rounds` sums, each with Gaussian noise of `noise_multiplier` times the clip bound.
+
+    Under add-or-remove adjacency each user takes part with probability cohort_size / population.
+    Under replace adjacency exactly `cohort_size` users are drawn without replacement.
+    """
+
+    population: int
+    cohort_size: int
+    rounds: int
+    noise_multiplier: float
+
+
+@functools.lru_cache(maxsize=4096)
+def epsilon(releases: tuple[Release, ...], delta: float, adjacency: str) -> float:
+    """The epsilon of all `releases` together."""
+    if min(r.noise_multiplier for r in releases) < 1e-6:
+        return math.inf
+    if adjacency == REPLACE:
+        # Replacing a user moves the sum by twice the bound, which the RDP accountant leaves to us.
+        releases = tuple(r._replace(noise_multiplier=r.noise_multiplier / 2) for r in releases)
+    # Without sampling, Gaussians compose exactly into one. With it, that is still a bound.
+    combined = sum(r.rounds / r.noise_multiplier**2 for r in releases) ** -0.5
+    bound = float(dp_accounting.get_epsilon_gaussian(combined, delta))
+    everyone = all(r.cohort_size == r.population for r in releases)
+    if everyone or bound == 0 or min(r.noise_multiplier for r in releases) < MIN_NOISE / 2:
+        return bound
+    if adjacency == REPLACE:
+        return min(bound, _rdp_without_replacement(releases, delta))
+    return _pld_poisson(releases, delta, bound)
+
+
+def calibrate(releases: tuple[Release, ...], target: float, delta: float, adjacency: str) -> float:
+    """The least factor on the releases' noise multipliers, to 0.1%, that meets `target`.
+
+    Returns infinity if no factor up to MAX_NOISE does.
+    """
+
+    def excess(log_factor: float) -> float:
+        spent = epsilon(scaled(releases, math.exp(log_factor)), delta, adjacency)
+        return math.log(max(spent, 1e-3 * target) / target)
+
+    low = high = 0.0
+    while excess(high) > 0:
+        low, high = high, high + 1
+        if high > math.log(MAX_NOISE):
+            return math.inf
+    while excess(low) <= 0:
+        if low <= math.log(MIN_NOISE):
+            return math.exp(low)
+        low, high = max(low - 0.5, math.log(MIN_NOISE)), low
+    root = optimize.brentq(excess, low, high, xtol=1e-4)
+    while excess(root) > 0:  # The root may lie on the wrong side of the target.
+        root += 1e-4
+    return math.exp(root)
+
+
+def scaled(releases: tuple[Release, ...], factor: float) -> tuple[Release, ...]:
+    return tuple(r._replace(noise_multiplier=factor * r.noise_multiplier) for r in releases)
+
+
+def _rdp_without_replacement(releases: tuple[Release, ...], delta: float) -> float:
+    relation = dp_accounting.NeighboringRelation.REPLACE_ONE
+    accountant = dp_accounting.rdp.RdpAccountant(_RDP_ORDERS, relation)
+    for r in releases:
+        noise = dp_accounting.GaussianDpEvent(r.noise_multiplier)
+        event = dp_accounting.SampledWithoutReplacementDpEvent(r.population, r.cohort_size, noise)
+        accountant.compose(event, r.rounds)
+    return float(accountant.get_epsilon(delta))
+
+
+def _pld_poisson(releases: tuple[Release, ...], delta: float, bound: float) -> float:
+    """Tightens `bound` with privacy loss distributions on finer and finer grids.
+
+    Every grid rounds pessimistically, so each result is valid. No fixed grid suits all budgets:
+    dp-accounting's default is too coarse for an epsilon of 0.01 and needlessly slow for 100.
+    """
+    rounds = sum(r.rounds for r in releases)
+    finest = max(map(_loss_range, releases)) / _MAX_GRID
+    previous = math.inf
+    while True:
+        interval = min(10.0, max(finest, bound / (200 * math.sqrt(rounds))))
+        if interval > previous / 2 or bound == 0:
+            return bound
+        accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)
+        for r in releases:
+            noise = dp_accounting.GaussianDpEvent(r.noise_multiplier)
+            event = dp_accounting.PoissonSampledDpEvent(r.cohort_size / r.population, noise)
+            accountant.compose(event, r.rounds)
+        bound, previous = min(bound, float(accountant.get_epsilon(delta))), interval
+
+
+def _loss_range(release: Release) -> float:
+    """About how far one round's privacy loss reaches, at ten standard deviations."""
+    rate, z = release.cohort_size / release.population, release.noise_multiplier
+    reach = 0.5 / z**2 + 10 / z
+    return reach + math.log(rate + (1 - rate) * math.exp(-reach))

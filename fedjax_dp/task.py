@@ -1,0 +1,120 @@
+"""Data and a backbone -> the inputs, model and loss that the rounds work on."""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+
+from fedjax_dp import features
+from fedjax_dp.algorithms.fedopt import cross_entropy
+from fedjax_dp.algorithms.local_sgd import Loss
+from fedjax_dp.data.columns import decoded_at
+from fedjax_dp.data.dataset import Dataset
+from fedjax_dp.data.preprocess import Preprocessing
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine.forward import Forward
+from fedjax_dp.engine.packing import Limits
+from fedjax_dp.models import tuning
+from fedjax_dp.models.backbone import Backbone
+
+_FEATURE_ROWS = 2048
+_LANE_PARAMETERS = 2**24  # Trainable values in all lanes of a device. Each lane has its own copy.
+
+
+class Network(NamedTuple):
+    """A loaded backbone and how it is used. `digest` names its weights."""
+
+    name: str
+    backbone: Backbone
+    digest: str
+    tune: str
+    preprocessing: Preprocessing
+
+
+class Task(NamedTuple):
+    """`model.apply` scores inputs as they are in `splits`; `loss` also augments them."""
+
+    splits: dict[str, ClientData]
+    model: tuning.Model
+    loss: Loss
+    limits: Limits
+
+    def forward(self, devices: list[Any]) -> Forward:
+        return Forward(self.model.apply, self.model.frozen, devices, self.limits.examples)
+
+
+def make_task(dataset: Dataset, network: Network | None, devices: list[Any]) -> Task:
+    num_classes = len(dataset.class_names)
+    if network is None:
+        return _on_features(dataset.splits, num_classes, devices)
+    if network.tune == "head" and not network.preprocessing.augments:
+        return _on_features(_extracted(dataset.splits, network, devices), num_classes, devices)
+    return _on_images(dataset.splits, network, num_classes, devices)
+
+
+def _on_features(splits: dict[str, ClientData], num_classes: int, devices: list[Any]) -> Task:
+    model = tuning.linear_head(splits["train"].x.shape[1], num_classes)
+
+    def loss(frozen: Any, params: Any, x: jax.Array, y: jax.Array, keys: jax.Array) -> jax.Array:
+        return cross_entropy(model.apply(frozen, params, x), y)
+
+    return Task(splits, model, loss, _limits(model, _FEATURE_ROWS, devices))
+
+
+def _on_images(
+    splits: dict[str, ClientData], network: Network, num_classes: int, devices: list[Any]
+) -> Task:
+    steps = network.preprocessing
+    model = tuning.classifier(network.backbone, network.tune, steps.size, num_classes)
+
+    def loss(frozen: Any, params: Any, x: jax.Array, y: jax.Array, keys: jax.Array) -> jax.Array:
+        return cross_entropy(model.apply(frozen, params, steps.augmented(x, keys)), y)
+
+    def apply(frozen: Any, params: Any, x: jax.Array) -> jax.Array:
+        return model.apply(frozen, params, steps.plain(x))
+
+    sides = {name: steps.training_side if name == "train" else steps.size for name in splits}
+    decoded = {
+        name: dataclasses.replace(data, x=decoded_at(data.x, sides[name], steps.interpolation))
+        for name, data in splits.items()
+    }
+    limits = _limits(model, _images_at_once(steps.size), devices)
+    return Task(decoded, model._replace(apply=apply), loss, limits)
+
+
+def _extracted(
+    splits: dict[str, ClientData], network: Network, devices: list[Any]
+) -> dict[str, ClientData]:
+    """The splits with cached features in place of their images."""
+    steps = network.preprocessing
+
+    @functools.cache
+    def forward() -> Forward:
+        body = tuning.feature_extractor(network.backbone, "head", steps.size)
+
+        def apply(frozen: Any, params: Any, x: jax.Array) -> jax.Array:
+            with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
+                return body.apply(frozen, params, steps.plain(x))
+
+        rows = _limits(body, _images_at_once(steps.size), devices).examples
+        return Forward(apply, body.frozen, devices, rows)
+
+    def extracted(data: ClientData) -> ClientData:
+        how = [steps.size, steps.mean, steps.std, steps.interpolation]
+        identity = [data.x_digest, network.name, network.digest, how]
+        images = decoded_at(data.x, steps.size, steps.interpolation)
+        return dataclasses.replace(data, x=features.cached_features(images, identity, forward))
+
+    return {name: extracted(data) for name, data in splits.items()}
+
+
+def _images_at_once(size: int) -> int:
+    return max(1, min(128, 16 * 224**2 // size**2))
+
+
+def _limits(model: tuning.Model, examples: int, devices: list[Any]) -> Limits:
+    """Enough to keep a CPU's matrix products busy, and four times that for an accelerator."""
+    scale = 1 if devices[0].platform == "cpu" else 4
+    trainable = sum(value.size for value in model.params.values())
+    return Limits(max(1, scale * _LANE_PARAMETERS // max(1, trainable)), scale * examples)
