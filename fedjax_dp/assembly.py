@@ -66,7 +66,7 @@ def network_for(config: Any, dataset: Dataset) -> Network | None:
 def stages_for(config: Any, task: Task, plan: Plan, devices: int) -> list[Stage]:
     client, users = config.client, task.splits["train"]
     algorithm = fedopt(
-        task.loss,
+        task.train_locally,
         _fill(ClientOptions, client, clips_gradients=client.clip_norm > 0),
         _fill(ServerOptions, config.server, rounds=config.rounds),
     )

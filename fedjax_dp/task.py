@@ -1,4 +1,4 @@
-"""Data and a backbone -> the inputs, model and loss that the rounds work on."""
+"""Data and a backbone -> the inputs, model and local training that the rounds work on."""
 
 import dataclasses
 import functools
@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 
 from fedjax_dp import features
-from fedjax_dp.algorithms.fedopt import cross_entropy
-from fedjax_dp.algorithms.local_sgd import Loss
+from fedjax_dp.algorithms.fedopt import LocalTraining
+from fedjax_dp.algorithms.linear_sgd import linear_sgd
+from fedjax_dp.algorithms.local_sgd import local_sgd
 from fedjax_dp.data.columns import decoded_at
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.preprocess import Preprocessing
@@ -33,11 +34,11 @@ class Network(NamedTuple):
 
 
 class Task(NamedTuple):
-    """`model.apply` scores inputs as they are in `splits`; `loss` also augments them."""
+    """`model.apply` scores inputs as they are in `splits`; training also augments them."""
 
     splits: dict[str, ClientData]
     model: tuning.Model
-    loss: Loss
+    train_locally: LocalTraining
     limits: Limits
 
     def forward(self, devices: list[Any]) -> Forward:
@@ -55,11 +56,7 @@ def make_task(dataset: Dataset, network: Network | None, devices: list[Any]) -> 
 
 def _on_features(splits: dict[str, ClientData], num_classes: int, devices: list[Any]) -> Task:
     model = tuning.linear_head(splits["train"].x.shape[1], num_classes)
-
-    def loss(frozen: Any, params: Any, x: jax.Array, y: jax.Array, keys: jax.Array) -> jax.Array:
-        return cross_entropy(model.apply(frozen, params, x), y)
-
-    return Task(splits, model, loss, _limits(model, _FEATURE_ROWS, devices))
+    return Task(splits, model, linear_sgd, _limits(model, _FEATURE_ROWS, devices))
 
 
 def _on_images(
@@ -68,8 +65,8 @@ def _on_images(
     steps = network.preprocessing
     model = tuning.classifier(network.backbone, network.tune, steps.size, num_classes)
 
-    def loss(frozen: Any, params: Any, x: jax.Array, y: jax.Array, keys: jax.Array) -> jax.Array:
-        return cross_entropy(model.apply(frozen, params, steps.augmented(x, keys)), y)
+    def logits(frozen: Any, params: Any, x: jax.Array, keys: jax.Array) -> jax.Array:
+        return model.apply(frozen, params, steps.augmented(x, keys))
 
     def apply(frozen: Any, params: Any, x: jax.Array) -> jax.Array:
         return model.apply(frozen, params, steps.plain(x))
@@ -80,7 +77,7 @@ def _on_images(
         for name, data in splits.items()
     }
     limits = _limits(model, _images_at_once(steps.size), devices)
-    return Task(decoded, model._replace(apply=apply), loss, limits)
+    return Task(decoded, model._replace(apply=apply), functools.partial(local_sgd, logits), limits)
 
 
 def _extracted(

@@ -5,11 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 
 from fedjax_dp.engine.rounds import User
 
-# (frozen, params, x [N, ...], y [N, ...], a random key per example [N]) -> losses [N]
-Loss = Callable[[Any, Any, jax.Array, jax.Array, jax.Array], jax.Array]
+# (frozen, params, x [N, ...], a random key per example [N]) -> logits [N, K]
+Logits = Callable[[Any, Any, jax.Array, jax.Array], jax.Array]
 
 
 class ClientOptions(NamedTuple):
@@ -33,51 +35,87 @@ class ClientRates(NamedTuple):
     clip_norm: Any = 0.0
 
 
+class Batch(NamedTuple):
+    """Which of a user's slots a step uses. `rows` is a slice if it uses them all."""
+
+    rows: Any
+    real: jax.Array
+    keys: jax.Array
+
+    def mean_loss(self, logits: jax.Array, y: jax.Array) -> jax.Array:
+        """Over the real examples only, so that a short batch is exact."""
+        losses = cross_entropy(logits, y[self.rows])
+        return jnp.where(self.real, losses, 0).sum() / jnp.maximum(self.real.sum(), 1)
+
+
 def local_sgd(
-    loss: Loss, options: ClientOptions, frozen: Any, params: Any, rates: ClientRates, user: User
+    logits: Logits, options: ClientOptions, frozen: Any, params: Any, rates: ClientRates, user: User
 ) -> tuple[Any, jax.Array]:
     """Returns final minus initial parameters, and the mean loss over the steps."""
-    slots = len(user.x)
-    width = min(options.batch_size, slots)
-    batches = -(-user.size // width) if slots > width else 1
-    if slots > width:
-        epochs = jnp.arange(options.epochs)
-        order = jax.vmap(lambda epoch: shuffled(user.key, epoch, user.size, slots))(epochs)
 
-    def step(t: Any, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
-        delta, total_loss = carry
-        epoch, batch = jnp.divmod(t, jnp.maximum(batches, 1))
-        positions = batch * width + jnp.arange(width)
-        real = positions < user.size
-        if slots > width:
-            rows = order[epoch, positions]
-            x, y = user.x[rows], user.y[rows]
-        else:  # One batch holds everything, so its order does not matter.
-            rows, x, y = positions, user.x, user.y
-        keys = _example_keys(user.key, "augment", epoch, rows)
-
-        def batch_loss(delta: Any) -> jax.Array:
-            losses = loss(frozen, jax.tree.map(jnp.add, params, delta), x, y, keys)
-            return jnp.where(real, losses, 0).sum() / jnp.maximum(real.sum(), 1)
+    def step(delta: Any, batch: Batch) -> tuple[Any, jax.Array]:
+        def loss(delta: Any) -> jax.Array:
+            now = jax.tree.map(jnp.add, params, delta)
+            return batch.mean_loss(logits(frozen, now, user.x[batch.rows], batch.keys), user.y)
 
         def descend(delta: jax.Array, gradient: jax.Array) -> jax.Array:
             gradient += rates.proximal * delta
-            if options.clips_gradients:
-                norm = jnp.sqrt(jnp.square(gradient).sum())
-                gradient *= rates.clip_norm / jnp.maximum(norm, rates.clip_norm)
-            return delta - rates.learning_rate * gradient
+            return delta - step_size(options, rates, jnp.square(gradient).sum()) * gradient
 
-        value, gradients = jax.value_and_grad(batch_loss)(delta)
-        return jax.tree.map(descend, delta, gradients), total_loss + value
+        value, gradients = jax.value_and_grad(loss)(delta)
+        return jax.tree.map(descend, delta, gradients), value
 
     # The delta is carried, not the parameters: subtracting those later would lose its low bits.
-    start = jax.tree.map(jnp.zeros_like, params), jnp.float32(0)
+    return over_batches(step, jax.tree.map(jnp.zeros_like, params), options, user)
+
+
+def over_batches(
+    step: Callable[[Any, Batch], tuple[Any, jax.Array]],
+    start: Any,
+    options: ClientOptions,
+    user: User,
+) -> tuple[Any, jax.Array]:
+    """Folds `step` over the user's batches in every epoch, and averages the losses it returns."""
+    slots = len(user.x)
+    width = min(options.batch_size, slots)
+    several = slots > width  # If one batch holds everything, its order does not matter.
+    batches = -(-user.size // width) if several else 1
+    if several:
+        epochs = jnp.arange(options.epochs)
+        order = jax.vmap(lambda epoch: shuffled(user.key, epoch, user.size, slots))(epochs)
+
+    def body(t: Any, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+        epoch, index = jnp.divmod(t, jnp.maximum(batches, 1))
+        positions = index * width + jnp.arange(width)
+        rows = order[epoch, positions] if several else positions
+        keys = _example_keys(user.key, "augment", epoch, rows)
+        state, loss = step(
+            carry[0], Batch(rows if several else np.s_[:], positions < user.size, keys)
+        )
+        return state, carry[1] + loss
+
     steps = options.epochs * batches
-    if options.epochs == 1 and slots == width:
-        delta, total_loss = step(0, start)  # Without a loop, all lanes share all parameters.
+    if options.epochs == 1 and not several:
+        end, total = body(0, (start, jnp.float32(0)))  # Without a loop, lanes share all parameters.
     else:
-        delta, total_loss = jax.lax.fori_loop(0, steps, step, start)
-    return delta, total_loss / jnp.maximum(steps, 1)
+        end, total = jax.lax.fori_loop(0, steps, body, (start, jnp.float32(0)))
+    return end, total / jnp.maximum(steps, 1)
+
+
+def step_size(options: ClientOptions, rates: ClientRates, squared_norm: jax.Array) -> Any:
+    """The factor on a tensor's gradient. XLA drops the norm where it is not used."""
+    if not options.clips_gradients:
+        return rates.learning_rate
+    norm = jnp.sqrt(jnp.maximum(squared_norm, 0))
+    return rates.learning_rate * rates.clip_norm / jnp.maximum(norm, rates.clip_norm)
+
+
+def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
+    """Losses [N]: softmax for class indices [N], or the mean sigmoid loss for multi-hot [N, K]."""
+    if y.ndim == 2:
+        return optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype)).mean(axis=-1)
+    # The gradient of a one-hot product is elementwise, where that of an index is a slow scatter.
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(y, logits.shape[-1]))
 
 
 def shuffled(key: jax.Array, epoch: Any, size: Any, slots: int) -> jax.Array:

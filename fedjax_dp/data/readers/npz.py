@@ -1,4 +1,4 @@
-"""An .npz file with train_x, train_y and optionally train_client, train_coarse, val_* and test_*."""
+"""An .npz file of SPLIT_x, SPLIT_y and optionally SPLIT_client and SPLIT_coarse."""
 
 import re
 import zipfile

@@ -1,0 +1,83 @@
+"""Server steps against hand computations."""
+
+import numpy as np
+import pytest
+
+from fedjax_dp.algorithms.fedopt import Hyper, fedopt
+from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates, cross_entropy
+from fedjax_dp.algorithms.server import ServerOptions, ServerRates
+
+DELTAS = np.array([[0.02, -0.001], [0.01, 0.003], [-0.03, 0.002]])
+
+
+def positions(options, rates, deltas=DELTAS):
+    algorithm = fedopt(None, ClientOptions(1, 1), options)
+    hyper = Hyper(ClientRates(0.0), rates)
+    params = np.ones(2, np.float32)
+    state, found = algorithm.init(params, hyper), []
+    for delta in deltas:
+        params, state = algorithm.update(params, state, hyper, np.float32(delta))
+        found.append(params)
+    return np.array(found)
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "placement"),
+    [
+        ("adam", "corrected"),
+        ("adam", "uncorrected"),
+        ("yogi", "corrected"),
+        ("adagrad", "corrected"),
+    ],
+)
+def test_three_adaptive_steps(optimizer, placement):
+    x, m, v, expected = np.ones(2), 0, 0, []
+    for t, d in enumerate(DELTAS, start=1):
+        m = 0.9 * m + 0.1 * d
+        v = {
+            "adam": 0.999 * v + 0.001 * d**2,
+            "yogi": v - 0.001 * d**2 * np.sign(v - d**2),
+            "adagrad": v + d**2,
+        }[optimizer]
+        if optimizer == "adagrad":
+            step = d / np.sqrt(v + 0.01**2)
+        elif placement == "uncorrected":  # As Keras writes it.
+            step = np.sqrt(1 - 0.999**t) / (1 - 0.9**t) * m / (np.sqrt(v) + 0.01)
+        else:
+            step = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 0.01)
+        x = x + 0.5 * step
+        expected.append(x)
+    found = positions(
+        ServerOptions(optimizer, 3, eps_placement=placement), ServerRates(0.5, eps=0.01)
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
+def test_sgd_with_momentum_and_weight_decay():
+    x, velocity, expected = np.ones(2), 0, []
+    for delta in DELTAS:
+        velocity = 0.5 * velocity + delta
+        x = x + 2 * (velocity - 0.01 * x)
+        expected.append(x)
+    found = positions(ServerOptions("sgd", 3), ServerRates(2.0, momentum=0.5, weight_decay=0.01))
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("schedule", "warmup", "factors"),
+    [
+        ("constant", 0, [1, 1, 1, 1]),
+        ("linear", 0, [1, 0.75, 0.5, 0.25]),
+        ("cosine", 0, [1, 0.853553, 0.5, 0.146447]),
+        ("linear", 2, [1 / 3, 2 / 3, 1, 0.5]),
+    ],
+)
+def test_schedules(schedule, warmup, factors):
+    found = positions(ServerOptions("sgd", 4, schedule, warmup), ServerRates(1.0), np.ones((4, 2)))
+    np.testing.assert_allclose(found[:, 0], 1 + np.cumsum(factors), rtol=1e-5)
+
+
+def test_the_multi_label_loss_is_the_mean_over_labels():
+    logits, y = np.float32([[2, -1, 0]]), np.uint8([[1, 1, 0]])
+    expected = np.log1p(np.exp([-2, 1, 0])).mean()
+    assert cross_entropy(logits, y)[0] == pytest.approx(expected)

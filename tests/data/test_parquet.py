@@ -1,0 +1,131 @@
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import helpers
+from fedjax_dp import InputError
+from fedjax_dp.data.columns import EncodedImages, decoded_at
+
+ARRAYS = helpers.image_arrays()
+
+
+def columns(split):
+    found = {
+        "img": [{"bytes": helpers.encoded(x), "path": None} for x in ARRAYS[f"{split}_x"]],
+        "fine_label": ARRAYS[f"{split}_y"].tolist(),
+    }
+    return found | ({"writer_id": ARRAYS["train_client"].tolist()} if split == "train" else {})
+
+
+def write(path, columns, names=None):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    table = pa.table(columns)
+    if names:
+        features = {"img": {"_type": "Image"}} | {
+            column: {"names": each, "_type": "ClassLabel"} for column, each in names.items()
+        }
+        metadata = {"huggingface": json.dumps({"info": {"features": features}})}
+        table = table.replace_schema_metadata(metadata)
+    pq.write_table(table, path)
+    return path
+
+
+@pytest.fixture
+def expected(tmp_path):
+    return helpers.content(helpers.store_at(helpers.save_npz(tmp_path / "same.npz", ARRAYS)))
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("data/train-00000-of-00002", "data/train-00001-of-00002", "data/test-00000-of-00001"),
+        ("Train/0000", "Train/0001", "Test/0000"),
+    ],
+)
+def test_shards_equal_the_same_data_in_an_npz(tmp_path, expected, names):
+    root = tmp_path / "my test set"
+    for name, rows in zip(names[:2], (slice(7), slice(7, None)), strict=True):
+        write(root / f"{name}.parquet", {k: v[rows] for k, v in columns("train").items()})
+    write(root / f"{names[2]}.parquet", columns("test"))
+    (root / "._train.parquet").write_bytes(b"macOS")
+    assert helpers.content(helpers.store_at(root)) == expected
+
+
+def test_one_file_with_a_split_column_and_other_names(tmp_path):
+    train, test = columns("train"), columns("test")
+    table = {
+        "Photo": [cell["bytes"] for cell in train["img"] + test["img"]],
+        "LABEL": pa.array(map(str, train["fine_label"] + test["fine_label"])).dictionary_encode(),
+        "who": train["writer_id"] + [99] * 6,
+        "Split": ["train"] * 16 + ["Test"] * 6,
+    }
+    store = helpers.store_at(write(tmp_path / "all.parquet", table), client="who")
+    np.testing.assert_array_equal(store.splits["test"].x, ARRAYS["test_x"])
+    np.testing.assert_array_equal(store.splits["train"].client, ARRAYS["train_client"])
+
+
+def test_class_names_and_coarse_labels(tmp_path):
+    table = columns("train") | {"coarse_label": (ARRAYS["train_y"] // 2).tolist()}
+    names = {"fine_label": ["red", "green", "blue", "unused"], "coarse_label": ["warm", "cold"]}
+    store = helpers.store_at(write(tmp_path / "a.parquet", table, names))
+    assert store.class_names == names["fine_label"]
+    np.testing.assert_array_equal(store.splits["train"].y, ARRAYS["train_y"])
+    np.testing.assert_array_equal(store.splits["train"].coarse, ARRAYS["train_y"] // 2)
+
+
+def test_features_with_lists_of_labels(tmp_path):
+    table = {"features": [[0.5, 1], [2, 3], [4, 5]], "labels": [["b", "a"], [], ["b"]]}
+    store = helpers.store_at(write(tmp_path / "a.parquet", table))
+    assert store.splits["train"].x.tolist() == table["features"]
+    assert store.splits["train"].y[np.arange(3)].tolist() == [[1, 1], [0, 0], [0, 1]]
+
+
+@pytest.mark.parametrize("sides", [(8, 8, 12), (80, 80, 80)])
+def test_large_or_mixed_images_stay_encoded(tmp_path, sides):
+    files = [helpers.encoded(np.full((s, s, 3), 50 * i, np.uint8)) for i, s in enumerate(sides)]
+    path = write(tmp_path / "a.parquet", {"image": files, "label": [0, 1, 0]})
+    x = helpers.store_at(path).splits["train"].x
+    assert isinstance(x, EncodedImages)
+    assert x.file.stat().st_size == sum(map(len, files))
+    pixels = decoded_at(x, 16, "bilinear")[np.array([[2, 0], [2, 1]])]
+    assert pixels.shape == (2, 2, 16, 16, 3)
+    assert pixels.mean(axis=(2, 3, 4)).tolist() == [[100, 0], [100, 50]]
+
+
+def with_cell(column, row, value):
+    table = columns("train")
+    table[column][row] = value
+    return table
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (with_cell("img", 3, {"bytes": b"text", "path": None}), "row 3: it is not an image"),
+        (with_cell("img", 3, {"bytes": None, "path": "a.png"}), "row 3: the input is missing"),
+        (with_cell("fine_label", 2, None), "row 2: the label is missing"),
+        (with_cell("fine_label", 2, 3), "row 2: the label 3 is past the 3 classes"),
+        (with_cell("writer_id", 9, None), "row 9: the user id is missing"),
+        (columns("train") | {"user": [0] * 16}, "data.client_column"),
+        ({"img": columns("train")["img"], "kind": [0] * 16}, "data.label_column"),
+        ({"x": [[1.0], [1.0, 2.0]], "y": [0, 1]}, "row 1: 2 features, not 1"),
+        ({"image": ["a.png", "b.png"], "y": [0, 1]}, "cannot be of the type string"),
+    ],
+)
+def test_bad_tables_are_named(tmp_path, table, message):
+    path = write(tmp_path / "bad.parquet", table, {"fine_label": ["r", "g", "b"]})
+    with pytest.raises(InputError, match=f"bad.parquet.*{message}"):
+        helpers.store_at(path)
+
+
+def test_a_truncated_file_and_a_missing_shard(tmp_path):
+    path = write(tmp_path / "set/train-00000-of-00003.parquet", columns("train"))
+    write(tmp_path / "set/train-00002-of-00003.parquet", columns("train"))
+    with pytest.raises(InputError, match="only the shards 0, 2 of 3"):
+        helpers.store_at(tmp_path / "set")
+    path.write_bytes(path.read_bytes()[:-20])
+    with pytest.raises(InputError, match=f"{path.name} is not a complete"):
+        helpers.store_at(path)

@@ -1,0 +1,86 @@
+import threading
+
+import numpy as np
+import pytest
+
+import helpers
+from fedjax_dp.engine import blocks, feeding, packing
+
+
+def flair_sizes(count, rng):
+    return np.clip(np.round(rng.lognormal(0.55, 1.75, count)), 1, 512).astype(int)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_everyone_gets_exactly_one_lane_that_fits(seed):
+    rng = np.random.default_rng(seed)
+    sizes = flair_sizes(rng.integers(1, 300), rng)
+    cohort = np.flatnonzero(rng.random(len(sizes)) < rng.random())
+    batch, devices = int(rng.integers(1, 40)), int(rng.integers(1, 5))
+    limits = packing.Limits(int(rng.integers(1, 50)), int(rng.integers(1, 400)))
+    layout = packing.choose_layout(sizes, [cohort], batch, devices, limits)
+    placed = []
+    for users, slots in packing.pack(cohort, sizes, layout, devices):
+        assert len(users) == devices
+        assert (users.shape[1], slots) in layout
+        assert users.shape[1] <= max(1, min(limits.users, limits.examples // min(slots, batch)))
+        real = users[users >= 0]
+        assert (sizes[real] <= slots).all()
+        assert slots <= batch or slots % batch == 0
+        placed += real.tolist()
+    assert sorted(placed) == cohort.tolist()
+
+
+def test_one_large_user_pads_nobody_else():
+    sizes = np.array([2] * 99 + [512])
+    cohort = np.arange(100)
+    layout = packing.choose_layout(sizes, [cohort], 16, 1, packing.Limits(256, 2048))
+    assert sum(users.size * slots for users, slots in packing.pack(cohort, sizes, layout, 1)) == 710
+
+
+def test_flair_shaped_users_need_few_shapes():
+    sizes = flair_sizes(40_000, np.random.default_rng(0))
+    layout = packing.choose_layout(sizes, [np.arange(5000)], 16, 1, packing.Limits(256, 2048))
+    assert [shape.slots for shape in layout] == [2**i for i in range(10)]
+
+
+def test_a_lane_holds_only_its_own_user_and_the_cap_samples_afresh():
+    data = helpers.client_data([2, 50, 3])
+    owner = {data.x[row].tobytes(): i for i, row in enumerate(data.rows)}
+
+    def positions(t):
+        block = blocks.gather(data, np.array([[0, 1, -1]]), slots=8, cap=6, seed=0, t=t)
+        assert block.size.tolist() == [[2, 6, 0]]
+        return [[owner[row.tobytes()] for row in lane] for lane in block.x[0]]
+
+    small, large, _ = positions(0)
+    assert small[:2] == [0, 1]
+    assert set(small) == {0, 1}
+    assert len(set(large[:6])) == 6
+    assert set(large) <= set(range(2, 52))
+    assert positions(0)[1] == large != positions(1)[1]
+
+
+def test_prefetch_keeps_order_loads_ahead_and_stays_bounded():
+    taken, second_loaded = [], threading.Event()
+
+    def jobs():
+        for job in range(100):
+            taken.append(job)
+            yield job
+
+    def load(job):
+        if job == 1:
+            second_loaded.set()
+        return job * job
+
+    stream = feeding.prefetch(load, jobs())
+    assert next(stream) == 0
+    assert second_loaded.wait(10)
+    assert len(taken) <= 9
+    assert list(stream) == [job * job for job in range(1, 100)]
+
+
+def test_prefetch_passes_errors_on():
+    with pytest.raises(ZeroDivisionError):
+        list(feeding.prefetch(lambda job: 1 / job, [1, 0, 2]))

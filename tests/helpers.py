@@ -1,0 +1,175 @@
+"""Synthetic data, and shortcuts that several test files use."""
+
+import contextlib
+import http.server
+import io
+import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import jax
+import numpy as np
+import safetensors.numpy
+from PIL import Image
+
+from fedjax_dp.algorithms.fedopt import Hyper, fedopt
+from fedjax_dp.algorithms.linear_sgd import linear_sgd
+from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates
+from fedjax_dp.algorithms.server import ServerOptions, ServerRates
+from fedjax_dp.data.catalog import load_store
+from fedjax_dp.data.source import Columns
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import loop, packing
+from fedjax_dp.privacy.plan import Budget, StagePlan, make_plan
+
+ROOT = Path(__file__).parent.parent
+
+
+def feature_arrays(users=60, width=8, classes=3, seed=0):
+    """Gaussian blobs, four rows per user."""
+    rng = np.random.default_rng(seed)
+    centres = 2 * rng.normal(size=(classes, width))
+    arrays = {"train_client": rng.permutation(4 * users) % users}
+    for split, rows in (("train", 4 * users), ("test", 90)):
+        y = np.arange(rows) % classes
+        x = centres[y] + rng.normal(size=(rows, width))
+        arrays |= {f"{split}_x": x.astype(np.float32), f"{split}_y": y}
+    return arrays
+
+
+def image_arrays(users=8, side=8, seed=0):
+    """Noisy red, green and blue squares, two per user."""
+    rng = np.random.default_rng(seed)
+    arrays = {"train_client": np.arange(2 * users) // 2}
+    for split, rows in (("train", 2 * users), ("test", 6)):
+        y = np.arange(rows) % 3
+        x = rng.integers(0, 90, (rows, side, side, 3)) + 150 * np.eye(3)[y, None, None]
+        arrays |= {f"{split}_x": x.astype(np.uint8), f"{split}_y": y}
+    return arrays
+
+
+def save_npz(path, arrays):
+    np.savez(path, **arrays)
+    return str(path)
+
+
+def encoded(pixels, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image = pixels if isinstance(pixels, Image.Image) else Image.fromarray(pixels)
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def store_at(path, **columns):
+    return load_store("", str(path), Columns(**columns))
+
+
+def content(store):
+    """Equal for two stores exactly when training on them is the same."""
+    digests = {name: split.digest for name, split in store.splits.items()}
+    return digests, store.class_names, store.multi_label
+
+
+def client_data(sizes, width=5, classes=3, seed=0):
+    rng = np.random.default_rng(seed)
+    rows = int(np.sum(sizes))
+    x = rng.normal(size=(rows, width)).astype(np.float32)
+    y = rng.integers(classes, size=rows).astype(np.int32)
+    return ClientData(x, y, rng.permutation(rows), np.cumsum([0, *sizes]))
+
+
+def head_algorithm(epochs=1, batch_size=4, clips_gradients=False, optimizer="sgd"):
+    client = ClientOptions(epochs, batch_size, clips_gradients)
+    return fedopt(linear_sgd, client, ServerOptions(optimizer, rounds=1))
+
+
+def head_hyper(learning_rate=0.3, **client):
+    return Hyper(ClientRates(learning_rate, **client), ServerRates(1.0))
+
+
+def plan_for(data, rounds=1, cohort_size=None, noise=None, **stage):
+    """Without privacy unless `noise` is given, and with everyone unless `cohort_size` is."""
+    stages = [StagePlan("test", rounds, cohort_size or data.num_clients, **stage)]
+    return make_plan(data.num_clients, stages, Budget(np.inf, 1e-6, noise))
+
+
+def stage_for(algorithm, data, plan, devices=1, lanes=4, batch_size=4, cap=512):
+    limits = packing.Limits(lanes, 10**6)
+    sizes = np.minimum(data.sizes, cap)
+    layout = packing.choose_layout(sizes, [plan.cohort(0, 0)], batch_size, devices, limits)
+    return loop.Stage(algorithm, {}, data, cap, layout)
+
+
+def run_steps(stages, members, params, devices=1, seed=0):
+    run = loop.Run(stages, members, seed, jax.devices()[:devices])
+    return [jax.device_get(step) for step in loop.run_rounds(run, loop.initial_state(run, params))]
+
+
+def flat(tree, member=None):
+    leaves = jax.tree.leaves(tree)
+    return np.concatenate([np.ravel(x if member is None else x[member]) for x in leaves])
+
+
+def tensors(workdir):
+    return safetensors.numpy.load_file(Path(workdir) / "model.safetensors")
+
+
+def metrics(workdir):
+    return [json.loads(line) for line in (Path(workdir) / "metrics.jsonl").read_text().splitlines()]
+
+
+def results(workdir):
+    """The files that two runs must share, byte for byte, to count as the same."""
+    return [(Path(workdir) / name).read_bytes() for name in ("model.safetensors", "metrics.jsonl")]
+
+
+def flags(config, name="custom"):
+    return [f"--config={name}", *(f"--config.{key}={value}" for key, value in config.items())]
+
+
+def launch(*arguments, **environment):
+    """`fedjax-dp` in a fresh process with one device."""
+    return subprocess.Popen(
+        [sys.executable, "-m", "fedjax_dp", *map(str, arguments)],
+        env=os.environ | {"XLA_FLAGS": "", "PYTHONPATH": str(ROOT)} | environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    )
+
+
+def finish(process, status=0):
+    """Waits for a launched process, and returns its stdout and stderr."""
+    out, err = process.communicate(timeout=900)
+    assert process.returncode == status, err
+    return out, err
+
+
+@contextlib.contextmanager
+def serving(respond):
+    """A loopback HTTP server. `respond(request)` returns (status, headers, body)."""
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            status, headers, body = respond(self)
+            self.send_response(status)
+            for name, value in ({"Content-Length": len(body)} | headers).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

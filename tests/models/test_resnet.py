@@ -1,0 +1,56 @@
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors.numpy
+
+from fedjax_dp.models import resnet, tuning
+from oracles import resnet as oracle
+
+
+@pytest.fixture(scope="module")
+def backbone(resnet_file):
+    return resnet.load(resnet_file, 32, fast=True)
+
+
+def images(side):
+    return np.float32(np.random.default_rng(0).normal(size=(2, side, side, 3)))
+
+
+@pytest.mark.parametrize(("fast", "side"), [(False, 45), (True, 45)])
+def test_features_match_numpy(backbone, resnet_file, fast, side):
+    backbone = dataclasses.replace(backbone, module=resnet.ResNet18(fast))
+    model = tuning.feature_extractor(backbone, "head", side)
+    found = jax.jit(model.apply)(model.frozen, model.params, images(side))
+    expected = oracle.features(safetensors.numpy.load_file(resnet_file), images(side))
+    assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize(("tune", "adapter"), [("head", 0), ("film", 7808), ("all", 11_176_512)])
+def test_what_each_mode_trains(backbone, tune, adapter):
+    model = tuning.classifier(backbone, tune, 32, num_classes=17)
+    assert tuning.count_parameters(backbone, model.params) == {
+        "backbone": 11_176_512,
+        "adapter": adapter,
+        "head": 513 * 17,
+        "trainable": adapter + 513 * 17,
+    }
+    assert not model.params["head/kernel"].any()
+    assert not any(name.endswith(("mean", "var")) for name in model.params)
+
+
+@pytest.mark.parametrize("tune", ["film", "all"])
+def test_fast_gradients_equal_plain_ones(backbone, tune):
+    def gradients(fast):
+        plain = dataclasses.replace(backbone, module=resnet.ResNet18(fast))
+        frozen, params, apply = tuning.feature_extractor(plain, tune, 24)
+        return jax.jit(jax.grad(lambda p, f: jnp.sin(apply(f, p, images(24))).sum()))(
+            params, frozen
+        )
+
+    fast, plain = gradients(True), gradients(False)
+    for name, expected in plain.items():
+        assert np.abs(expected).max() > 0
+        assert np.linalg.norm(fast[name] - expected) < 1e-3 * np.linalg.norm(expected), name

@@ -1,0 +1,146 @@
+import math
+
+import dp_accounting
+import numpy as np
+import pytest
+from scipy import optimize, stats
+
+from fedjax_dp import InputError, plan_privacy
+from fedjax_dp.privacy import accounting
+from fedjax_dp.privacy.plan import Budget, StagePlan, make_plan, one_line
+
+
+def analytic_epsilon(sigma, delta):
+    """Balle and Wang (2018), for a sensitivity of 1."""
+
+    def excess(epsilon):
+        a, b = 1 / (2 * sigma), epsilon * sigma
+        return stats.norm.cdf(a - b) - math.exp(epsilon) * stats.norm.cdf(-a - b) - delta
+
+    return optimize.brentq(excess, 0, 300)
+
+
+@pytest.mark.parametrize(
+    ("population", "cohort_size", "rounds", "epsilon", "expected"),
+    [(500, 100, 500, 8, 2.254), (3400, 100, 500, 8, 0.699), (41131, 5000, 5000, 2, 17.36)],
+)
+def test_the_papers_settings(population, cohort_size, rounds, epsilon, expected):
+    answer = plan_privacy(
+        population=population, cohort_size=cohort_size, rounds=rounds, epsilon=epsilon
+    )
+    assert answer["noise_multiplier"] == pytest.approx(expected, rel=0.003)
+    assert answer["delta"] == population**-1.1
+    assert 0.998 * epsilon < answer["epsilon"] <= epsilon
+    # Checked from the summary alone, with the accountant's own fine default grid.
+    (stage,) = answer["stages"]
+    noise = dp_accounting.GaussianDpEvent(stage["noise_multiplier"])
+    event = dp_accounting.PoissonSampledDpEvent(stage["sampling_rate"], noise)
+    other = dp_accounting.pld.PLDAccountant().compose(event, stage["rounds"])
+    assert other.get_epsilon(answer["delta"]) == pytest.approx(answer["epsilon"], rel=1e-3)
+    assert other.get_epsilon(answer["delta"]) <= epsilon
+
+
+@pytest.mark.parametrize(("sampling", "sensitivity"), [("poisson", 1), ("full", 1), ("fixed", 2)])
+def test_everyone_in_every_round_is_the_analytic_gaussian(sampling, sensitivity):
+    answer = plan_privacy(
+        population=50, cohort_size=50, rounds=4, noise_multiplier=3, delta=1e-5, sampling=sampling
+    )
+    assert answer["epsilon"] == pytest.approx(analytic_epsilon(3 / 2 / sensitivity, 1e-5))
+
+
+def test_fixed_cohorts_have_twice_the_sensitivity_in_the_rdp_accountant_too():
+    releases = (accounting.Release(1000, 20, 300, 3.0),)
+    event = dp_accounting.SampledWithoutReplacementDpEvent(
+        1000, 20, dp_accounting.GaussianDpEvent(1.5)
+    )
+    rdp = dp_accounting.rdp.RdpAccountant(
+        range(2, 33), dp_accounting.NeighboringRelation.REPLACE_ONE
+    )
+    expected = rdp.compose(event, 300).get_epsilon(1e-5)
+    assert accounting.epsilon(releases, 1e-5, "replace") == pytest.approx(expected, rel=0.01)
+
+
+def test_one_subsampled_round_matches_the_amplification_formula():
+    rate, delta = 0.1, 1e-6
+    expected = math.log1p(rate * math.expm1(analytic_epsilon(0.8, delta / rate)))
+    found = accounting.epsilon((accounting.Release(100, 10, 1, 0.8),), delta, "add_or_remove")
+    assert expected <= found < 1.002 * expected
+
+
+@pytest.mark.parametrize("epsilon", [0.01, 2, 100])
+@pytest.mark.parametrize("cohort_size", [1, 100_000])
+def test_extreme_budgets_and_rates(epsilon, cohort_size):
+    answer = plan_privacy(population=100_000, cohort_size=cohort_size, rounds=1000, epsilon=epsilon)
+    assert 0.95 * epsilon < answer["epsilon"] <= epsilon
+
+
+def test_zero_noise_gives_no_guarantee():
+    answer = plan_privacy(population=100, cohort_size=10, rounds=5, noise_multiplier=0)
+    assert (answer["epsilon"], answer["guarantee"]) == (math.inf, "none")
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"epsilon": math.nan},
+        {"epsilon": -1},
+        {"epsilon": 0},
+        {"noise_multiplier": -1, "epsilon": None},
+        {"noise_multiplier": math.nan, "epsilon": None},
+        {"noise_multiplier": 1},
+        {"delta": 0},
+        {"delta": 1},
+        {"delta": math.nan},
+        {"rounds": 0},
+        {"population": -5},
+        {"cohort_size": 101},
+        {"noise_cohort_size": 5},
+        {"noise_cohort_size": 101},
+        {"sampling": "uniform"},
+    ],
+)
+def test_impossible_questions_are_refused_by_name(wrong):
+    question = {"population": 100, "cohort_size": 10, "rounds": 5, "epsilon": 1}
+    with pytest.raises(InputError, match=next(iter(wrong))):
+        plan_privacy(**question | wrong)
+
+
+@pytest.mark.parametrize(
+    ("extra", "guarantee", "adjacency"),
+    [
+        ({}, "formal", "add_or_remove"),
+        ({"sampling": "full"}, "formal", "add_or_remove"),
+        ({"sampling": "fixed"}, "formal", "replace"),
+        ({"sampling": "fixed_as_poisson"}, "approximate", "add_or_remove"),
+        ({"noise_cohort_size": 50}, "simulated", "add_or_remove"),
+        ({"noise_cohort_size": 10}, "formal", "add_or_remove"),
+        ({"sampling": "fixed_as_poisson", "noise_cohort_size": 50}, "simulated", "add_or_remove"),
+    ],
+)
+def test_each_guarantee_is_labelled(extra, guarantee, adjacency):
+    answer = plan_privacy(population=100, cohort_size=10, rounds=5, noise_multiplier=2, **extra)
+    assert (answer["guarantee"], answer["adjacency"]) == (guarantee, adjacency)
+    assert guarantee in one_line(answer)
+
+
+def test_a_printed_epsilon_is_rounded_up():
+    answer = plan_privacy(population=100, cohort_size=10, rounds=5, noise_multiplier=2)
+    assert one_line(answer | {"epsilon": 1.00001}).startswith("epsilon 1.001 ")
+
+
+def test_stages_compose_and_share_the_budget():
+    stages = [StagePlan("a", 1, 500, share=0.1), StagePlan("b", 1, 500, share=0.9)]
+    plan = make_plan(500, stages, Budget(8.0))
+    inverse = np.array([stage.noise_multiplier**-2 for stage in plan.stages])
+    assert inverse[0] / inverse.sum() == pytest.approx(0.1)
+    assert analytic_epsilon(inverse.sum() ** -0.5, plan.delta) == pytest.approx(8, rel=1e-3)
+
+
+def test_every_round_has_an_upper_bound_on_its_epsilon():
+    plan = make_plan(200, [StagePlan("a", 45, 20)], Budget(4.0))
+    logged = [plan.epsilon_after(t) for t in range(1, 46)]
+    for t in (1, 2, 17, 30, 44):
+        exact = accounting.epsilon(plan.releases(t), plan.delta, plan.adjacency)
+        assert exact <= logged[t - 1] < 1.3 * exact
+    assert logged == sorted(logged)
+    assert logged[-1] == plan.epsilon <= 4

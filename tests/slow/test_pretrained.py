@@ -1,0 +1,31 @@
+"""With the real weights, which are downloaded on first use."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+
+import helpers
+from fedjax_dp.models import checkpoints, registry, tuning
+from oracles import resnet
+
+pytestmark = pytest.mark.slow
+
+
+def test_resnet_features_match_numpy_at_224():
+    images = np.float32(np.random.default_rng(0).normal(size=(2, 224, 224, 3)))
+    model = tuning.feature_extractor(registry.load_backbone("resnet18", "", 224), "head", 224)
+    found = jax.jit(model.apply)(model.frozen, model.params, images)
+    tensors = checkpoints.read_tensors(checkpoints.locate("timm/resnet18.a1_in1k"))
+    expected = resnet.features(tensors, images)
+    assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+def test_the_quickstart(tmp_path):
+    command = ["train", "--config=quickstart", f"--workdir={tmp_path / 'run'}", "--json"]
+    summary = json.loads(helpers.finish(helpers.launch(*command))[0])
+    assert summary["test"]["accuracy"] >= 0.85
+    assert summary["privacy"]["epsilon"] <= 8
+    assert summary["privacy"]["guarantee"] == "formal"
+    assert summary["parameters"]["adapter"] == 7808

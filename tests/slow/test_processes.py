@@ -1,0 +1,104 @@
+"""Real processes: kills, races and memory."""
+
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import helpers
+
+pytestmark = pytest.mark.slow
+
+
+def wait_for(condition, process):
+    while not condition():
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.005)
+
+
+def rows_written(workdir):
+    path = workdir / "metrics.jsonl"
+    return path.read_bytes().count(b"\n") if path.exists() else 0
+
+
+def test_kills_at_any_moment_change_nothing(head_config, tmp_path):
+    # With a save in every round, most of the time is spent saving, so most kills hit a save.
+    command = ["train", *helpers.flags(head_config | {"rounds": 80, "checkpoint_every": 1})]
+    helpers.finish(helpers.launch(*command, f"--workdir={tmp_path / 'whole'}"))
+    workdir, rng = tmp_path / "run", np.random.default_rng(0)
+    for rows, how in [
+        (1, signal.SIGKILL),
+        (15, signal.SIGKILL),
+        (30, signal.SIGTERM),
+        (45, signal.SIGKILL),
+    ]:
+        process = helpers.launch(*command, f"--workdir={workdir}")
+        wait_for(lambda rows=rows: rows_written(workdir) >= rows, process)
+        time.sleep(rng.uniform(0, 0.05))
+        process.send_signal(how)
+        _, err = helpers.finish(process, -how)
+        assert ("Saved round" in err) == (how == signal.SIGTERM)
+    assert (
+        "Resuming after round"
+        in helpers.finish(helpers.launch(*command, f"--workdir={workdir}"))[1]
+    )
+    assert helpers.results(workdir) == helpers.results(tmp_path / "whole")
+
+
+def test_two_processes_share_one_cache_and_give_the_same_bits(tmp_path, cache, resnet_file):
+    config = {
+        "data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=200)),
+        "model.weights": resnet_file,
+        "model.image_size": 32,
+        "rounds": 5,
+    }
+    command = ["train", *helpers.flags(config)]
+    for process in [helpers.launch(*command, f"--workdir={tmp_path / name}") for name in "ab"]:
+        helpers.finish(process)
+    assert helpers.results(tmp_path / "a") == helpers.results(tmp_path / "b")
+    assert len(list(cache.glob("data/*/"))) == 1
+    assert len(list(cache.glob("features/*/"))) == 2  # Train and test.
+
+
+def test_a_second_writer_is_refused(head_config, tmp_path):
+    config = head_config | {"rounds": 10**6, "privacy.epsilon": "inf"}
+    command = ["train", *helpers.flags(config), f"--workdir={tmp_path / 'run'}"]
+    first = helpers.launch(*command)
+    try:
+        wait_for(lambda: rows_written(tmp_path / "run"), first)
+        assert "Another process" in helpers.finish(helpers.launch(*command), 2)[1]
+    finally:
+        first.kill()
+        first.communicate()
+
+
+MEMORY = """
+import gc, sys, pathlib, fedjax_dp
+from fedjax_dp import rundir
+
+def resident():
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * 4096 / 2**20
+
+add_metrics = rundir.RunDir.add_metrics
+def sample(self, row, sync):
+    add_metrics(self, row, sync)
+    if row["round"] in (200, 1000):
+        print(resident())
+rundir.RunDir.add_metrics = sample
+
+config = {"data.path": sys.argv[1], "model.backbone": "none", "rounds": 1000, "cohort_size": 100}
+for seed in range(3):
+    fedjax_dp.train(config | {"seed": seed, "engine.num_devices": 1}, f"{sys.argv[2]}/{seed}")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_memory_stays_flat_over_rounds_and_runs(tmp_path):
+    data = helpers.save_npz(tmp_path / "a.npz", helpers.feature_arrays(400, 512, 30))
+    out = subprocess.check_output([sys.executable, "-c", MEMORY, data, tmp_path], cwd=helpers.ROOT)
+    megabytes = np.array(out.split(), float).reshape(3, 2)  # A round's blocks are 0.8 MB.
+    assert (megabytes[:, 1] - megabytes[:, 0]).max() < 20, megabytes
+    assert megabytes[2, 1] - megabytes[1, 1] < 40, megabytes
