@@ -3,6 +3,7 @@
 Every figure comes from dp-accounting and is an upper bound.
 """
 
+import decimal
 import functools
 import math
 from typing import NamedTuple
@@ -14,8 +15,10 @@ ADD_OR_REMOVE = "add_or_remove"
 REPLACE = "replace"
 
 MIN_NOISE, MAX_NOISE = 0.05, 1e9  # The range in which a noise multiplier is looked for.
-_RDP_ORDERS = (1.25, 1.5, 1.75, 2.5, 3.5, *range(2, 17), 20, 24, 32, 48, 64, 96, 128, 512, 2048)
-_MAX_GRID = 20_000  # Points in one round's privacy loss distribution; bounds time and memory.
+_RDP_ORDERS = (*range(2, 17), 20, 24, 32, 48, 64, 96, 128, 512, 2048)
+# Composing by FFT leaves an error in delta of either sign, measured at about 1e-17 per round.
+_ROUNDING_PER_ROUND = 1e-15
+_MAX_GRID = 20_000  # Points across a privacy loss distribution; bounds time and memory.
 
 
 class Release(NamedTuple):
@@ -43,11 +46,13 @@ def epsilon(releases: tuple[Release, ...], delta: float, adjacency: str) -> floa
     combined = sum(r.rounds / r.noise_multiplier**2 for r in releases) ** -0.5
     bound = float(dp_accounting.get_epsilon_gaussian(combined, delta))
     everyone = all(r.cohort_size == r.population for r in releases)
-    if everyone or bound == 0 or min(r.noise_multiplier for r in releases) < MIN_NOISE / 2:
+    computable = all(MIN_NOISE / 2 <= r.noise_multiplier <= 1e6 for r in releases)
+    if everyone or bound == 0 or not computable:
         return bound
-    if adjacency == REPLACE:
-        return min(bound, _rdp_without_replacement(releases, delta))
-    return _pld_poisson(releases, delta, bound)
+    rounding = _ROUNDING_PER_ROUND * sum(r.rounds for r in releases)
+    if adjacency == REPLACE or rounding > delta / 2:
+        return min(bound, _rdp(releases, delta, adjacency))
+    return _pld_poisson(releases, delta - rounding, bound)
 
 
 def calibrate(releases: tuple[Release, ...], target: float, delta: float, adjacency: str) -> float:
@@ -69,24 +74,36 @@ def calibrate(releases: tuple[Release, ...], target: float, delta: float, adjace
         if low <= math.log(MIN_NOISE):
             return math.exp(low)
         low, high = max(low - 0.5, math.log(MIN_NOISE)), low
-    root = optimize.brentq(excess, low, high, xtol=1e-4)
-    while excess(root) > 0:  # The root may lie on the wrong side of the target.
-        root += 1e-4
-    return math.exp(root)
+    # Five digits, rounded up: another machine's last bits then give the same noise.
+    digits = decimal.Context(5, decimal.ROUND_CEILING)
+    factor = digits.create_decimal(math.exp(optimize.brentq(excess, low, high, xtol=1e-5)))
+    while epsilon(scaled(releases, float(factor)), delta, adjacency) > target:
+        factor = digits.multiply(factor, decimal.Decimal("1.0001"))
+    return float(factor)
 
 
 def scaled(releases: tuple[Release, ...], factor: float) -> tuple[Release, ...]:
     return tuple(r._replace(noise_multiplier=factor * r.noise_multiplier) for r in releases)
 
 
-def _rdp_without_replacement(releases: tuple[Release, ...], delta: float) -> float:
-    relation = dp_accounting.NeighboringRelation.REPLACE_ONE
-    accountant = dp_accounting.rdp.RdpAccountant(_RDP_ORDERS, relation)
-    for r in releases:
+def _events(releases: tuple[Release, ...], adjacency: str) -> dp_accounting.DpEvent:
+    def one_round(r: Release) -> dp_accounting.DpEvent:
         noise = dp_accounting.GaussianDpEvent(r.noise_multiplier)
-        event = dp_accounting.SampledWithoutReplacementDpEvent(r.population, r.cohort_size, noise)
-        accountant.compose(event, r.rounds)
-    return float(accountant.get_epsilon(delta))
+        if adjacency == REPLACE:
+            return dp_accounting.SampledWithoutReplacementDpEvent(
+                r.population, r.cohort_size, noise
+            )
+        return dp_accounting.PoissonSampledDpEvent(r.cohort_size / r.population, noise)
+
+    stages = [dp_accounting.SelfComposedDpEvent(one_round(r), r.rounds) for r in releases]
+    return dp_accounting.ComposedDpEvent(stages)
+
+
+def _rdp(releases: tuple[Release, ...], delta: float, adjacency: str) -> float:
+    relations = dp_accounting.NeighboringRelation
+    relation = relations.REPLACE_ONE if adjacency == REPLACE else relations.ADD_OR_REMOVE_ONE
+    accountant = dp_accounting.rdp.RdpAccountant(_RDP_ORDERS, relation)
+    return float(accountant.compose(_events(releases, adjacency)).get_epsilon(delta))
 
 
 def _pld_poisson(releases: tuple[Release, ...], delta: float, bound: float) -> float:
@@ -99,14 +116,11 @@ def _pld_poisson(releases: tuple[Release, ...], delta: float, bound: float) -> f
     finest = max(map(_loss_range, releases)) / _MAX_GRID
     previous = math.inf
     while True:
-        interval = min(10.0, max(finest, bound / (200 * math.sqrt(rounds))))
+        interval = min(10.0, max(finest, bound / min(200 * math.sqrt(rounds), _MAX_GRID)))
         if interval > previous / 2 or bound == 0:
             return bound
         accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)
-        for r in releases:
-            noise = dp_accounting.GaussianDpEvent(r.noise_multiplier)
-            event = dp_accounting.PoissonSampledDpEvent(r.cohort_size / r.population, noise)
-            accountant.compose(event, r.rounds)
+        accountant.compose(_events(releases, ADD_OR_REMOVE))
         bound, previous = min(bound, float(accountant.get_epsilon(delta))), interval
 
 

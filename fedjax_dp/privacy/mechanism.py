@@ -57,13 +57,28 @@ def weighted_sum(vectors: Any, weights: jax.Array) -> Any:
     return jax.tree.map(total, vectors)
 
 
+def gaussian(key: jax.Array, count: int) -> jax.Array:
+    """Standard normal draws that reach 9 standard deviations.
+
+    `jax.random.normal` stops at 5.4 in float32. Past the end of the noise, an output proves that a
+    user took part, and for a small z that happens far more often than delta allows.
+    """
+    return from_bits(*jax.random.bits(key, (2, count), jnp.uint32))
+
+
+def from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
+    """One bit is the sign, and 63 are a tail probability, for which floats are densest."""
+    tail = ((high >> 1).astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
+    return jnp.where(high & 1, 1, -1) * jax.scipy.special.ndtri(tail)
+
+
 def release(
     mechanism: Mechanism, clip: jax.Array, total: Any, vote_total: jax.Array, key: jax.Array
 ) -> tuple[Any, jax.Array]:
     """The noised mean and the next bound. `clip` is the bound that `total` was clipped to."""
     leaves, structure = jax.tree.flatten(total)
     sizes = [leaf.size for leaf in leaves]
-    *noises, vote_noise = jax.lax.split(jax.random.normal(key, (sum(sizes) + 1,)), [*sizes, 1])
+    *noises, vote_noise = jax.lax.split(gaussian(key, sum(sizes) + 1), [*sizes, 1])
     mean = [
         (leaf + mechanism.vector_noise * clip * noise.reshape(leaf.shape)) / mechanism.cohort_size
         for leaf, noise in zip(leaves, noises, strict=True)

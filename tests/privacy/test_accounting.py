@@ -67,6 +67,43 @@ def test_one_subsampled_round_matches_the_amplification_formula():
     assert expected <= found < 1.002 * expected
 
 
+def contour_delta(rate, rounds, z, epsilon):
+    """Delta for removing a user, by inverting the privacy loss's moment generating function."""
+    u = np.linspace(-14, 20, 1361)
+    weights = stats.norm.pdf(u) / stats.norm.pdf(u).sum()
+    loss = np.log1p(rate * np.expm1(u / z - 0.5 / z**2))
+
+    def log_integrand(t):
+        moment = 1 + np.expm1(np.multiply.outer(t + 1, loss)) @ weights
+        return rounds * np.log(moment) - epsilon * t - np.log(t * (t + 1))
+
+    spread = rate * math.sqrt(rounds * math.expm1(z**-2))
+    saddle = optimize.minimize_scalar(log_integrand, bounds=(0.1 / spread, 12 / spread)).x
+    heights, step = np.linspace(-12 / spread, 12 / spread, 241, retstep=True)
+    return np.exp(log_integrand(saddle + 1j * heights)).real.sum() * step / (2 * math.pi)
+
+
+@pytest.mark.parametrize(
+    ("rate", "rounds", "z", "delta", "tightness"),
+    [
+        (0.2, 500, 2.254, 1e-3, 0.99),
+        (0.1, 1000, 10, 1e-8, 0.99),
+        (0.1, 400, 5, 1e-12, 0.5),
+        (0.01, 100_000, 5, 3e-10, 0.5),
+        (0.1, 100_000, 30, 1e-12, 0.01),  # Rounding alone would put this one at 1.9.
+    ],
+)
+def test_epsilon_is_an_upper_bound_even_at_a_tiny_delta(rate, rounds, z, delta, tightness):
+    releases = (accounting.Release(1000, round(1000 * rate), rounds, z),)
+    epsilon = accounting.epsilon(releases, delta, "add_or_remove")
+    assert tightness < contour_delta(rate, rounds, z, epsilon) / delta <= 1
+
+
+def test_enormous_noise_has_an_answer():
+    question = {"population": 1000, "cohort_size": 100, "rounds": 100, "delta": 1e-12}
+    assert plan_privacy(**question, noise_multiplier=1e9, sampling="fixed")["epsilon"] < 1e-6
+
+
 @pytest.mark.parametrize("epsilon", [0.01, 2, 100])
 @pytest.mark.parametrize("cohort_size", [1, 100_000])
 def test_extreme_budgets_and_rates(epsilon, cohort_size):
