@@ -10,17 +10,19 @@ import fedjax_dp
 
 def get_config() -> ConfigDict:
     config = fedjax_dp.load_config()
-    config.rounds = 500
+    config.rounds = 400
     config.cohort_size = 100
 
+    config.data.name = "cifar100"
     config.data.partition = "pachinko"
     config.data.num_clients = 500
 
-    config.client.learning_rate = 0.1
-    config.client.epochs = 5
+    config.client.learning_rate = 0.3
+    config.client.epochs = 10
     config.client.batch_size = 100
 
-    config.server.learning_rate = 0.02
+    config.server.learning_rate = 0.06
+    config.server.schedule = "linear"
     config.server.eps = 0.01
     config.server.eps_placement = "uncorrected"
     return config

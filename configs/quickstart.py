@@ -26,5 +26,6 @@ def get_config() -> ConfigDict:
     config.privacy.clip_quantile = 0.0
     config.privacy.epsilon = 8.0
 
-    config.server.learning_rate = 0.02
+    config.server.learning_rate = 0.03
+    config.server.schedule = "linear"
     return config

@@ -14,16 +14,31 @@ from fedjax_dp.errors import DivergedError, InputError
 if TYPE_CHECKING:
     from fedjax_dp.config import load_config
     from fedjax_dp.experiment import describe_data, train
+    from fedjax_dp.inference import evaluate, predict
+    from fedjax_dp.models.backbone import Backbone
     from fedjax_dp.planning import plan_privacy
 
 __version__ = "0.1.0"
-__all__ = ["DivergedError", "InputError", "describe_data", "load_config", "plan_privacy", "train"]
+__all__ = [
+    "Backbone",
+    "DivergedError",
+    "InputError",
+    "describe_data",
+    "evaluate",
+    "load_config",
+    "plan_privacy",
+    "predict",
+    "train",
+]
 
 # Imported on first use, since JAX and the accountant take seconds to load.
 _HOMES = {
+    "Backbone": "models.backbone",
     "describe_data": "experiment",
+    "evaluate": "inference",
     "load_config": "config",
     "plan_privacy": "planning",
+    "predict": "inference",
     "train": "experiment",
 }
 

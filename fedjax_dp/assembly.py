@@ -2,8 +2,10 @@
 
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
+from fedjax_dp import files
 from fedjax_dp.algorithms.fedopt import Hyper, fedopt
 from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates
 from fedjax_dp.algorithms.server import ServerOptions, ServerRates
@@ -14,8 +16,8 @@ from fedjax_dp.data.source import Columns
 from fedjax_dp.engine import packing
 from fedjax_dp.engine.loop import Stage
 from fedjax_dp.errors import InputError
-from fedjax_dp.models.backbone import weights_digest
-from fedjax_dp.models.registry import load_backbone
+from fedjax_dp.models import registry, tuning
+from fedjax_dp.models.backbone import Backbone, Options
 from fedjax_dp.privacy.plan import Budget, Plan, StagePlan, make_plan
 from fedjax_dp.task import Network, Task
 
@@ -26,11 +28,14 @@ _SAMPLE_COHORTS = 32
 
 def dataset_for(config: Any) -> Dataset:
     data = config.data
-    columns = Columns(data.input_column, data.label_column, data.client_column)
+    columns = Columns(
+        data.input_column, data.label_column, data.client_column, data.label_separators
+    )
     return federate(load_store(data.name, data.path, columns), _fill(Partitioning, data))
 
 
-def plan_for(config: Any, population: int) -> Plan:
+def plan_for(config: Any, population: int, multipliers: list[float] | None = None) -> Plan:
+    """`multipliers` are those of a run that resumes. No new calibration may change them."""
     privacy = config.privacy
     stage = StagePlan(
         name=config.algorithm,
@@ -42,25 +47,47 @@ def plan_for(config: Any, population: int) -> Plan:
         clip_quantile=privacy.clip_quantile,
         clip_learning_rate=privacy.clip_learning_rate,
     )
-    return make_plan(population, [stage], _fill(Budget, privacy))
+    budget = _fill(Budget, privacy)
+    if multipliers and any(multipliers):
+        uncalibrated = make_plan(population, [stage], budget._replace(noise_multiplier=1.0))
+        return uncalibrated.with_noise(multipliers)
+    return make_plan(population, [stage], budget)
 
 
-def network_for(config: Any, dataset: Dataset) -> Network | None:
-    model = config.model
-    if model.backbone == "none":
-        if dataset.holds_images:
-            raise InputError("The data holds images, so it needs a model.backbone other than none.")
-        return None
-    if not dataset.holds_images:
+def check_inputs(config: Any, dataset: Dataset) -> None:
+    if dataset.holds_images and config.model.backbone == "none":
+        raise InputError("The data holds images, so it needs a model.backbone other than none.")
+    if not dataset.holds_images and config.model.backbone != "none":
         raise InputError(
             "The data holds feature vectors, not images. Pass --config.model.backbone=none and "
             "--config.model.tune=head, or save images with the shape [N, H, W, C]."
         )
-    backbone = load_backbone(model.backbone, model.weights, model.image_size)
+
+
+def network_for(config: Any, own: str | Backbone | None = None) -> Network | None:
+    """`own` is a backbone of the user's that takes the place of `model.backbone`."""
+    model = config.model
+    if model.backbone == "none":
+        return None
+    if model.backbone == "custom" and own is None:
+        raise InputError(
+            "model.backbone=custom needs train(config, workdir, backbone=Backbone(...))."
+        )
+    on_cpu = (
+        config.engine.backend if config.engine.backend != "auto" else jax.default_backend()
+    ) == "cpu"
+    options = _fill(Options, model, fast=on_cpu)
+    backbone, digest = registry.load_backbone(own or model.backbone, model.weights, options)
+    name = model.backbone
+    if name not in registry.BACKBONES:
+        name = files.digest(registry.program(backbone, model.image_size))
+    center_crop = backbone.center_crop if model.resize == "auto" else model.resize == "center_crop"
+    mean, std = (tuple(map(float, values)) for values in (backbone.mean, backbone.std))
     preprocessing = Preprocessing(
-        model.image_size, backbone.mean, backbone.std, backbone.interpolation, **config.augment
+        model.image_size, mean, std, backbone.interpolation, center_crop, **config.augment
     )
-    return Network(model.backbone, backbone, weights_digest(backbone), model.tune, preprocessing)
+    trainable = tuning.trainable_pattern(backbone, model.tune, model.trainable)
+    return Network(name, backbone, digest, trainable, preprocessing)
 
 
 def stages_for(config: Any, task: Task, plan: Plan, devices: int) -> list[Stage]:

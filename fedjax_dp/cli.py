@@ -74,6 +74,17 @@ def _parser() -> argparse.ArgumentParser:
     train = add("train", _train, "Train, or carry on an interrupted run.", keys="")
     train.add_argument("--workdir", required=True, help="the run folder")
     add("data", _data, "Convert and describe a config's data.", keys="data.")
+    predict = add("predict", _predict, "Label new images with a trained model.")
+    evaluate = add("evaluate", _evaluate, "Score a trained model on labelled data.")
+    for command in (predict, evaluate):
+        command.add_argument("model", help="a run folder or its model.safetensors")
+        command.add_argument("--weights", default="", help="the pretrained weights, if they moved")
+        command.add_argument("--backbone", help="FILE.py:FUNCTION, for a backbone of your own")
+    predict.add_argument("inputs", nargs="+", help="image files, folders of them, or a .npy array")
+    evaluate.add_argument("data", help="anything that data.path takes")
+    evaluate.add_argument("--split", default="", help="by default the test split, or the only one")
+    for name in ("input_column", "label_column"):
+        evaluate.add_argument(f"--{name}", default="", help=SETTINGS[f"data.{name}"].meaning)
     privacy = add("privacy", _privacy, "Find the noise for an epsilon, or the reverse.")
     privacy.add_argument("--population", required=True, help="the number of training users")
     for name in ("cohort_size", "rounds"):
@@ -104,7 +115,8 @@ def _train(config: Any, workdir: str, json: bool) -> None:
         if split in summary:
             print(f"{split}: {_scores(summary[split])}")
     _print_guarantee(summary["privacy"])
-    print(f"trained parameters: {summary['parameters']['trainable']:,}")
+    sent = summary["communication"]
+    print(f"sent per user and round: {sent['parameters']:,} parameters, {sent['upload_bytes']:,} B")
     print(f"throughput: {summary['throughput']['clients_per_second']:,.1f} users per second")
     print(f"run folder: {workdir}")
 
@@ -127,6 +139,26 @@ def _data(config: Any, json: bool) -> None:
             f"  examples per class: min {counts[0][0]:,} ({counts[0][1]!r}), "
             f"median {counts[len(counts) // 2][0]:,}, max {counts[-1][0]:,} ({counts[-1][1]!r})"
         )
+
+
+def _predict(json: bool, **arguments: Any) -> None:
+    results = fedjax_dp.predict(**arguments)
+    if json:
+        print(to_json(results, indent=2))
+        return
+    for result in results:
+        cells = [str(result["input"])]
+        for label in result["labels"] if "labels" in result else [result["label"]]:
+            cells += [label, f"{result['probabilities'][label]:.4f}"]
+        print("\t".join(cell if cell.isprintable() else repr(cell) for cell in cells))
+
+
+def _evaluate(json: bool, **arguments: Any) -> None:
+    scores = fedjax_dp.evaluate(**arguments)
+    if json:
+        print(to_json(scores, indent=2))
+    else:
+        print(f"{scores.pop('split')}, {scores.pop('examples'):,} examples: {_scores(scores)}")
 
 
 def _privacy(json: bool, **question: Any) -> None:

@@ -2,18 +2,17 @@
 
 import os
 import runpy
-import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from ml_collections import ConfigDict
 
 from fedjax_dp import files
-from fedjax_dp.errors import InputError, suggest
+from fedjax_dp.errors import InputError, running_users_code, suggest
 from fedjax_dp.settings import SETTINGS, checked
 
-ConfigSource = str | os.PathLike[str] | Mapping[str, Any] | ConfigDict | None
+ConfigSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any] | ConfigDict | None
 
 
 def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None = None) -> Any:
@@ -45,6 +44,12 @@ def check_combination(config: Any) -> None:
         raise InputError(f"model.tune={model.tune} needs a backbone. Set model.tune=head.")
     if model.backbone == "none" and (config.augment.crop or config.augment.flip != "none"):
         raise InputError("Features cannot be cropped or flipped. Turn off the augment settings.")
+    if model.tune == "lora" and model.backbone not in ("vit_b16", "dinov2_s"):
+        raise InputError("model.tune=lora needs model.backbone=vit_b16 or dinov2_s.")
+    if (model.tune == "custom") != bool(model.trainable):
+        raise InputError("model.tune=custom and model.trainable go together. Set both or neither.")
+    if model.pre_logits and model.backbone != "vit_b16":
+        raise InputError("model.pre_logits is for model.backbone=vit_b16. Set it to false.")
     if server.warmup_rounds > config.rounds:
         raise InputError(f"server.warmup_rounds is over the {config.rounds} rounds. Lower it.")
     if server.momentum and server.optimizer != "sgd":
@@ -55,11 +60,17 @@ def check_combination(config: Any) -> None:
 
 def defining_settings(config: Any) -> dict[str, Any]:
     """The settings that decide a run's result, by dotted key."""
-    return {key: value for key, value in _leaves(config) if SETTINGS[key].defining}
+    settings = {key: value for key, value in _leaves(config) if SETTINGS[key].defining}
+    return settings | {"model.backbone": backbone_name(config)}
 
 
-def fingerprint(config: Any, contents: list[str]) -> str:
-    """Keeps the noise of different runs apart. `contents` stands in for the paths.
+def backbone_name(config: Any) -> str:
+    """ "custom" stands for any backbone of the user's own, wherever its code is."""
+    return "custom" if ":" in config.model.backbone else config.model.backbone
+
+
+def fingerprint(config: Any, contents: list[Any]) -> str:
+    """Keeps the noise of different runs apart. `contents` is what the settings led to.
 
     Settings at their default are left out, so that adding a setting changes no existing result.
     """
@@ -80,7 +91,7 @@ def _read(source: ConfigSource) -> Any:
     if not isinstance(source, str | os.PathLike):
         return _mapping(source, "A config")
     named = named_configs()
-    path = named.get(str(source), Path(source).expanduser())
+    path = named.get(str(source), files.user_path(source))
     if not path.is_file() or path.suffix not in (".py", ".json"):
         raise InputError(
             f"The config {str(source)!r} is not a .py or .json file that exists, nor one of "
@@ -90,15 +101,11 @@ def _read(source: ConfigSource) -> Any:
 
 
 def _run(path: Path) -> Any:
-    try:
+    with running_users_code(str(path)):
         names = runpy.run_path(str(path))
         if "get_config" not in names:
             raise InputError("it defines no get_config()")
         return names["get_config"]()
-    except Exception as error:  # The file is the user's own program.
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if frame.filename == str(path)]
-        raise InputError(f"{path}{lines[-1] if lines else ''}: {error}") from error
 
 
 def _mapping(value: Any, name: str) -> Any:

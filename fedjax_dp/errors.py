@@ -1,9 +1,11 @@
 """The errors that a user can mend, and the log on stderr."""
 
+import contextlib
 import difflib
 import logging
 import sys
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 
 
 class _Stderr(logging.Handler):
@@ -39,3 +41,14 @@ def some(names: Iterable[object], limit: int = 5) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - limit} more" if len(texts) > limit else ""
     return ", ".join(texts[:limit]) + rest
+
+
+@contextlib.contextmanager
+def running_users_code(name: str) -> Iterator[None]:
+    """Reports whatever a config file or a user's model raises as that user's mistake."""
+    try:
+        yield
+    except Exception as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if frame.filename in name]
+        raise InputError(f"{name}{lines[-1] if lines else ''}: {error}") from error

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from fedjax_dp import __version__, assembly, export
+from fedjax_dp import __version__, assembly, export, files
 from fedjax_dp import config as configs
 from fedjax_dp.data.dataset import Dataset, describe
 from fedjax_dp.engine import loop
@@ -14,6 +14,7 @@ from fedjax_dp.engine.devices import select_devices
 from fedjax_dp.engine.packing import Shape
 from fedjax_dp.errors import log
 from fedjax_dp.evaluation import evaluate
+from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan, one_line
 from fedjax_dp.rundir import RunDir, open_run
@@ -28,35 +29,41 @@ def describe_data(config: configs.ConfigSource) -> dict[str, Any]:
     return describe(assembly.dataset_for(configs.load_config(config)))
 
 
-def train(config: configs.ConfigSource, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def train(
+    config: configs.ConfigSource,
+    workdir: str | os.PathLike[str],
+    *,
+    backbone: Backbone | None = None,
+) -> dict[str, Any]:
     """Trains, or carries on the run in `workdir`, and returns the content of summary.json.
 
     Args:
         config: anything that `load_config` takes or returns.
         workdir: the run folder. A finished run is not trained again.
+        backbone: a network of your own, in place of `model.backbone`.
     """
-    loaded = configs.load_config(config)
+    loaded = configs.load_config(config, {} if backbone is None else {"model.backbone": "custom"})
     configs.check_combination(loaded)
     devices = select_devices(loaded.engine.backend, loaded.engine.num_devices)
     log.info("Backend %s, devices: %s.", devices[0].platform, ", ".join(map(str, devices)))
     with open_run(workdir) as folder, jax.default_device(devices[0]):
         folder.require_same("settings", configs.defining_settings(loaded))
-        _train(loaded, folder, devices)
+        _train(loaded, backbone, folder, devices)
         return folder.summary()
 
 
-def _train(config: Any, folder: RunDir, devices: list[Any]) -> None:
+def _train(config: Any, backbone: Backbone | None, folder: RunDir, devices: list[Any]) -> None:
     dataset = assembly.dataset_for(config)
-    plan = assembly.plan_for(config, dataset.splits["train"].num_clients)
-    network = assembly.network_for(config, dataset)
+    assembly.check_inputs(config, dataset)
+    population = dataset.splits["train"].num_clients
+    plan = assembly.plan_for(config, population, folder.record.get("noise_multipliers"))
+    network = assembly.network_for(config, backbone)
     contents = {f"the {name} data": digest for name, digest in dataset.digests.items()}
     contents["the weights"] = network.digest if network else ""
     folder.require_same("contents", contents)
     if folder.finished:
         log.info("The run in %s is finished already.", folder.path)
         return
-    if folder.record:  # Another version of the accountant must not change the noise midway.
-        plan = plan.with_noise(folder.record["noise_multipliers"])
     log.info("%s users; %s.", f"{plan.population:,}", one_line(plan.summary()))
     if "test" not in dataset.splits:
         log.warning("The data has no test split. data.test_clients=N holds out users as one.")
@@ -77,7 +84,9 @@ def _train(config: Any, folder: RunDir, devices: list[Any]) -> None:
     }
     folder.begin(config.to_dict(), record)
 
-    fingerprint = configs.fingerprint(config, [dataset.digests["train"], contents["the weights"]])
+    fingerprint = configs.fingerprint(
+        config, [dataset.digests["train"], contents["the weights"], record["noise_multipliers"]]
+    )
     run = loop.Run(
         stages, [loop.Member(plan, assembly.hypers_for(config), fingerprint)], seed, devices
     )
@@ -95,9 +104,16 @@ def _train(config: Any, folder: RunDir, devices: list[Any]) -> None:
         summary["val"] = rows[-1]["unprotected"].get("val") or validate(params)
     if dropped := sum(row["unprotected"]["dropped"] for row in rows):
         log.warning("%d updates were NaN or infinite, and counted as zero.", dropped)
+    parameters = count_parameters(network.backbone if network else None, params)
     summary |= {
-        "privacy": plan.summary() | {"secret_seed": config.privacy.secret_seed},
-        "parameters": count_parameters(network.backbone if network else None, params),
+        "privacy": description["privacy"],
+        "parameters": parameters,
+        # Per user and round, as float32. The frozen backbone is sent once, beforehand.
+        "communication": {
+            "parameters": parameters["trainable"],
+            "upload_bytes": 4 * parameters["trainable"],
+            "download_bytes": 4 * parameters["trainable"],
+        },
         "throughput": throughput,
         "dropped_users": dropped,
         "system": {
@@ -113,10 +129,21 @@ def _description(
     config: Any, dataset: Dataset, network: Network | None, plan: Plan
 ) -> dict[str, Any]:
     """What it takes to use the trained tensors. All of it counts as public."""
+    privacy = plan.summary() | {
+        "partition": config.data.partition,
+        "secret_seed": config.privacy.secret_seed,
+    }
+    if config.data.partition != "natural" and plan.guarantee != "none":
+        privacy["statement"] += (
+            f" Its users are the simulated ones of the {config.data.partition} partition."
+        )
+    local = files.user_path(config.model.weights)
+    weights = str(local) if config.model.weights and local.exists() else config.model.weights
     return {
-        "model": config.model.to_dict(),
-        "weights_digest": network.digest if network else None,
+        "model": config.model.to_dict()
+        | {"backbone": configs.backbone_name(config), "weights": weights},
+        "weights_digest": network.digest if network else "",
         "class_names": dataset.class_names,
         "multi_label": dataset.multi_label,
-        "privacy": plan.summary(),
+        "privacy": privacy,
     }

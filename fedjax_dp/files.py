@@ -16,10 +16,15 @@ import platformdirs
 from fedjax_dp.errors import InputError, log
 
 
+def user_path(text: str | os.PathLike[str]) -> Path:
+    """Absolute, with ~ expanded. Unlike pathlib's, this leaves an unknown ~name as it is."""
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
 def cache_dir(kind: str) -> Path:
     """The subfolder `kind` of $FEDJAX_DP_CACHE, or of the user's cache folder."""
     root = os.environ.get("FEDJAX_DP_CACHE") or platformdirs.user_cache_dir("fedjax_dp")
-    folder = Path(root).expanduser().absolute() / kind
+    folder = user_path(root) / kind
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:

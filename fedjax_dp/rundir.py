@@ -23,6 +23,7 @@ from fedjax_dp import files
 from fedjax_dp.errors import InputError, some
 
 FORMAT_VERSION = 1
+_RECORD = ("settings", "contents", "noise_multipliers", "placement", "layouts")
 _OUTPUTS = ("config.json", "metrics.jsonl", "checkpoints", "model.safetensors", "summary.json")
 
 
@@ -31,7 +32,7 @@ class RunDir:
         self.path = path
         self.record: dict[str, Any] = {}
         if (path / "run.json").exists():
-            self.record = _read_versioned(path / "run.json")
+            self.record = _read_versioned(path / "run.json", _RECORD)
         elif taken := [name for name in _OUTPUTS if (path / name).exists()]:
             raise InputError(
                 f"{path} is not a run folder, and a run would overwrite its {some(taken)}. "
@@ -43,8 +44,9 @@ class RunDir:
         if not self.record:
             return
         then, now = self.record[part], json.loads(files.to_json(now))
-        if changed := [key for key in then if then[key] != now.get(key)]:
-            details = [f"{key} was {then[key]} and is now {now.get(key)}" for key in changed]
+        keys = then if part == "settings" else then | now  # A later release may add settings.
+        if changed := [key for key in keys if then.get(key) != now.get(key)]:
+            details = [f"{key} was {then.get(key)} and is now {now.get(key)}" for key in changed]
             found = "; ".join(details) if part == "settings" else f"{some(changed)} changed"
             raise InputError(
                 f"{self.path} holds a different run: {found}. Its noise was calibrated for that "
@@ -98,7 +100,7 @@ class RunDir:
         return all((self.path / name).exists() for name in ("summary.json", "model.safetensors"))
 
     def summary(self) -> dict[str, Any]:
-        summary = _read_versioned(self.path / "summary.json")
+        summary = _read_versioned(self.path / "summary.json", ("privacy",))
         summary["privacy"]["epsilon"] = float(summary["privacy"]["epsilon"])  # It may be "inf".
         return summary
 
@@ -106,7 +108,7 @@ class RunDir:
 @contextlib.contextmanager
 def open_run(workdir: str | os.PathLike[str]) -> Iterator[RunDir]:
     """Holds the folder for this process alone."""
-    path = Path(workdir).expanduser().absolute()
+    path = files.user_path(workdir)
     lock = filelock.FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -123,10 +125,12 @@ def open_run(workdir: str | os.PathLike[str]) -> Iterator[RunDir]:
         lock.release()
 
 
-def _read_versioned(path: Path) -> dict[str, Any]:
+def _read_versioned(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
     content = files.read_json(path)
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         raise InputError(f"{path} was not written by fedjax_dp. Choose another --workdir.")
     if content["format_version"] > FORMAT_VERSION:
         raise InputError(f"{path} has the format {content['format_version']}. Upgrade fedjax_dp.")
+    if missing := [key for key in keys if key not in content]:
+        raise InputError(f"{path} is damaged: it lacks {some(missing)}.")
     return content

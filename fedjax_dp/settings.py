@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -37,6 +38,21 @@ def _one_of(*choices: str) -> Rule:
     return Rule(str, lambda value: value in choices, "one of " + ", ".join(choices))
 
 
+def _is_pattern(text: str) -> bool:
+    try:
+        return bool(re.compile(text))
+    except re.error:
+        return False
+
+
+_BUILT_IN = _one_of("resnet18", "bit_r50", "vit_b16", "dinov2_s", "none", "custom")
+_BACKBONE = Rule(
+    str,
+    lambda value: ":" in value or _BUILT_IN.allows(value),
+    f"{_BUILT_IN.text}, or FILE.py:FUNCTION",
+)
+_NAMED = _one_of("digits", "cifar100", "emnist", "flair")
+_DATA_NAME = Rule(str, lambda value: not value or _NAMED.allows(value), f"{_NAMED.text}, or empty")
 _TEXT = Rule(str, lambda value: "\0" not in value, "text")
 _FLAG = Rule(bool, lambda value: True, "true or false")
 _SEED = Rule(int, lambda value: 0 <= value < 2**256, "an integer from 0")
@@ -55,10 +71,11 @@ SETTINGS: dict[str, Setting] = {
     "eval_every": Setting(10, _integer(0), "Rounds between scores on the validation data. 0: only at the end.", False),
     "checkpoint_every": Setting(0, _integer(0), "Rounds between checkpoints. 0: every 30 seconds.", False),
 
-    "data.name": Setting("", Rule(str, lambda value: value in ("", "digits"), "digits, or empty"), "The data set to use when `data.path` is empty.", False),
-    "data.path": Setting("", _TEXT, "A file or a folder. Its format is detected.", False),
+    "data.name": Setting("", _DATA_NAME, "The data set to use, downloaded if need be, when `data.path` is empty.", False),
+    "data.path": Setting("", _TEXT, "A file, a folder or `tfds:NAME`. The format is detected.", False),
     "data.input_column": Setting("", _TEXT, "The column of images or features. Empty: detected.", False),
-    "data.label_column": Setting("", _TEXT, "The column of labels. Empty: detected.", False),
+    "data.label_column": Setting("", _TEXT, "The column of labels. Empty: detected. FLAIR has `labels` and `fine_grained_labels`.", False),
+    "data.label_separators": Setting("|;,", _TEXT, "The characters that separate several labels in a cell of a CSV manifest.", False),
     "data.client_column": Setting("", _TEXT, "The column of user ids. Empty: detected.", False),
     "data.partition": Setting("natural", _one_of("natural", "iid", "dirichlet", "pachinko"), "`natural` uses the data's own user ids; the others simulate users."),
     "data.num_clients": Setting(0, _integer(0), "Users to simulate. Not used by `natural`."),
@@ -71,10 +88,14 @@ SETTINGS: dict[str, Setting] = {
     "augment.crop": Setting(False, _FLAG, "Resize to 256/224 of the image size and take a random crop."),
     "augment.flip": Setting("none", _one_of("none", "horizontal", "both"), "Flip each training image at random."),
 
-    "model.backbone": Setting("resnet18", _one_of("resnet18", "none"), "`none` is for inputs that are features already."),
+    "model.backbone": Setting("resnet18", _BACKBONE, "`none` is for inputs that are features already, and `custom` for a backbone passed in from Python."),
     "model.weights": Setting("", _TEXT, "A Hugging Face id, or a local file or folder. Empty: the backbone's default.", False),
     "model.image_size": Setting(224, _integer(8, 1024), "The side, in pixels, to which images are resized."),
-    "model.tune": Setting("head", _one_of("head", "film", "all"), "What is trained besides the head."),
+    "model.tune": Setting("head", _one_of("head", "film", "all", "lora", "custom"), "What is trained besides the head."),
+    "model.trainable": Setting("", Rule(str, _is_pattern, "a regular expression"), "Under `model.tune=custom`: the paths of the backbone parameters to train."),
+    "model.lora_rank": Setting(4, _integer(1, 256), "Of the adapter on each attention projection."),
+    "model.pre_logits": Setting(False, _FLAG, "Keep ViT-B's last dense layer and tanh, as the paper does."),
+    "model.resize": Setting("auto", _one_of("auto", "whole", "center_crop"), "Use the whole image or its centre. `auto`: as the backbone expects."),
 
     "client.learning_rate": Setting(0.1, _NON_NEGATIVE, "Of local SGD."),
     "client.epochs": Setting(1, _integer(1, 10**4), "Passes over a user's examples in a round."),

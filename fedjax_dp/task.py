@@ -10,7 +10,7 @@ from fedjax_dp import features
 from fedjax_dp.algorithms.fedopt import LocalTraining
 from fedjax_dp.algorithms.linear_sgd import linear_sgd
 from fedjax_dp.algorithms.local_sgd import local_sgd
-from fedjax_dp.data.columns import decoded_at
+from fedjax_dp.data.columns import fitted
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.data.store import ClientData
@@ -24,12 +24,15 @@ _LANE_PARAMETERS = 2**24  # Trainable values in all lanes of a device. Each lane
 
 
 class Network(NamedTuple):
-    """A loaded backbone and how it is used. `digest` names its weights."""
+    """A loaded backbone and how it is used.
+
+    `name` stands for its code, `digest` for its weights, and `trainable` is a pattern of paths.
+    """
 
     name: str
     backbone: Backbone
     digest: str
-    tune: str
+    trainable: str
     preprocessing: Preprocessing
 
 
@@ -47,23 +50,26 @@ class Task(NamedTuple):
 
 def make_task(dataset: Dataset, network: Network | None, devices: list[Any]) -> Task:
     num_classes = len(dataset.class_names)
-    if network is None:
-        return _on_features(dataset.splits, num_classes, devices)
-    if network.tune == "head" and not network.preprocessing.augments:
-        return _on_features(_extracted(dataset.splits, network, devices), num_classes, devices)
-    return _on_images(dataset.splits, network, num_classes, devices)
+    splits = dataset.splits
+    if network is not None:
+        if network.trainable != tuning.NOTHING or network.preprocessing.augments:
+            return on_images(splits, network, num_classes, devices)
+        splits = _extracted(splits, network, devices)
+    return on_features(splits, next(iter(splits.values())).x.shape[1], num_classes, devices)
 
 
-def _on_features(splits: dict[str, ClientData], num_classes: int, devices: list[Any]) -> Task:
-    model = tuning.linear_head(splits["train"].x.shape[1], num_classes)
+def on_features(
+    splits: dict[str, ClientData], width: int, num_classes: int, devices: list[Any]
+) -> Task:
+    model = tuning.linear_head(width, num_classes)
     return Task(splits, model, linear_sgd, _limits(model, _FEATURE_ROWS, devices))
 
 
-def _on_images(
+def on_images(
     splits: dict[str, ClientData], network: Network, num_classes: int, devices: list[Any]
 ) -> Task:
     steps = network.preprocessing
-    model = tuning.classifier(network.backbone, network.tune, steps.size, num_classes)
+    model = tuning.classifier(network.backbone, network.trainable, steps.size, num_classes)
 
     def logits(frozen: Any, params: Any, x: jax.Array, keys: jax.Array) -> jax.Array:
         return model.apply(frozen, params, steps.augmented(x, keys))
@@ -71,9 +77,8 @@ def _on_images(
     def apply(frozen: Any, params: Any, x: jax.Array) -> jax.Array:
         return model.apply(frozen, params, steps.plain(x))
 
-    sides = {name: steps.training_side if name == "train" else steps.size for name in splits}
     decoded = {
-        name: dataclasses.replace(data, x=decoded_at(data.x, sides[name], steps.interpolation))
+        name: dataclasses.replace(data, x=fitted(data.x, steps.fit(training=name == "train")))
         for name, data in splits.items()
     }
     limits = _limits(model, _images_at_once(steps.size), devices)
@@ -88,7 +93,7 @@ def _extracted(
 
     @functools.cache
     def forward() -> Forward:
-        body = tuning.feature_extractor(network.backbone, "head", steps.size)
+        body = tuning.feature_extractor(network.backbone, tuning.NOTHING, steps.size)
 
         def apply(frozen: Any, params: Any, x: jax.Array) -> jax.Array:
             with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
@@ -98,9 +103,9 @@ def _extracted(
         return Forward(apply, body.frozen, devices, rows)
 
     def extracted(data: ClientData) -> ClientData:
-        how = [steps.size, steps.mean, steps.std, steps.interpolation]
+        how = [steps.size, steps.mean, steps.std, steps.interpolation, steps.center_crop]
         identity = [data.x_digest, network.name, network.digest, how]
-        images = decoded_at(data.x, steps.size, steps.interpolation)
+        images = fitted(data.x, steps.fit())
         return dataclasses.replace(data, x=features.cached_features(images, identity, forward))
 
     return {name: extracted(data) for name, data in splits.items()}

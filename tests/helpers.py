@@ -20,6 +20,7 @@ from fedjax_dp.algorithms.linear_sgd import linear_sgd
 from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates
 from fedjax_dp.algorithms.server import ServerOptions, ServerRates
 from fedjax_dp.data.catalog import load_store
+from fedjax_dp.data.dataset import Partitioning, federate
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import loop, packing
@@ -70,7 +71,11 @@ def store_at(path, **columns):
 def content(store):
     """Equal for two stores exactly when training on them is the same."""
     digests = {name: split.digest for name, split in store.splits.items()}
-    return digests, store.class_names, store.multi_label
+    return digests, store.labels.names, store.labels.multi_label
+
+
+def dataset_at(path, **columns):
+    return federate(store_at(path, **columns), Partitioning("iid", 1))
 
 
 def client_data(sizes, width=5, classes=3, seed=0):

@@ -63,6 +63,9 @@ def test_a_file_flags_and_python_give_the_same_run(head_config, tmp_path, monkey
         ({"engine.backend": "gpu"}, "no such device"),
         ({"engine.num_devices": 5}, "only 4"),
         ({"data.path": "nowhere.npz"}, "nowhere.npz does not exist"),
+        ({"data.path": "~nobody-at-all/a.npz"}, "does not exist"),
+        ({"model.trainable": "("}, "a regular expression"),
+        ({"model.backbone": "resnet18", "model.tune": "lora"}, "vit_b16 or dinov2_s"),
         ({"data.path": ""}, "--config.data.path="),
     ],
 )

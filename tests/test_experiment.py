@@ -39,9 +39,14 @@ def test_a_private_run_and_its_folder(head_config, tmp_path):
     assert summary["format_version"] == 1
     assert summary["test"]["accuracy"] > 0.9
     assert summary["parameters"] == {"backbone": 0, "adapter": 0, "head": 27, "trainable": 27}
+    assert summary["communication"] == {
+        "parameters": 27,
+        "upload_bytes": 108,
+        "download_bytes": 108,
+    }
     assert summary["throughput"]["clients_per_second"] > 0
     planned = fedjax_dp.plan_privacy(population=50, cohort_size=20, rounds=20, epsilon=8)
-    assert summary["privacy"] == planned | {"secret_seed": False}
+    assert summary["privacy"] == planned | {"partition": "natural", "secret_seed": False}
 
     rows = helpers.metrics(tmp_path / "run")
     assert [row["round"] for row in rows] == list(range(1, 21))
@@ -54,7 +59,7 @@ def test_a_private_run_and_its_folder(head_config, tmp_path):
     assert (logits.argmax(axis=1) == arrays["test_y"]).mean() == summary["test"]["accuracy"]
     with safetensors.safe_open(tmp_path / "run/model.safetensors", "np") as file:
         metadata = file.metadata()["fedjax_dp"]
-    assert json.loads(metadata)["privacy"] == planned
+    assert json.loads(metadata)["privacy"] == summary["privacy"]
     assert "918273645" not in metadata
 
 
@@ -84,8 +89,10 @@ def test_runs_that_differ_share_no_noise(head_config, tmp_path):
     arrays = helpers.feature_arrays(width=2000)
     config = head_config | {"data.path": helpers.save_npz(tmp_path / "wide.npz", arrays)}
     config |= {"rounds": 1, "client.learning_rate": 0, "server.optimizer": "sgd"}
+    config |= {"data.partition": "iid", "data.num_clients": 80}
     for z in (1, 2):
-        fedjax_dp.train(config | {"privacy.noise_multiplier": z}, tmp_path / str(z))
+        summary = fedjax_dp.train(config | {"privacy.noise_multiplier": z}, tmp_path / str(z))
+        assert "users are the simulated ones" in summary["privacy"]["statement"]
     noises = [helpers.flat(helpers.tensors(tmp_path / name)) for name in "12"]
     assert abs(np.corrcoef(noises)[0, 1]) < 0.05
 
@@ -148,6 +155,11 @@ def test_a_different_run_is_refused_and_nothing_is_overwritten(head_config, tmp_
     assert fedjax_dp.train(head_config | {"data.path": moved}, tmp_path / "run") == summary
     helpers.save_npz(moved, helpers.feature_arrays(seed=1))
     with pytest.raises(InputError, match="the train data"):
+        fedjax_dp.train(head_config | {"data.path": moved}, tmp_path / "run")
+    helpers.save_npz(
+        moved, (a := helpers.feature_arrays()) | {"val_x": a["test_x"], "val_y": a["test_y"]}
+    )
+    with pytest.raises(InputError, match="the val data changed"):
         fedjax_dp.train(head_config | {"data.path": moved}, tmp_path / "run")
     assert snapshot() == before
 

@@ -1,60 +1,124 @@
 """Finds the reader for a path or a named data set, and converts its data once into the cache."""
 
-import functools
 import os
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
 from fedjax_dp import files
-from fedjax_dp.data import convert, store
-from fedjax_dp.data.readers import digits, npz, parquet
+from fedjax_dp.data import convert, download, images, store
+from fedjax_dp.data.readers import digits, flair, folders, hdf5, manifest, npz, parquet, tff
 from fedjax_dp.data.source import Columns, Source
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, some
 
-_CONVERTER_VERSION = 1  # Raise it when the same files would convert to something else.
+_CONVERTER_VERSION = 2  # Raise it when the same files would convert to something else.
+
+_TFF = "https://storage.googleapis.com/tff-datasets-public"
+_FLAIR = "https://docs-assets.developer.apple.com/ml-research/datasets/flair"
+# URL -> SHA-256, where one is published.
+DOWNLOADS = {
+    "cifar100": {
+        f"{_TFF}/cifar100.sqlite.lzma": (
+            "23d3916c9caa33395737ee560cc7cb77bbd05fc7b73647ee7be3a7e764172939"
+        )
+    },
+    "emnist": {f"{_TFF}/emnist_all.sqlite.lzma": ""},
+    "flair": {f"{_FLAIR}/labels/{flair.METADATA}": ""}
+    | {f"{_FLAIR}/images/small/small_images-{i:02}.tar.gz": "" for i in range(43)},
+}
+
+# It is given a scratch folder, which lasts until the conversion ends.
+Reader = Callable[[Path], Source]
 
 
 def load_store(name: str, path: str, columns: Columns) -> store.Store:
     """The data at `path` or, if that is empty, the data set `name`."""
     identity: object
     if path:
-        root = Path(path).expanduser().resolve()
-        paths, read = _detect(root, columns)
-        identity = [_stamp(file) for file in paths]
-    elif name == "digits":
-        identity, read = name, digits.read
+        paths, read = _at_path(path, columns)
+        identity = [os.path.realpath(path), *map(_stamp, paths)]
+    elif name:
+        identity, read = name, lambda scratch: _named(name, columns, scratch)
     else:
         raise InputError("There is no data to read. Pass --config.data.path=FILE_OR_FOLDER.")
+
+    def build(folder: Path) -> None:
+        (folder / "scratch").mkdir()
+        convert.write_store(read(folder / "scratch"), folder)
+        shutil.rmtree(folder / "scratch")
+
     key = files.digest([store.FORMAT_VERSION, _CONVERTER_VERSION, identity, columns])
-    folder = files.cache_dir("data") / key[:32]
-    return store.open_store(files.build_once(folder, lambda to: convert.write_store(read(), to)))
+    return store.open_store(files.build_once(files.cache_dir("data") / key[:32], build))
+
+
+def _named(name: str, columns: Columns, scratch: Path) -> Source:
+    if name == "digits":
+        return digits.read()
+    folder = files.cache_dir("downloads") / name
+    paths = [download.fetch(url, folder, sha256) for url, sha256 in DOWNLOADS[name].items()]
+    return _detect(folder, paths, columns)[1](scratch)
 
 
 def _stamp(file: Path) -> list[object]:
     """Changes whenever the file does. The ctime catches edits that restore the mtime."""
-    status = file.stat()
-    return [str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    try:
+        status = file.stat()
+    except OSError as error:
+        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
+    return [os.path.normpath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _detect(root: Path, columns: Columns) -> tuple[list[Path], Callable[[], Source]]:
+def _at_path(path: str, columns: Columns) -> tuple[list[Path], Reader]:
     """The files that hold the data, and the function that reads them."""
+    root = files.user_path(path)
+    if path.startswith("tfds:") or (root / "features.json").is_file():
+        from fedjax_dp.data.readers import tfds  # Slow to import.
+
+        builder = tfds.prepare(path.removeprefix("tfds:") if path.startswith("tfds:") else root)
+        return folders.visible_files(Path(builder.data_dir)), lambda _: tfds.read(builder, columns)
     if not root.exists():
         raise InputError(f"data.path: {root} does not exist.")
-    paths = _visible_files(root) if root.is_dir() else [root]
-    if tables := [path for path in paths if path.suffix.lower() in (".parquet", ".pq")]:
-        return tables, functools.partial(parquet.read, root, tables, columns)
-    archives = [path for path in paths if path.suffix.lower() == ".npz"]
-    if len(archives) == 1:
-        return archives, functools.partial(npz.read, archives[0])
+    root = root.parent if root.name == flair.METADATA else root
+    return _detect(root, folders.visible_files(root) if root.is_dir() else [root], columns)
+
+
+def _detect(root: Path, paths: list[Path], columns: Columns) -> tuple[list[Path], Reader]:
+    def ending(*suffixes: str) -> list[Path]:
+        return [path for path in paths if path.name.lower().endswith(suffixes)]
+
+    def only(found: list[Path]) -> Path:
+        if len(found) > 1:
+            raise InputError(f"data.path: {root} holds {some(found)}. Name the one to use.")
+        return found[0]
+
+    if found := ending(".parquet", ".pq"):
+        return found, lambda _: parquet.read(root, found, columns)
+    if found := ending(flair.METADATA):
+        return paths, lambda _: flair.read_raw(only(found), paths, columns.label)
+    if (found := ending(*hdf5.SUFFIXES)) and hdf5.is_tff(found[0]):
+        return found, lambda _: tff.read_hdf5(found)
+    if found:
+        return found, lambda _: flair.read_hdf5(only(found), columns.label)
+    if found := ending(".sqlite") or ending(".sqlite.lzma"):
+        return found, lambda scratch: tff.read_sqlite(only(found), scratch)
+    if found := ending(".tar.bz2"):
+        return found, lambda scratch: tff.read_archive(only(found), scratch)
+    if found := ending(".npz"):
+        return found, lambda _: npz.read(only(found))
+    tables = [path for path in ending(*manifest.SUFFIXES) if root in (path, path.parent)]
+    manifests = {
+        path: rows for path in tables if (rows := manifest.entries(path, columns)) is not None
+    }
+    if manifests:
+        table = only(list(manifests))
+        listed = manifests[table]
+        return [table, *(entry.image for entry in listed)], lambda _: manifest.read(table, listed)
+    if root.is_dir() and ending(*images.SUFFIXES):
+        found = folders.images_among(paths)
+        return found, lambda _: folders.read(root, found)
+    if tables:
+        raise InputError(f"{tables[0]} needs a header row with the columns path and label.")
     raise InputError(
-        f"data.path: {root} is not an .npz file, a Parquet file or a folder of Parquet files."
+        f"data.path: {root} is in no known format. Give an .npz, Parquet, a CSV manifest, a folder "
+        "of images, TFF's SQLite or HDF5, FLAIR's files, or tfds:NAME."
     )
-
-
-def _visible_files(root: Path) -> list[Path]:
-    """Leaves out what operating systems and tools add: .DS_Store, ._*, .git, __MACOSX."""
-    found = []
-    for folder, subfolders, names in os.walk(root, followlinks=True):
-        subfolders[:] = [s for s in subfolders if not s.startswith(".") and s != "__MACOSX"]
-        found += [Path(folder, name) for name in names if not name.startswith(".")]
-    return sorted(found)

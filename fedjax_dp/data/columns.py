@@ -22,18 +22,18 @@ class Column(Protocol):
 class EncodedImages:
     """Image files laid end to end: image i is bytes `offsets[i]:offsets[i + 1]` of `file`.
 
-    They differ in size, so they are brought to `side` x `side` as they are decoded. The file is
-    read, not mapped, so that it never counts as resident memory.
+    Images that share one modest shape, `native`, arrive in it. Others are brought to one size by
+    `fit` as they are decoded. The file is read, not mapped, so it never counts as resident memory.
     """
 
     file: Path
     offsets: np.ndarray
-    side: int = 224
-    interpolation: str = "bilinear"
+    native: tuple[int, ...] = ()
+    fit: images.Fit = images.Fit(224)  # noqa: RUF009
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.offsets) - 1, self.side, self.side, 3)
+        return (len(self.offsets) - 1, *(self.native or (self.fit.side, self.fit.side, 3)))
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         distinct, inverse = np.unique(rows, return_inverse=True)  # Padding repeats rows.
@@ -42,7 +42,7 @@ class EncodedImages:
             for i, row in enumerate(distinct):
                 file.seek(self.offsets[row])
                 content = file.read(self.offsets[row + 1] - self.offsets[row])
-                pixels[i] = images.decode(content, self.side, self.interpolation)
+                pixels[i] = images.decode(content, None if self.native else self.fit)
         return pixels[inverse.reshape(rows.shape)]
 
 
@@ -61,8 +61,6 @@ class MultiHot:
         return np.unpackbits(self.bits[rows], axis=-1, count=self.width)
 
 
-def decoded_at(column: Column, side: int, interpolation: str) -> Column:
-    """Sets the size at which encoded images arrive. Other columns are resized on the device."""
-    if isinstance(column, EncodedImages):
-        return dataclasses.replace(column, side=side, interpolation=interpolation)
-    return column
+def fitted(column: Column, fit: images.Fit) -> Column:
+    """Sets how encoded images are brought to one size. Arrays are resized on the device."""
+    return dataclasses.replace(column, fit=fit) if isinstance(column, EncodedImages) else column

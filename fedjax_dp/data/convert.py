@@ -1,6 +1,7 @@
 """Streams a `Source` into the client store, checking every row on the way."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,8 @@ from fedjax_dp.data.source import SPLITS, Chunk, Source
 from fedjax_dp.errors import InputError
 from fedjax_dp.progress import progress_bar
 
-_MAX_DECODED_PIXELS = 64 * 64  # Larger images stay encoded, so the store is no larger than they.
+_MAX_NATIVE_PIXELS = 256 * 256  # Larger image files are shrunk before they go to the device.
+_FREE_BYTES = 2**24  # Past this, decoded images are kept only while within twice their files' size.
 
 
 def write_store(source: Source, folder: Path) -> None:
@@ -30,18 +32,18 @@ def write_store(source: Source, folder: Path) -> None:
             collector.add(chunk.split, chunk.y, chunk.where)
             writers[chunk.split].add(chunk)
             bar.update(len(chunk.y))
-    if "train" not in writers:
-        raise InputError(f"{source.name} has no training examples.")
-    class_names, multi_label, y = collector.finish()
+    if not writers:
+        raise InputError(f"{source.name} holds no examples.")
+    classes, y = collector.finish()
     splits = {name: writers[name].finish(y[name]) for name in SPLITS if name in writers}
     kinds = {name: _kind(info) for name, info in splits.items()}
     if len(set(kinds.values())) > 1:
         found = ", ".join(f"{name} has {kind}" for name, kind in kinds.items())
         raise InputError(f"The splits of {source.name} do not match: {found}.")
-    for path in folder.glob("*/*"):
+    for path in (path for name in splits for path in (folder / name).iterdir()):
         with path.open("r+b") as file:
             os.fsync(file.fileno())
-    meta = {"class_names": class_names, "multi_label": multi_label, "splits": splits}
+    meta = {"labels": classes._asdict(), "splits": splits}
     files.write_json(folder / "meta.json", {"format_version": store.FORMAT_VERSION, **meta})
 
 
@@ -52,8 +54,9 @@ def _kind(info: dict[str, Any]) -> str:
 class _SplitWriter:
     """Writes one split.
 
-    Image files are written both as they are and decoded, for as long as they are small and of one
-    size. If that holds to the end, the decoded copy is the one that is kept.
+    Image files are written both as they are and decoded, for as long as they have one shape and
+    decoding takes little more space. If that holds to the end, the decoded copy is kept. Digests
+    are of the pixels either way, so a file's format cannot change a run.
     """
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
@@ -63,7 +66,8 @@ class _SplitWriter:
         self._encoded = stack.enter_context((folder / "encoded").open("wb"))
         self._lengths: list[int] = []
         self._row_type: tuple[str, tuple[int, ...]] | None = None
-        self._uniform = True
+        self._uniform = self._keeps_arrays = True
+        self._values, self._shapes = hashlib.sha256(), hashlib.sha256()
         self._rows = 0
         self._numberings = {"client": labels.Numbering(), "coarse": labels.Numbering()}
         self._columns: dict[str, list[np.ndarray]] = {}
@@ -93,10 +97,15 @@ class _SplitWriter:
             self._encoded.write(content)
             self._lengths.append(len(content))
             self._row_type = self._row_type or ("uint8", pixels.shape)
-            small = pixels.shape[0] * pixels.shape[1] <= _MAX_DECODED_PIXELS
-            self._uniform = self._uniform and small and pixels.shape == self._row_type[1]
-            if self._uniform:
-                self._arrays.write(pixels.tobytes())
+            self._values.update(pixels.data)
+            self._shapes.update(str(pixels.shape).encode())
+            self._uniform &= (
+                pixels.shape == self._row_type[1] and pixels.size <= 3 * _MAX_NATIVE_PIXELS
+            )
+            room = max(_FREE_BYTES, 2 * self._encoded.tell())
+            self._keeps_arrays &= self._uniform and self._arrays.tell() <= room
+            if self._keeps_arrays:
+                self._arrays.write(pixels.data)
 
     def _add_array(self, x: np.ndarray, where: Callable[[int], str]) -> None:
         if x.ndim == 2:
@@ -113,22 +122,25 @@ class _SplitWriter:
                 f"{where(0)}: the input has the shape {x.shape[1:]}. All rows of a split need "
                 f"one shape that is not empty; the first has {self._row_type[1]}."
             )
-        self._arrays.write(np.ascontiguousarray(x).data)
+        x = np.ascontiguousarray(x)
+        self._values.update(x.data)
+        self._arrays.write(x.data)
 
     def finish(self, y: np.ndarray) -> dict[str, Any]:
         """Writes the small columns, and returns the split's entry in meta.json."""
         assert self._row_type is not None
         columns = {name: np.concatenate(parts) for name, parts in self._columns.items()} | {"y": y}
-        keep, drop = ("arrays", "encoded") if self._uniform else ("encoded", "arrays")
+        keep, drop = ("arrays", "encoded") if self._keeps_arrays else ("encoded", "arrays")
         (self._folder / keep).rename(self._folder / "x.bin")
         (self._folder / drop).unlink()
-        dtype, shape = self._row_type if self._uniform else ("encoded", ())
-        if not self._uniform:
-            columns["x_ends"] = np.cumsum([0, *self._lengths], dtype=np.int64)
         for name, values in columns.items():
             np.save(self._folder / f"{name}.npy", values)
+        dtype, shape = self._row_type if self._uniform else (self._shapes.hexdigest(), ())
         info: dict[str, Any] = {"dtype": dtype, "shape": [self._rows, *shape]}
-        x_digest = files.digest([info, files.file_digest(self._folder / "x.bin")])
+        x_digest = files.digest([info, self._values.hexdigest()])
+        if not self._keeps_arrays:
+            np.save(self._folder / "x_ends.npy", np.cumsum([0, *self._lengths], dtype=np.int64))
+            info["dtype"] = "encoded"
         digests = {name: files.file_digest(self._folder / f"{name}.npy") for name in columns}
         return info | {
             "columns": sorted(columns),

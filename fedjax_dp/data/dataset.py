@@ -1,12 +1,14 @@
 """A stored data set -> training users, validation data and test data."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_dp.data import partitions
+from fedjax_dp.data.source import split_named
 from fedjax_dp.data.store import ClientData, Split, Store
-from fedjax_dp.errors import InputError, log
+from fedjax_dp.errors import InputError, log, some
 
 
 class Partitioning(NamedTuple):
@@ -34,11 +36,12 @@ class Dataset(NamedTuple):
 
     @property
     def holds_images(self) -> bool:
-        return len(self.splits["train"].x.shape) > 2
+        return any(len(data.x.shape) > 2 for data in self.splits.values())
 
 
 def federate(store: Store, how: Partitioning) -> Dataset:
     """Partitions the training split, and holds out users where that is asked for."""
+    _check_trainable(store)
     splits = {name: _as_stored(split) for name, split in store.splits.items()}
     users = store.splits["train"].grouped(_owners(store, how))
     if how.test_clients and "test" in splits:
@@ -57,7 +60,31 @@ def federate(store: Store, how: Partitioning) -> Dataset:
     if how.val_clients:
         splits["val"] = users.select((rank >= how.test_clients) & (rank < held))
     digests = {name: split.digest for name, split in store.splits.items()}
-    return Dataset(splits, store.class_names, store.multi_label, digests)
+    return Dataset(splits, store.labels.names, store.labels.multi_label, digests)
+
+
+def for_scoring(store: Store, split: str, class_names: list[str], multi_label: bool) -> Dataset:
+    """One split (by default the test split, or the only one), with a model's class indices."""
+    name = split_named(split) if split else "test" if len(store.splits) > 1 else min(store.splits)
+    if name not in store.splits:
+        raise InputError(f"The data has the splits {some(store.splits)}. Name one with --split.")
+    if store.labels.multi_label and not multi_label:
+        raise InputError("The data is multi-label, and the model predicts one label per example.")
+    data, own = _as_stored(store.splits[name]), store.labels.names
+    y = data.y[np.arange(len(data.rows))]
+    rows, labels = np.nonzero(y) if y.ndim == 2 else (np.arange(len(y)), y)
+    index = {label: i for i, label in enumerate(class_names)}
+    if not any(label.isdigit() for label in class_names):  # Bare numbers are then class indices.
+        index |= {str(i): i for i in range(len(class_names))}
+    if unknown := [own[label] for label in np.unique(labels) if own[label] not in index]:
+        raise InputError(
+            f"The model has no class {some(map(repr, unknown))}. It knows {some(class_names, 20)}."
+        )
+    y = np.array([index.get(label, 0) for label in own], np.int32)[labels]
+    if multi_label:
+        y, columns = np.zeros((len(data.rows), len(class_names)), np.uint8), y
+        y[rows, columns] = 1
+    return Dataset({name: dataclasses.replace(data, y=y)}, class_names, multi_label, {})
 
 
 def describe(dataset: Dataset) -> dict[str, Any]:
@@ -83,7 +110,23 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     return result
 
 
+def _check_trainable(store: Store) -> None:
+    names, _, declared, untrained = store.labels
+    if "train" not in store.splits:
+        raise InputError(f"The data has no training split, only {some(store.splits)}.")
+    if len(names) < 2:
+        raise InputError(f"The data has {len(names)} class ({some(names)}); it needs two.")
+    if untrained and not declared:
+        raise InputError(
+            f"No training example has the label {some(untrained)}. "
+            "Correct the label, or add training examples of it."
+        )
+    if untrained:
+        log.warning("No training example has the label %s.", some(untrained))
+
+
 def _as_stored(split: Split) -> ClientData:
+    """With the split's own users, or with none if it has no ids."""
     if split.client is not None:
         return split.grouped(split.client)
     nobody = np.zeros(1, np.int64)
@@ -115,7 +158,7 @@ def _owners(store: Store, how: Partitioning) -> np.ndarray:
     rng = np.random.default_rng([how.partition_seed, 0])
     if how.partition == "iid":
         return partitions.iid(rows, how.num_clients, rng)
-    if store.multi_label:
+    if store.labels.multi_label:
         raise InputError(f"data.partition={how.partition} needs one label per example. Use iid.")
     y = train.y[np.arange(rows)]
     if how.partition == "dirichlet":

@@ -2,6 +2,8 @@
 
 import io
 import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -9,29 +11,71 @@ from PIL import Image, ImageOps
 from fedjax_dp.errors import InputError
 
 MAX_PIXELS = 2**26  # An 8,192 x 8,192 image.
+MAX_FILE_BYTES = 2**28
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
+    *(".ppm", ".pgm", ".pbm"),
+    *(".heic", ".heif", ".avif"),  # These get an error, rather than being taken for stray files.
+)
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 
 # MAX_PIXELS is lower than the size that Pillow warns of, and gives a clearer message.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
-def decode(content: bytes, side: int | None = None, interpolation: str = "bilinear") -> np.ndarray:
-    """An image file -> upright RGB pixels [H, W, 3], or [side, side, 3] if `side` is given."""
+class Fit(NamedTuple):
+    """Resize to `side` x `side`: the whole image or, if `square`, its central square."""
+
+    side: int
+    interpolation: str = "bilinear"
+    square: bool = False
+
+
+def central(images: Any, side: int) -> Any:
+    """The middle of [..., H, W, C]."""
+    top, left = ((length - side) // 2 for length in images.shape[-3:-1])
+    return images[..., top : top + side, left : left + side, :]
+
+
+def resized(pixels: np.ndarray, fit: Fit) -> np.ndarray:
+    """[H, W, 3] -> [side, side, 3]. Floats stay floats, and then equal a resize on the device."""
+    if fit.square:
+        pixels = central(pixels, min(pixels.shape[:2]))
+    planes = [pixels] if pixels.dtype == np.uint8 else np.moveaxis(pixels, 2, 0)
+    size, how = (fit.side, fit.side), _FILTERS[fit.interpolation]
+    return np.dstack([np.asarray(Image.fromarray(plane).resize(size, how)) for plane in planes])
+
+
+def encode_jpeg(pixels: np.ndarray) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "JPEG", quality=90)
+    return buffer.getvalue()
+
+
+def read_file(path: Path) -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for an image.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def decode(content: bytes, fit: Fit | None = None) -> np.ndarray:
+    """An image file -> upright RGB pixels [H, W, 3], resized if `fit` is given."""
     try:
         image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
         if image.width * image.height > MAX_PIXELS:
             raise ValueError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
-        if side:
-            image.draft(None, (2 * side, 2 * side))  # A large JPEG decodes faster at a small scale.
+        if fit:
+            image.draft(None, (2 * fit.side,) * 2)  # A large JPEG decodes faster at a small scale.
         image = _to_rgb(ImageOps.exif_transpose(image))
     except Image.UnidentifiedImageError as error:
         raise InputError(f"it is not an image in any of {', '.join(_FORMATS)}") from error
     except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
         raise InputError(f"the image cannot be decoded: {error}") from error
-    if side:
-        image = image.resize((side, side), _FILTERS[interpolation])
-    return np.asarray(image)
+    return resized(np.asarray(image), fit) if fit else np.asarray(image)
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
@@ -59,6 +103,9 @@ def pixel_scale(arrays: list[np.ndarray], name: str) -> float:
     if fractional and low > -1e-3 and high < 1 + 1e-3:
         return 255.0
     if low >= 0 and high <= 255 and (high >= 16 or not fractional):
+        peaks = [array.max(axis=tuple(range(1, array.ndim))) for array in arrays if array.ndim > 2]
+        if any(((peak > 0) & (peak <= 1)).any() for peak in peaks if peak.dtype.kind == "f"):
+            raise InputError(f"{name} mixes images in 0..1 and in 0..255. Save them all as uint8.")
         return 1.0
     raise InputError(
         f"{name} has pixels from {low:g} to {high:g}. Save images as 0..255 or as floats in 0..1, "

@@ -6,9 +6,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.errors import InputError
 
 MAX_CLASSES = 100_000
+
+
+class Labels(NamedTuple):
+    """A data set's classes.
+
+    Attributes:
+        declared: whether the format lists its classes, so that they are not just the labels seen.
+        untrained: the labels that occur outside the training split only, each with a place.
+    """
+
+    names: list[str]
+    multi_label: bool
+    declared: bool
+    untrained: list[str]
 
 
 def as_text(
@@ -63,11 +77,13 @@ class LabelCollector:
             self._numbering = Numbering()
             self._numbering(self._declared)
         self._pairs: dict[str, list[_Pairs]] = {}
+        self._has_lists = False
         self._sizes: dict[str, int] = {}
         self._first_seen: dict[int, str] = {}
 
     def add(self, split: str, y: np.ndarray | list[Any], where: Callable[[int], str]) -> None:
         rows, values = _rows_and_values(y, where)
+        self._has_lists |= isinstance(y[0], list)
 
         def place(i: int) -> str:
             return where(rows[i])
@@ -100,20 +116,22 @@ class LabelCollector:
                 names[i] = self._declared[int(value)]
         return names
 
-    def finish(self) -> tuple[list[str], bool, dict[str, np.ndarray]]:
-        """The class names, whether the data is multi-label, and each split's column y."""
+    def finish(self) -> tuple[Labels, dict[str, np.ndarray]]:
+        """The classes, and each split's column y."""
         pairs = {
             split: _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
             for split, parts in self._pairs.items()
         }
         seen = list(self._numbering.index)
-        self._check_trained(seen, set(np.unique(pairs["train"].labels)))
+        trained = set(np.unique(pairs["train"].labels)) if "train" in pairs else set()
+        untrained = [
+            f"{seen[i]!r} ({at})" for i, at in self._first_seen.items() if i not in trained
+        ]
         names = self._declared or sorted(seen, key=_numbers_in_order(seen))
-        if len(names) < 2:
-            raise InputError(f"The data has {len(names)} class ({some(names)}); it needs two.")
         position = {name: i for i, name in enumerate(names)}
         final = np.array([position[name] for name in seen], np.int32)
-        multi_label = any(
+        # A matrix with one 1 in each row is the one-hot form of single labels.
+        multi_label = self._has_lists or any(
             not np.array_equal(p.rows, np.arange(self._sizes[split])) for split, p in pairs.items()
         )
         columns = {split: final[p.labels] for split, p in pairs.items()}
@@ -123,17 +141,7 @@ class LabelCollector:
                 masks = (128 >> labels % 8).astype(np.uint8)
                 np.bitwise_or.at(bits, (pairs[split].rows, labels // 8), masks)
                 columns[split] = bits
-        return names, multi_label, columns
-
-    def _check_trained(self, names: list[str], trained: set[int]) -> None:
-        unseen = [f"{names[i]!r} ({at})" for i, at in self._first_seen.items() if i not in trained]
-        if unseen and self._declared is None:
-            raise InputError(
-                f"No training example has the label {some(unseen)}. "
-                "Correct the label, or add training examples of it."
-            )
-        if unseen:
-            log.warning("No training example has the label %s.", some(unseen))
+        return Labels(names, multi_label, self._declared is not None, untrained), columns
 
 
 def _numbers_in_order(names: list[str]) -> Callable[[str], Any]:

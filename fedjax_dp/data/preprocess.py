@@ -5,19 +5,23 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from fedjax_dp.data.images import Fit, central
+
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     """uint8 images [N, H, W, 1 or 3] -> normalised float32 [N, size, size, 3].
 
-    The whole image is resized. With `crop`, training resizes to 256/224 of `size` and cuts out a
-    random window. `flip` is "none", "horizontal" or "both".
+    The whole image is resized or, with `center_crop`, the central 224/256 of its central square.
+    With `crop`, training takes that window at a random place. `flip` is "none", "horizontal" or
+    "both".
     """
 
     size: int
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
     interpolation: str = "bilinear"
+    center_crop: bool = False
     crop: bool = False
     flip: str = "none"
 
@@ -25,22 +29,26 @@ class Preprocessing:
     def augments(self) -> bool:
         return self.crop or self.flip != "none"
 
-    @property
-    def training_side(self) -> int:
-        return round(self.size * 256 / 224) if self.crop else self.size
+    def fit(self, training: bool = False) -> Fit:
+        """The resizing that comes before any window is cut."""
+        windowed = self.center_crop or (training and self.crop)
+        side = round(self.size * 256 / 224) if windowed else self.size
+        return Fit(side, self.interpolation, square=self.center_crop)
 
     def plain(self, images: jax.Array) -> jax.Array:
-        return self._normalised(images, self.size)
+        return central(self._normalised(images, self.fit()), self.size)
 
     def augmented(self, images: jax.Array, keys: jax.Array) -> jax.Array:
         """Each image has a random key of its own, so that batching cannot change its draw."""
-        if not self.augments:
-            return self.plain(images)
-        return jax.vmap(self._augment)(self._normalised(images, self.training_side), keys)
+        x = self._normalised(images, self.fit(training=True)) if self.crop else self.plain(images)
+        return jax.vmap(self._augment)(x, keys) if self.augments else x
 
-    def _normalised(self, images: jax.Array, side: int) -> jax.Array:
-        shape = (len(images), side, side, images.shape[-1])
-        x = jax.image.resize(images.astype(jnp.float32) / 255, shape, self.interpolation)
+    def _normalised(self, images: jax.Array, fit: Fit) -> jax.Array:
+        if fit.square:
+            images = central(images, min(images.shape[1:3]))
+        shape = (len(images), fit.side, fit.side, images.shape[-1])
+        x = jax.image.resize(images.astype(jnp.float32) / 255, shape, fit.interpolation)
+        x = jnp.clip(x, 0, 1)  # Bicubic overshoots.
         return (x - jnp.array(self.mean)) / jnp.array(self.std)  # Grey broadcasts to 3 channels.
 
     def _augment(self, image: jax.Array, key: jax.Array) -> jax.Array:

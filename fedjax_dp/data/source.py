@@ -1,10 +1,14 @@
 """What every reader hands to the converter."""
 
+import itertools
+import operator
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from fedjax_dp.errors import InputError
 
 SPLITS = ("train", "val", "test")
 _SPLIT_WORDS = {
@@ -34,6 +38,17 @@ class Chunk(NamedTuple):
     coarse: Sequence[Any] | np.ndarray | None = None
 
 
+class Row(NamedTuple):
+    """One example, for readers that go row by row. The fields are those of a `Chunk`."""
+
+    split: str
+    x: np.ndarray | bytes
+    y: Any
+    where: str
+    client: Any = None
+    coarse: Any = None
+
+
 class Source(NamedTuple):
     """A data set as a stream. `class_names` is given where the format declares its classes."""
 
@@ -44,17 +59,53 @@ class Source(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """The columns that the user named. An empty name is detected."""
+    """The columns that the user named (an empty name is detected), and how cells list labels."""
 
     input: str = ""
     label: str = ""
     client: str = ""
+    separators: str = "|;,"
+
+
+def chunked(rows: Iterable[Row], max_rows: int = 256, max_bytes: int = 2**26) -> Iterator[Chunk]:
+    """Gathers rows into chunks, keeping their order within each split."""
+    pending: list[Row] = []
+    size = 0
+    for row in itertools.chain(rows, [None]):
+        if row is not None:
+            pending.append(row)
+            size += memoryview(row.x).nbytes  # type: ignore[arg-type]
+        if row is None or len(pending) >= max_rows or size >= max_bytes:
+            by_split = operator.attrgetter("split")
+            for split, part in itertools.groupby(sorted(pending, key=by_split), by_split):
+                _, x, y, where, client, coarse = map(list, zip(*part, strict=True))
+                yield Chunk(
+                    split,
+                    x if isinstance(x[0], bytes) else _stacked(x, where),
+                    np.stack(y) if isinstance(y[0], np.ndarray) else y,
+                    where.__getitem__,
+                    *(None if ids[0] is None else ids for ids in (client, coarse)),
+                )
+            pending, size = [], 0
+
+
+def _stacked(arrays: list[np.ndarray], places: list[str]) -> np.ndarray:
+    for array, place in zip(arrays, places, strict=True):
+        if array.shape != arrays[0].shape:
+            raise InputError(f"{place}: the shape is {array.shape}, not {arrays[0].shape}.")
+    return np.stack(arrays)
 
 
 def split_named(text: str) -> str | None:
     """The split that a word such as "Validation" stands for."""
     word = text.strip().lower()
     return next((split for split, words in _SPLIT_WORDS.items() if word in words), None)
+
+
+def require_split(text: object, where: str) -> str:
+    if split := split_named(str(text)):
+        return split
+    raise InputError(f"{where}: the split {text!r} is not train, val or test.")
 
 
 def splits_mentioned(name: str) -> set[str]:

@@ -1,6 +1,6 @@
 """The client store: a data set converted once into memory-mapped columns.
 
-    meta.json          format_version, class_names, multi_label, and each split's shape and digests
+    meta.json          format_version, what is known of the labels, each split's shape and digests
     SPLIT/x.bin        uint8 images or float32 features in C order, or image files end to end
     SPLIT/x_ends.npy   for image files: the offsets between them
     SPLIT/y.npy        class indices [N], or a multi-hot matrix packed into bits
@@ -19,6 +19,7 @@ import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
+from fedjax_dp.data.labels import Labels
 from fedjax_dp.errors import InputError
 
 FORMAT_VERSION = 1
@@ -71,8 +72,7 @@ class Split(NamedTuple):
 
 class Store(NamedTuple):
     splits: dict[str, Split]
-    class_names: list[str]
-    multi_label: bool
+    labels: Labels
 
 
 def open_store(folder: Path) -> Store:
@@ -80,8 +80,9 @@ def open_store(folder: Path) -> Store:
         meta = files.read_json(folder / "meta.json")
         if meta["format_version"] > FORMAT_VERSION:
             raise ValueError(f"its format {meta['format_version']} needs a newer fedjax_dp")
-        splits = {name: _open_split(folder / name, meta) for name in meta["splits"]}
-        return Store(splits, meta["class_names"], meta["multi_label"])
+        labels = Labels(**meta["labels"])
+        splits = {n: _open_split(folder / n, info, labels) for n, info in meta["splits"].items()}
+        return Store(splits, labels)
     except (OSError, ValueError, KeyError, EOFError) as error:
         raise InputError(
             f"The converted data in {folder} cannot be opened: {error}. "
@@ -89,18 +90,17 @@ def open_store(folder: Path) -> Store:
         ) from error
 
 
-def _open_split(folder: Path, meta: dict[str, Any]) -> Split:
+def _open_split(folder: Path, info: dict[str, Any], labels: Labels) -> Split:
     def column(name: str) -> np.ndarray:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
 
-    info = meta["splits"][folder.name]
     x: Column
     if info["dtype"] == "encoded":
-        x = EncodedImages(folder / "x.bin", column("x_ends"))
+        x = EncodedImages(folder / "x.bin", column("x_ends"), tuple(info["shape"][1:]))
         if x.file.stat().st_size != x.offsets[-1]:
             raise ValueError(f"{x.file} is cut short")
     else:
         x = np.asarray(np.memmap(folder / "x.bin", info["dtype"], "r", shape=tuple(info["shape"])))
-    y = MultiHot(column("y"), len(meta["class_names"])) if meta["multi_label"] else column("y")
+    y = MultiHot(column("y"), len(labels.names)) if labels.multi_label else column("y")
     client, coarse = (column(n) if n in info["columns"] else None for n in ("client", "coarse"))
     return Split(x, y, client, coarse, info["x_digest"], info["digest"])

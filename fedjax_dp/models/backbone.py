@@ -2,7 +2,8 @@
 
 import dataclasses
 import hashlib
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import flax.linen as nn
 import jax
@@ -10,46 +11,73 @@ import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
 
+LORA = "lora"  # The Flax collection that holds low-rank adapters.
+
 
 @dataclasses.dataclass(frozen=True)
 class Backbone:
-    """A Flax module with its weights.
+    """A Flax Linen module with its pretrained weights.
 
     Attributes:
-        module: maps normalised images [N, S, S, 3] to features [N, D], each image on its own.
+        module: maps normalised images [N, S, S, 3] to features [N, D], each image on its own. It
+            is called as `module.apply(variables, images)`, so with no dropout and no mutable state.
         variables: the module's variables, as `module.init` lays them out.
-        film: a regular expression for the parameters that FiLM trains, such as "bn1/scale".
+        film: a regular expression for the parameters that `model.tune=film` trains, matched
+            against whole paths such as "block1/LayerNorm_0/scale".
         mean, std: per channel, for pixels in [0, 1].
-        interpolation: how images are resized, as a method of `jax.image.resize`.
+        interpolation: "bilinear" or "bicubic".
+        center_crop: whether the network expects the central 224/256 of the largest central square,
+            rather than the whole image.
     """
 
     module: nn.Module
-    variables: dict[str, Any]
-    film: str
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    variables: Mapping[str, Any]
+    film: str = r"(?i).*norm[^/]*/(scale|bias)"
+    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
+    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
+    center_crop: bool = False
 
 
-def flatten(tree: dict[str, Any]) -> dict[str, Any]:
-    return traverse_util.flatten_dict(tree, sep="/")
+class Options(NamedTuple):
+    """How a built-in backbone is to be set up. `fast` selects the CPU forms of `conv`."""
+
+    image_size: int
+    tune: str = "head"
+    lora_rank: int = 4
+    pre_logits: bool = False
+    fast: bool = False
+
+
+class Loaded(NamedTuple):
+    """`digest` names the pretrained weights, as they were before any resampling or folding."""
+
+    backbone: Backbone
+    digest: str
+
+
+def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+    return traverse_util.flatten_dict(dict(tree), sep="/")
 
 
 def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
     return traverse_util.unflatten_dict(flat, sep="/")
 
 
+def blank_images(size: int) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct((1, size, size, 3), jnp.float32)
+
+
 def variable_shapes(module: nn.Module, image_size: int) -> dict[str, tuple[int, ...]]:
     """The shape of each variable by its path, such as "params/conv1/kernel"."""
-    images = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
-    variables = jax.eval_shape(module.init, jax.random.key(0), images)
-    return {path: leaf.shape for path, leaf in flatten(dict(variables)).items()}
+    variables = jax.eval_shape(module.init, jax.random.key(0), blank_images(image_size))
+    return {path: leaf.shape for path, leaf in flatten(variables).items()}
 
 
-def weights_digest(backbone: Backbone) -> str:
-    """Names the weights by their values, whichever file they came from."""
-    sha = hashlib.sha256()
-    for path, value in sorted(flatten(backbone.variables).items()):
+def weights_digest(variables: Mapping[str, Any], variant: str = "") -> str:
+    """Names weights by their values. `variant` tells apart networks that use the same ones."""
+    sha = hashlib.sha256(variant.encode())
+    for path, value in sorted(flatten(variables).items()):
         sha.update(f"{path}{value.shape}".encode())
-        sha.update(np.ascontiguousarray(value).data)
+        sha.update(np.ascontiguousarray(value).view(np.uint8).data)
     return sha.hexdigest()

@@ -9,31 +9,40 @@ import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which some checkpoints u
 import numpy as np
 import safetensors.numpy
 
+from fedjax_dp import files
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.models.backbone import unflatten
 
 _HUB_FILE = "model.safetensors"
 _PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
+_TORCH_LEAVES = {
+    "kernel": "weight",
+    "scale": "weight",
+    "mean": "running_mean",
+    "var": "running_var",
+}
 _SUFFIXES = (".safetensors", ".npz", *_PICKLES)
 
 
 def locate(weights: str) -> Path:
     """The local file for a path, a folder or a Hugging Face hub id, downloaded if need be."""
-    path = Path(weights).expanduser()
+    path = files.user_path(weights)
     if path.is_dir():
-        found = [path / _HUB_FILE] if (path / _HUB_FILE).exists() else path.glob("*.safetensors")
-        files = sorted(found)
-        if len(files) != 1:
+        found = [*path.glob(_HUB_FILE)] or [
+            *path.glob("[!.]*.safetensors"),
+            *path.glob("[!.]*.npz"),
+        ]
+        if len(found) != 1:
             raise InputError(
-                f"model.weights: {path} holds {len(files)} .safetensors files. Name the one to use."
+                f"model.weights: {path} holds {len(found)} checkpoints. Name the one to use."
             )
-        return files[0]
+        return found[0]
     if path.exists():
         return path
     if path.suffix in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights):
         raise InputError(
-            f"model.weights: {weights} does not exist. Give a .safetensors file, a folder that "
-            "holds one, or a Hugging Face id such as timm/resnet18.a1_in1k."
+            f"model.weights: {weights} does not exist. Give a .safetensors or .npz file, a folder "
+            "that holds one, or a Hugging Face id such as timm/resnet18.a1_in1k."
         )
     return _download(weights)
 
@@ -56,15 +65,27 @@ def _download(repository: str) -> Path:
         ) from error
 
 
-def read_tensors(path: Path) -> dict[str, np.ndarray]:
+def read_tensors(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
+    """The tensors by key. `prefix` is what a classifier's checkpoint puts before its backbone."""
     if path.suffix in _PICKLES:
         raise InputError(
             f"{path} is a pickle, which can run code when it is opened. Convert it to safetensors."
         )
     try:
-        return safetensors.numpy.load_file(path)
-    except (safetensors.SafetensorError, OSError, TypeError) as error:
-        raise InputError(f"{path} is not a complete safetensors file: {error}") from error
+        if path.suffix == ".npz":
+            with path.open("rb") as file:
+                tensors = dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
+        else:
+            tensors = safetensors.numpy.load_file(path)
+    except Exception as error:  # From safetensors, zipfile or NumPy's header parser.
+        raise InputError(f"{path} is not a complete checkpoint: {error}") from error
+    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+
+
+def torch_key(path: str) -> str:
+    """params/layer1/bn1/scale -> layer1.bn1.weight"""
+    _, *modules, leaf = path.split("/")
+    return ".".join([*modules, _TORCH_LEAVES.get(leaf, leaf)])
 
 
 def from_torch_layout(tensor: np.ndarray) -> np.ndarray:

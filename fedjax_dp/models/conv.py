@@ -11,6 +11,7 @@ product is fast. So on a CPU each convolution becomes matrix products, in the fo
 
 import functools
 import itertools
+from typing import Any
 
 import flax.linen as nn
 import jax
@@ -33,11 +34,14 @@ class Conv(nn.Module):
     size: int
     stride: int = 1
     fast: bool = False
+    standardize_eps: float | None = None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         shape = (self.size, self.size, x.shape[-1], self.features)
         kernel = self.param("kernel", nn.initializers.he_normal(), shape)
+        if self.standardize_eps is not None:
+            kernel = standardized(kernel, self.standardize_eps)
         if not self.fast:
             return native_conv(x, kernel, self.stride)
         if self.is_mutable_collection(PREPARED) and not self.is_initializing():
@@ -58,6 +62,12 @@ class Conv(nn.Module):
             self.put_variable(PREPARED, "winograd", winograd.transform(kernel))
         elif kernel.shape[2] <= 3:
             self.put_variable(PREPARED, "native", ())
+
+
+def standardized(kernel: Any, eps: float) -> Any:
+    """Zero mean and unit variance for each output channel (Qiao et al. 2019)."""
+    centred = kernel - kernel.mean(axis=(0, 1, 2))
+    return centred / ((centred**2).mean(axis=(0, 1, 2)) + eps) ** 0.5
 
 
 def native_conv(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
@@ -87,11 +97,12 @@ def unroll(kernel: jax.Array, height: int, width: int, stride: int) -> jax.Array
     return matrix.reshape(height * width * kernel.shape[2], -1)
 
 
-def max_pool(x: jax.Array, fast: bool) -> jax.Array:
-    """The maximum over 3x3 windows at stride 2, with padding 1."""
+def max_pool(x: jax.Array, fast: bool, fill: float = -np.inf) -> jax.Array:
+    """The maximum over 3x3 windows at stride 2, with one pixel of `fill` around the map."""
     if fast:
-        return functools.reduce(jnp.maximum, _windows(x, 3, 2, -np.inf))
-    return nn.max_pool(x, (3, 3), (2, 2), ((1, 1), (1, 1)))
+        return functools.reduce(jnp.maximum, _windows(x, 3, 2, fill))
+    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=fill)
+    return nn.max_pool(x, (3, 3), (2, 2))
 
 
 def _outputs(inputs: int, stride: int) -> int:

@@ -1,25 +1,74 @@
-"""The built-in backbones by name."""
+"""Finds a backbone: built in by name, or the user's own."""
 
+import dataclasses
+import importlib
+import runpy
 from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import flax.core
 import jax
+import numpy as np
 
-from fedjax_dp.models import checkpoints, resnet
-from fedjax_dp.models.backbone import Backbone
+from fedjax_dp import files
+from fedjax_dp.errors import InputError, running_users_code
+from fedjax_dp.models import bit, checkpoints, resnet, vit
+from fedjax_dp.models.backbone import Backbone, Loaded, Options, blank_images, weights_digest
 
 
 class _Entry(NamedTuple):
-    load: Callable[[Path, int, bool], Backbone]
+    load: Callable[[Path, Options], Loaded]
     default_weights: str
 
 
-BACKBONES = {"resnet18": _Entry(resnet.load, "timm/resnet18.a1_in1k")}
+BACKBONES = {
+    "resnet18": _Entry(resnet.load, "timm/resnet18.a1_in1k"),
+    "bit_r50": _Entry(bit.load, "timm/resnetv2_50x1_bit.goog_in21k"),
+    "vit_b16": _Entry(vit.load_vit, "google/vit-base-patch16-224-in21k"),
+    "dinov2_s": _Entry(vit.load_dinov2, "facebook/dinov2-small"),
+}
 
 
-def load_backbone(name: str, weights: str, image_size: int) -> Backbone:
-    """Loads `weights` (empty: the default), in the form that is fastest on this backend."""
-    entry = BACKBONES[name]
-    file = checkpoints.locate(weights or entry.default_weights)
-    return entry.load(file, image_size, jax.default_backend() == "cpu")
+def load_backbone(source: str | Backbone, weights: str, options: Options) -> Loaded:
+    """`source` is a built-in name, "FILE.py:FUNCTION", "MODULE:FUNCTION" or a Backbone."""
+    if isinstance(source, str) and source in BACKBONES:
+        entry = BACKBONES[source]
+        return entry.load(checkpoints.locate(weights or entry.default_weights), options)
+    if isinstance(source, str):
+        with running_users_code(f"model.backbone={source}"):
+            source = _function(source)(weights, options.image_size)
+    backbone = _checked(source, options.image_size)
+    return Loaded(backbone, weights_digest(backbone.variables))
+
+
+def program(backbone: Backbone, image_size: int) -> str:
+    """What the module computes, as text. It changes when the user edits the module's code."""
+    lowered = jax.jit(backbone.module.apply).lower(backbone.variables, blank_images(image_size))
+    return lowered.as_text()
+
+
+def _function(source: str) -> Any:
+    place, _, name = source.rpartition(":")
+    if place.endswith(".py"):
+        names = runpy.run_path(str(files.user_path(place)))
+    else:
+        names = vars(importlib.import_module(place))
+    if name not in names:
+        raise InputError(f"{place} defines no {name}")
+    return names[name]
+
+
+def _checked(backbone: Any, image_size: int) -> Backbone:
+    if not isinstance(backbone, Backbone):
+        raise InputError(f"A backbone must be a fedjax_dp.Backbone, not {type(backbone).__name__}.")
+    if backbone.interpolation not in ("bilinear", "bicubic"):
+        raise InputError("A backbone's interpolation must be bilinear or bicubic.")
+    if np.shape(backbone.mean) != (3,) or np.shape(backbone.std) != (3,):
+        raise InputError("A backbone's mean and std need three values each.")
+    with running_users_code(f"The backbone, given images [1, {image_size}, {image_size}, 3]"):
+        variables = jax.tree.map(np.asarray, flax.core.unfreeze(dict(backbone.variables)))
+        features = jax.eval_shape(backbone.module.apply, variables, blank_images(image_size))
+    if len(getattr(features, "shape", ())) != 2:
+        raise InputError(f"A backbone must return features [N, D], not {features}.")
+    return dataclasses.replace(backbone, variables=variables)

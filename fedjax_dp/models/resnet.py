@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_dp.models import checkpoints
-from fedjax_dp.models.backbone import Backbone, variable_shapes
+from fedjax_dp.models.backbone import Backbone, Loaded, Options, variable_shapes, weights_digest
 from fedjax_dp.models.conv import Conv, max_pool
 
 
@@ -67,34 +67,14 @@ class ResNet18(nn.Module):
         return x.mean(axis=(1, 2))
 
 
-_TORCH_LEAVES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "bias": "bias",
-    "mean": "running_mean",
-    "var": "running_var",
-}
-
-
-def _torch_key(path: str) -> str:
-    """params/layer2_0/downsample_1/scale -> layer2.0.downsample.1.weight"""
-    _, *modules, leaf = path.split("/")
-    return re.sub(r"_(\d)", r".\1", ".".join(modules)) + "." + _TORCH_LEAVES[leaf]
-
-
-def load(file: Path, image_size: int, fast: bool) -> Backbone:
+def load(file: Path, options: Options) -> Loaded:
     variables = checkpoints.import_strictly(
         file,
         checkpoints.read_tensors(file),
-        variable_shapes(ResNet18(), image_size),
-        key_of=_torch_key,
+        variable_shapes(ResNet18(), options.image_size),
+        key_of=lambda path: re.sub(r"_(\d)", r".\1", checkpoints.torch_key(path)),
         convert=lambda _, tensor: checkpoints.from_torch_layout(tensor),
         unused=r"fc\.(weight|bias)|.*\.num_batches_tracked",
     )
-    return Backbone(
-        ResNet18(fast),
-        variables,
-        film=r"(.*/)?bn[12]/(scale|bias)",  # The stem's and the blocks' norms, not the shortcuts'.
-        mean=(0.485, 0.456, 0.406),
-        std=(0.229, 0.224, 0.225),
-    )
+    film = r"(.*/)?bn[12]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
+    return Loaded(Backbone(ResNet18(options.fast), variables, film), weights_digest(variables))

@@ -8,9 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_dp.models.backbone import Backbone, flatten, unflatten
+from fedjax_dp.errors import InputError, some
+from fedjax_dp.models.backbone import LORA, Backbone, blank_images, flatten, unflatten
 from fedjax_dp.models.conv import PREPARED
 
+NOTHING = "(?!)"  # The pattern that matches no parameter.
 Params = dict[str, Any]  # Flat: "head/kernel", "head/bias" and "backbone/..." -> arrays.
 
 
@@ -34,34 +36,41 @@ def linear_head(width: int, num_classes: int) -> Model:
     return Model({}, params, lambda _, params, x: x @ params["head/kernel"] + params["head/bias"])
 
 
-def feature_extractor(backbone: Backbone, tune: str, image_size: int) -> Model:
-    """Normalised images [N, S, S, 3] -> features [N, D], with the parameters that `tune` trains."""
-    pattern = {"head": "(?!)", "film": backbone.film, "all": ".*"}[tune]
-    frozen, params = {}, {}
-    for path, value in flatten(backbone.variables).items():
-        collection, _, name = path.partition("/")
-        if collection == "params" and re.fullmatch(pattern, name):
-            params[f"backbone/{name}"] = value
-        else:
-            frozen[path] = value
+def trainable_pattern(backbone: Backbone, tune: str, custom: str = "") -> str:
+    """A regular expression for the backbone parameters that a tuning mode trains."""
+    patterns = {"head": NOTHING, "film": backbone.film, "all": ".*", "lora": ".*/lora_[ab]"}
+    pattern = patterns.get(tune, custom)
+    names = list(_candidates(backbone).values())
+    if tune != "head" and not any(re.fullmatch(pattern, name) for name in names):
+        raise InputError(
+            f"model.tune={tune} trains the parameters that match {pattern!r}, and none does. "
+            f"The backbone has {some(names, 12)}. Set model.tune=custom and model.trainable."
+        )
+    return pattern
+
+
+def feature_extractor(backbone: Backbone, trainable: str, image_size: int) -> Model:
+    """Normalised images [N, S, S, 3] -> features [N, D], training what matches `trainable`."""
+    names = {
+        p: f"backbone/{n}" for p, n in _candidates(backbone).items() if re.fullmatch(trainable, n)
+    }
+    frozen = flatten(backbone.variables)
+    params = {name: np.asarray(frozen.pop(path), np.float32) for path, name in names.items()}
     frozen |= _prepared_kernels(backbone, frozen, image_size)
 
     def apply(frozen: Any, params: Params, images: jax.Array) -> Any:
-        trained = {
-            name.replace("backbone/", "params/", 1): value
-            for name, value in params.items()
-            if name.startswith("backbone/")
-        }
+        trained = {path: params[name] for path, name in names.items()}
         return backbone.module.apply(unflatten(frozen | trained), images)
 
     return Model(frozen, params, apply)
 
 
-def classifier(backbone: Backbone, tune: str, image_size: int, num_classes: int) -> Model:
+def classifier(backbone: Backbone, trainable: str, image_size: int, num_classes: int) -> Model:
     """Normalised images [N, S, S, 3] -> logits [N, num_classes]."""
-    body = feature_extractor(backbone, tune, image_size)
-    images = jax.ShapeDtypeStruct((1, image_size, image_size, 3), jnp.float32)
-    width = jax.eval_shape(backbone.module.apply, backbone.variables, images).shape[-1]
+    body = feature_extractor(backbone, trainable, image_size)
+    width = jax.eval_shape(
+        backbone.module.apply, backbone.variables, blank_images(image_size)
+    ).shape[-1]
     head = linear_head(width, num_classes)
 
     def apply(frozen: Any, params: Params, images: jax.Array) -> jax.Array:
@@ -72,7 +81,7 @@ def classifier(backbone: Backbone, tune: str, image_size: int, num_classes: int)
 
 def count_parameters(backbone: Backbone | None, params: Params) -> dict[str, int]:
     """`adapter` is whatever is trained besides the head: under All, the whole backbone."""
-    pretrained = jax.tree.leaves(backbone.variables["params"]) if backbone else []
+    pretrained = jax.tree.leaves(backbone.variables.get("params")) if backbone else []
     trainable = sum(value.size for value in params.values())
     head = sum(value.size for name, value in params.items() if name.startswith("head/"))
     return {
@@ -81,6 +90,12 @@ def count_parameters(backbone: Backbone | None, params: Params) -> dict[str, int
         "head": head,
         "trainable": trainable,
     }
+
+
+def _candidates(backbone: Backbone) -> dict[str, str]:
+    """The variables that could be trained: path -> that path without its collection."""
+    parts = {path: path.partition("/") for path in flatten(backbone.variables)}
+    return {path: name for path, (kind, _, name) in parts.items() if kind in ("params", LORA)}
 
 
 def _prepared_kernels(backbone: Backbone, frozen: dict[str, Any], size: int) -> dict[str, Any]:

@@ -29,7 +29,7 @@ def transform(kernel: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Kernel [3, 3, I, O] -> its transforms for the output [36, I, O] and gradient [36, O, I]."""
     flipped = kernel[::-1, ::-1].swapaxes(2, 3)
     forward, backward = (
-        (_KERNEL @ k.reshape(9, -1)).reshape(36, *k.shape[2:]) for k in (kernel, flipped)
+        jnp.matmul(_KERNEL, k.reshape(9, -1)).reshape(36, *k.shape[2:]) for k in (kernel, flipped)
     )
     return forward, backward
 
@@ -47,7 +47,7 @@ def _convolve(x: jax.Array, transformed: jax.Array) -> jax.Array:
         ]
     )
     products = (_INPUT @ tiles.reshape(36, -1)).reshape(36, -1, channels) @ transformed
-    y = (_OUTPUT @ products.reshape(36, -1)).reshape(4, 4, n, rows, columns, -1)
+    y = jnp.matmul(_OUTPUT, products.reshape(36, -1)).reshape(4, 4, n, rows, columns, -1)
     y = y.transpose(2, 3, 0, 4, 1, 5).reshape(n, 4 * rows, 4 * columns, -1)
     return y[:, :height, :width]
 

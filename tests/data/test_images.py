@@ -58,6 +58,16 @@ def test_resizing_matches_pillow(size):
     np.testing.assert_allclose(found, (np.asarray(resized)[..., None] - mean) / std, atol=1e-5)
 
 
+def test_a_centre_crop_matches_pillow_on_the_host_and_on_the_device():
+    image = np.random.default_rng(0).integers(60, 200, (40, 60, 3), np.uint8)
+    steps = Preprocessing(28, (0, 0, 0), (1 / 255,) * 3, "bicubic", center_crop=True)
+    square = Image.fromarray(image[:, 10:50]).resize((32, 32), Image.Resampling.BICUBIC)
+    found = steps.plain(image[None])[0]
+    np.testing.assert_allclose(found, np.asarray(square)[2:30, 2:30], atol=1.5)
+    on_host = images.resized(np.float32(image), steps.fit())
+    np.testing.assert_allclose(steps.plain(on_host[None])[0], found, atol=1e-3)
+
+
 @pytest.mark.parametrize(("flip", "count"), [("none", 9), ("horizontal", 18), ("both", 36)])
 def test_augmentation_gives_every_window_and_flip(flip, count):
     image = np.random.default_rng(0).integers(0, 256, (16, 16, 3), np.uint8)

@@ -24,7 +24,7 @@ def test_the_store_holds_what_the_file_did(tmp_path):
     users = train.grouped(train.client)
     ids = FEATURES["train_client"][users.rows].reshape(60, 4)
     assert (ids == ids[:, :1]).all()
-    assert store.class_names == ["0", "1", "2"]
+    assert store.labels.names == ["0", "1", "2"]
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_ids_are_text(tmp_path):
 
 def test_numbers_as_labels_keep_their_order_and_leave_no_empty_classes(tmp_path):
     store = stored(tmp_path, changed(IMAGES, "_y", lambda y: np.array([10, 2, 10**9])[y]))
-    assert store.class_names == ["2", "10", "1000000000"]
+    assert store.labels.names == ["2", "10", "1000000000"]
     assert store.splits["test"].y.tolist() == [1, 0, 2, 1, 0, 2]
 
 
@@ -70,7 +70,7 @@ def test_a_multi_hot_matrix(tmp_path):
     rng = np.random.default_rng(0)
     arrays = changed(FEATURES, "_y", lambda y: rng.random((len(y), 11)) < 0.2)
     store = stored(tmp_path, arrays)
-    assert store.multi_label
+    assert store.labels.multi_label
     np.testing.assert_array_equal(store.splits["test"].y[np.arange(90)], arrays["test_y"])
 
 
@@ -87,17 +87,16 @@ def with_value(key, index, value, dtype=float):
         (with_value("test_x", (3, 0), 1e300), "split test, row 3: .*too large"),
         (with_value("train_y", 4, 0.5), "row 4: the label 0.5"),
         (with_value("train_y", 4, -1), "row 4: .*negative"),
-        (with_value("test_y", 8, 7), "label '7' .*split test, row 8"),
         (with_value("train_client", 5, np.nan), "row 5: the user id nan"),
         (with_value("train_client", 5, "a", object), "train_client holds Python objects"),
         (FEATURES | {"train_y": FEATURES["train_y"][1:]}, "train_y has 239"),
         (FEATURES | {"test_x": FEATURES["test_x"][:, 1:]}, "test has 7 features"),
         (FEATURES | {"val_x": np.zeros((0, 8)), "val_y": np.zeros(0)}, "val_x is empty"),
         (FEATURES | {"val_x": np.zeros((2, 8))}, "lacks the array val_y"),
-        (changed(FEATURES, "_y", lambda y: 0 * y), "1 class"),
         (changed(FEATURES, "_y", lambda y: np.eye(3)[y] / 2), "only 0 and 1"),
         (changed(IMAGES, "_x", lambda x: (x - 128.0) / 64), "without normalising"),
         (changed(IMAGES, "_x", lambda x: x[..., :2]), "1 or 3 channels"),
+        (IMAGES | {"test_x": IMAGES["test_x"] / 255}, "mixes images in 0..1 and in 0..255"),
         ({"x": np.zeros(3)}, "needs train_x"),
     ],
 )
@@ -105,6 +104,19 @@ def test_bad_data_is_named_and_leaves_no_cache(tmp_path, cache, arrays, message)
     with pytest.raises(InputError, match=message):
         stored(tmp_path, arrays)
     assert not [path for path in (cache / "data").iterdir() if path.is_dir()]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        (with_value("test_y", 8, 7), "label '7' .*split test, row 8"),
+        (changed(FEATURES, "_y", lambda y: 0 * y), "1 class"),
+        ({"test_x": FEATURES["test_x"], "test_y": FEATURES["test_y"]}, "no training split"),
+    ],
+)
+def test_data_that_can_be_scored_but_not_trained_on(tmp_path, arrays, message):
+    with pytest.raises(InputError, match=message):
+        helpers.dataset_at(helpers.save_npz(tmp_path / "data.npz", arrays))
 
 
 def test_damaged_files_are_named(tmp_path):

@@ -7,7 +7,9 @@ import pytest
 
 import helpers
 from fedjax_dp import InputError
-from fedjax_dp.data.columns import EncodedImages, decoded_at
+from fedjax_dp.data import convert
+from fedjax_dp.data.columns import EncodedImages, fitted
+from fedjax_dp.data.images import Fit
 
 ARRAYS = helpers.image_arrays()
 
@@ -71,7 +73,7 @@ def test_class_names_and_coarse_labels(tmp_path):
     table = columns("train") | {"coarse_label": (ARRAYS["train_y"] // 2).tolist()}
     names = {"fine_label": ["red", "green", "blue", "unused"], "coarse_label": ["warm", "cold"]}
     store = helpers.store_at(write(tmp_path / "a.parquet", table, names))
-    assert store.class_names == names["fine_label"]
+    assert store.labels.names == names["fine_label"]
     np.testing.assert_array_equal(store.splits["train"].y, ARRAYS["train_y"])
     np.testing.assert_array_equal(store.splits["train"].coarse, ARRAYS["train_y"] // 2)
 
@@ -83,16 +85,33 @@ def test_features_with_lists_of_labels(tmp_path):
     assert store.splits["train"].y[np.arange(3)].tolist() == [[1, 1], [0, 0], [0, 1]]
 
 
-@pytest.mark.parametrize("sides", [(8, 8, 12), (80, 80, 80)])
+@pytest.mark.parametrize("sides", [(8, 8, 12), (300, 300, 300)])
 def test_large_or_mixed_images_stay_encoded(tmp_path, sides):
     files = [helpers.encoded(np.full((s, s, 3), 50 * i, np.uint8)) for i, s in enumerate(sides)]
     path = write(tmp_path / "a.parquet", {"image": files, "label": [0, 1, 0]})
     x = helpers.store_at(path).splits["train"].x
     assert isinstance(x, EncodedImages)
     assert x.file.stat().st_size == sum(map(len, files))
-    pixels = decoded_at(x, 16, "bilinear")[np.array([[2, 0], [2, 1]])]
+    pixels = fitted(x, Fit(16))[np.array([[2, 0], [2, 1]])]
     assert pixels.shape == (2, 2, 16, 16, 3)
     assert pixels.mean(axis=(2, 3, 4)).tolist() == [[100, 0], [100, 50]]
+
+
+def test_label_vectors_are_not_taken_for_lists_of_classes(tmp_path):
+    table = {"features": [[0.5], [2], [4]], "labels": [[0, 0, 1], [1, 0, 1], [0, 0, 0]]}
+    store = helpers.store_at(write(tmp_path / "a.parquet", table))
+    assert store.splits["train"].y[np.arange(3)].tolist() == table["labels"]
+
+
+def test_images_that_stay_encoded_to_save_space_give_the_same_pixels(tmp_path, monkeypatch):
+    pixels = np.broadcast_to(np.uint8([0, 90, 200])[:, None, None, None], (3, 40, 30, 3))
+    table = {"image": [helpers.encoded(each.copy()) for each in pixels], "label": [0, 1, 0]}
+    decoded = helpers.store_at(write(tmp_path / "a.parquet", table))
+    monkeypatch.setattr(convert, "_FREE_BYTES", 0)
+    encoded = helpers.store_at(write(tmp_path / "b.parquet", table))
+    assert isinstance(encoded.splits["train"].x, EncodedImages)
+    assert helpers.content(encoded) == helpers.content(decoded)
+    np.testing.assert_array_equal(fitted(encoded.splits["train"].x, Fit(8))[np.arange(3)], pixels)
 
 
 def with_cell(column, row, value):

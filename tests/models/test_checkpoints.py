@@ -7,6 +7,7 @@ import safetensors.numpy
 import helpers
 from fedjax_dp import InputError
 from fedjax_dp.models import checkpoints
+from fedjax_dp.models.backbone import Options
 from fedjax_dp.models.registry import load_backbone
 
 
@@ -24,17 +25,22 @@ def test_a_wrong_tensor_is_named(resnet_file, tmp_path, key, value, problem):
     path = tmp_path / "wrong.safetensors"
     safetensors.numpy.save_file({k: v for k, v in tensors.items() if v is not None}, path)
     with pytest.raises(InputError, match=problem) as error:
-        load_backbone("resnet18", str(path), 32)
+        load_backbone("resnet18", str(path), Options(32))
     assert key in str(error.value)
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("cut.safetensors", "not a complete"), ("weights.pth", "pickle")]
+    ("name", "message"),
+    [
+        ("cut.safetensors", "not a complete"),
+        ("cut.npz", "not a complete"),
+        ("weights.pth", "pickle"),
+    ],
 )
 def test_unusable_files_are_named(resnet_file, tmp_path, name, message):
     (tmp_path / name).write_bytes(resnet_file.read_bytes()[:100_000])
     with pytest.raises(InputError, match=f"{name}.*{message}"):
-        load_backbone("resnet18", str(tmp_path / name), 32)
+        load_backbone("resnet18", str(tmp_path / name), Options(32))
 
 
 def test_a_folder_is_searched_and_a_missing_file_is_not_taken_for_a_hub_id(resnet_file):

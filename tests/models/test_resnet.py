@@ -7,12 +7,13 @@ import pytest
 import safetensors.numpy
 
 from fedjax_dp.models import resnet, tuning
+from fedjax_dp.models.backbone import Options
 from oracles import resnet as oracle
 
 
 @pytest.fixture(scope="module")
 def backbone(resnet_file):
-    return resnet.load(resnet_file, 32, fast=True)
+    return resnet.load(resnet_file, Options(32, fast=True)).backbone
 
 
 def images(side):
@@ -22,7 +23,7 @@ def images(side):
 @pytest.mark.parametrize(("fast", "side"), [(False, 45), (True, 45)])
 def test_features_match_numpy(backbone, resnet_file, fast, side):
     backbone = dataclasses.replace(backbone, module=resnet.ResNet18(fast))
-    model = tuning.feature_extractor(backbone, "head", side)
+    model = tuning.feature_extractor(backbone, tuning.NOTHING, side)
     found = jax.jit(model.apply)(model.frozen, model.params, images(side))
     expected = oracle.features(safetensors.numpy.load_file(resnet_file), images(side))
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
@@ -30,7 +31,9 @@ def test_features_match_numpy(backbone, resnet_file, fast, side):
 
 @pytest.mark.parametrize(("tune", "adapter"), [("head", 0), ("film", 7808), ("all", 11_176_512)])
 def test_what_each_mode_trains(backbone, tune, adapter):
-    model = tuning.classifier(backbone, tune, 32, num_classes=17)
+    model = tuning.classifier(
+        backbone, tuning.trainable_pattern(backbone, tune), 32, num_classes=17
+    )
     assert tuning.count_parameters(backbone, model.params) == {
         "backbone": 11_176_512,
         "adapter": adapter,
@@ -45,7 +48,9 @@ def test_what_each_mode_trains(backbone, tune, adapter):
 def test_fast_gradients_equal_plain_ones(backbone, tune):
     def gradients(fast):
         plain = dataclasses.replace(backbone, module=resnet.ResNet18(fast))
-        frozen, params, apply = tuning.feature_extractor(plain, tune, 24)
+        frozen, params, apply = tuning.feature_extractor(
+            plain, tuning.trainable_pattern(plain, tune), 24
+        )
         return jax.jit(jax.grad(lambda p, f: jnp.sin(apply(f, p, images(24))).sum()))(
             params, frozen
         )

@@ -8,6 +8,7 @@ import pytest
 
 import helpers
 from fedjax_dp.models import checkpoints, registry, tuning
+from fedjax_dp.models.backbone import Options
 from oracles import resnet
 
 pytestmark = pytest.mark.slow
@@ -15,7 +16,8 @@ pytestmark = pytest.mark.slow
 
 def test_resnet_features_match_numpy_at_224():
     images = np.float32(np.random.default_rng(0).normal(size=(2, 224, 224, 3)))
-    model = tuning.feature_extractor(registry.load_backbone("resnet18", "", 224), "head", 224)
+    backbone, _ = registry.load_backbone("resnet18", "", Options(224, fast=True))
+    model = tuning.feature_extractor(backbone, tuning.NOTHING, 224)
     found = jax.jit(model.apply)(model.frozen, model.params, images)
     tensors = checkpoints.read_tensors(checkpoints.locate("timm/resnet18.a1_in1k"))
     expected = resnet.features(tensors, images)

@@ -58,7 +58,7 @@ def _load(path: Path) -> Arrays:
                 "Save it as numbers, or as text with .astype(str)."
             ) from error
         raise InputError(f"{path} is not a complete .npz file: {error}") from error
-    if "train" not in splits:
+    if not splits:
         raise InputError(f"{path} needs train_x and train_y. It has: {some(names) or 'nothing'}.")
     return {split: splits[split] for split in SPLITS if split in splits}
 

@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from fedjax_dp.data.readers.table import find_column
-from fedjax_dp.data.source import Chunk, Columns, Source, rows_of, split_named, splits_mentioned
+from fedjax_dp.data.source import Chunk, Columns, Source, require_split, rows_of, splits_mentioned
 from fedjax_dp.errors import InputError, some
 
 _BATCH_ROWS = 512
@@ -32,8 +31,44 @@ def read(root: Path, paths: list[Path], columns: Columns) -> Source:
             raise InputError(f"{paths[0]} and {path} declare different classes for {label!r}.")
     splits = {path: _split_of(path, root) for path in paths}
     default = None if any(splits.values()) else "train"
+    width = 0 if class_names[0] else _matrix_width(paths[0], label)
     chunks = (c for path in paths for c in _chunks(path, splits[path] or default, columns))
-    return Source(str(root), chunks, class_names[0], rows)
+    if width:
+        return Source(str(root), map(_as_matrix(width), chunks), [*map(str, range(width))], rows)
+    return Source(str(root), chunks, class_names[0] or _flair_names(paths, label), rows)
+
+
+def _matrix_width(path: Path, label: str) -> int:
+    """The length of the label lists if they are 0/1 vectors rather than lists of classes, or 0."""
+    with _opened(path) as file:
+        if not _is_list(file.schema_arrow.field(label).type) or not file.metadata.num_rows:
+            return 0
+        cells = next(file.iter_batches(_BATCH_ROWS, columns=[label]))[0].to_pylist()
+    width = len(cells[0] or ())
+    vectors = all(cell and len(cell) == width and set(cell) <= {0, 1} for cell in cells)
+    return width if vectors and width > 1 else 0
+
+
+def _as_matrix(width: int) -> Callable[[Chunk], Chunk]:
+    def convert(chunk: Chunk) -> Chunk:
+        for row, cell in enumerate(chunk.y):
+            if len(cell or ()) != width:
+                raise InputError(f"{chunk.where(row)}: the label is not {width} values of 0 or 1.")
+        return chunk._replace(y=np.array(chunk.y, float))
+
+    return convert
+
+
+def _flair_names(paths: list[Path], label: str) -> list[str] | None:
+    """FLAIR defines its classes as the sorted names in all splits. None for other data."""
+    names: set[str] = set()
+    for path in paths:
+        with _opened(path) as file:
+            schema = file.schema_arrow
+            if "fine_grained_labels" not in schema.names or not _is_list(schema.field(label).type):
+                return None
+            names |= set(pc.unique(pc.list_flatten(file.read([label])[0])).drop_null().to_pylist())
+    return sorted(names) if all(isinstance(name, str) for name in names) else None
 
 
 @contextlib.contextmanager
@@ -136,19 +171,12 @@ def _chunks(path: Path, split: str | None, columns: Columns) -> Iterator[Chunk]:
         for batch in file.iter_batches(_BATCH_ROWS, columns=list(set(roles.values()))):
             splits = [split] * len(batch)
             if "split" in roles:
-                splits = _row_splits(batch[roles["split"]].to_pylist(), rows_of(path, start))
+                named, where = batch[roles["split"]].to_pylist(), rows_of(path, start)
+                splits = [require_split(name, where(row)) for row, name in enumerate(named)]
             for name in dict.fromkeys(splits):
                 rows = np.flatnonzero([each == name for each in splits])
                 yield _chunk(str(name), batch.take(rows), roles, path, start + rows)
             start += len(batch)
-
-
-def _row_splits(values: list[Any], where: Callable[[int], str]) -> list[str | None]:
-    splits = [split_named(str(value)) for value in values]
-    if None in splits:
-        row = splits.index(None)
-        raise InputError(f"{where(row)}: the split {values[row]!r} is not train, val or test.")
-    return splits
 
 
 def _chunk(

@@ -21,8 +21,8 @@ def find_column(
 
     Inputs and labels are required; other roles give None where the table has no such column.
     """
-    wanted = (_plain(chosen),) if chosen else _KNOWN[role]
-    found = [chosen] if chosen and chosen in names else [n for n in names if _plain(n) in wanted]
+    wanted = (plain(chosen),) if chosen else _KNOWN[role]
+    found = [chosen] if chosen and chosen in names else [n for n in names if plain(n) in wanted]
     if not found and not chosen:
         found = list(fitting)
     if len(found) == 1:
@@ -39,5 +39,6 @@ def find_column(
     raise InputError(f"{table}: {problem}. {fix}")
 
 
-def _plain(name: str) -> str:
-    return name.strip().lower().replace(" ", "_").replace("-", "_")
+def plain(name: str) -> str:
+    """A column's name without its case and spacing."""
+    return "_".join(name.lower().replace("-", " ").split())

@@ -1,0 +1,81 @@
+"""CSV as people and spreadsheets save it -> a header and rows of text."""
+
+import codecs
+import csv
+import io
+import itertools
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from fedjax_dp.errors import InputError
+
+MAX_BYTES = 2**30
+_DELIMITERS = ",;\t|"
+_TITLE_ROWS = 50  # The header is looked for among this many rows.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+
+
+class Table(NamedTuple):
+    """`rows` gives (line number, cells), without blank rows and repeats of the header."""
+
+    header: list[str]
+    rows: Iterator[tuple[int, list[str]]]
+
+
+def read(path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
+    """None if no row near the top is a header, whichever the delimiter."""
+    text = _text(path)
+    for delimiter in _DELIMITERS:
+        # Titles need not be valid CSV, so the header is sought line by line.
+        for number, line in enumerate(
+            itertools.islice(stream := io.StringIO(text, None), _TITLE_ROWS), 1
+        ):
+            header = _cells(
+                next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
+            )
+            if is_header(header):
+                return Table(header, _rows(path, stream, delimiter, header, number))
+    return None
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Use Parquet.")
+    content = path.read_bytes()
+    marked = [encoding for mark, encoding in _MARKS.items() if content.startswith(mark)]
+    for encoding in marked[:1] or ["utf-8", "cp1252"]:
+        try:
+            return content.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
+        except UnicodeDecodeError:
+            continue
+    raise InputError(f"{path} is in an unknown encoding. Save it as UTF-8.")
+
+
+def _cells(row: list[str]) -> list[str]:
+    return [cell.replace("\u200b", "").strip() for cell in row]
+
+
+def _rows(
+    path: Path, stream: io.StringIO, delimiter: str, header: list[str], offset: int
+) -> Iterator[tuple[int, list[str]]]:
+    reader = csv.reader(stream, delimiter=delimiter, skipinitialspace=True)
+    line = offset + 1
+    try:
+        for cells in map(_cells, reader):
+            where = f"{path}, line {line}"
+            if any(cells[len(header) :]):
+                raise InputError(
+                    f"{where} has {len(cells)} cells and the header has {len(header)}. "
+                    f"Put quotes around any cell that holds {delimiter!r}."
+                )
+            if any(cells) and cells != header:
+                yield line, cells + [""] * (len(header) - len(cells))
+            line = offset + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(f"{path}, line {line}: {error}. Look for an unclosed quote.") from error

@@ -1,0 +1,60 @@
+"""Image folders: SPLIT/CLASS/file or SPLIT/USER/CLASS/file. Without SPLIT, all is training data."""
+
+import collections
+import os
+import unicodedata
+from pathlib import Path
+
+from fedjax_dp.data import images
+from fedjax_dp.data.source import Row, Source, chunked, require_split, split_named
+from fedjax_dp.errors import InputError, log, some
+
+_SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+_LAYOUTS = "SPLIT/CLASS/file or SPLIT/USER/CLASS/file"
+
+
+def visible_files(root: Path) -> list[Path]:
+    """Leaves out what systems and tools add, such as .DS_Store. The order is portable."""
+
+    def visible(names: list[str]) -> list[str]:
+        return [n for n in names if not n.startswith(".") and n.lower() not in _SYSTEM_NAMES]
+
+    def fail(error: OSError) -> None:
+        raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
+
+    found = []
+    for folder, subfolders, names in os.walk(root, onerror=fail, followlinks=True):
+        subfolders[:] = visible(subfolders)
+        for link in (Path(folder, name) for name in subfolders):
+            if link.is_symlink() and Path(folder).resolve().is_relative_to(link.resolve()):
+                raise InputError(f"{link} links back to a folder that holds it. Remove the link.")
+        found += [Path(folder, name) for name in visible(names)]
+    return sorted(found, key=lambda path: [unicodedata.normalize("NFC", p) for p in path.parts])
+
+
+def images_among(paths: list[Path]) -> list[Path]:
+    """Says which files it passes over."""
+    if others := [path for path in paths if path.suffix.lower() not in images.SUFFIXES]:
+        log.warning("Not used, since the name is not an image's: %s.", some(others))
+    return [path for path in paths if path.suffix.lower() in images.SUFFIXES]
+
+
+def read(root: Path, paths: list[Path]) -> Source:
+    places = [path.relative_to(root).parts[:-1] for path in paths]
+    if not any(parts and split_named(parts[0]) for parts in places):
+        places = [("train", *parts) for parts in places]
+    splits = [
+        require_split(p[0] if p else "", str(path)) for p, path in zip(places, paths, strict=True)
+    ]
+    depths = collections.Counter(zip(splits, map(len, places), strict=True))
+    for path, split, parts in zip(paths, splits, places, strict=True):
+        usual = max((2, 3), key=lambda depth: depths[split, depth])
+        if len(parts) != usual:
+            raise InputError(
+                f"{path} is out of place: all images of a split must lie in {_LAYOUTS}."
+            )
+    rows = (
+        Row(split, images.read_file(path), parts[-1], str(path), parts[1] if parts[2:] else None)
+        for path, split, parts in zip(paths, splits, places, strict=True)
+    )
+    return Source(str(root), chunked(rows), rows=len(paths))

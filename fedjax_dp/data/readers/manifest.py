@@ -1,0 +1,111 @@
+"""A CSV manifest with the columns path, label, and optionally client and split."""
+
+import collections
+import re
+import unicodedata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fedjax_dp.data import images
+from fedjax_dp.data.readers import csv_table
+from fedjax_dp.data.readers.table import find_column, plain
+from fedjax_dp.data.source import Columns, Row, Source, chunked, require_split
+from fedjax_dp.errors import InputError, log, some
+
+SUFFIXES = (".csv", ".tsv")
+_PATH_NAMES = (
+    "path",
+    "file",
+    "filename",
+    "file_name",
+    "filepath",
+    "file_path",
+    "image_path",
+    "image",
+)
+
+
+class Entry(NamedTuple):
+    image: Path
+    label: Any
+    client: str | None
+    split: str
+    where: str
+
+
+def entries(path: Path, columns: Columns) -> list[Entry] | None:
+    """The rows, each with an image that exists. None if the file has no column of paths."""
+    wanted = (plain(columns.input),) if columns.input else _PATH_NAMES
+    table = csv_table.read(path, lambda row: len(row) > 1 and any(plain(c) in wanted for c in row))
+    if table is None:
+        return None
+    header = table.header
+    path_name = next(name for each in wanted for name in header if plain(name) == each)
+    names = [
+        find_column("input", header, path, path_name),
+        find_column("label", header, path, columns.label),
+        find_column("client", header, path, columns.client),
+        find_column("split", header, path),
+    ]
+    if twice := [name for name in names if name and header.count(name) > 1]:
+        raise InputError(f"{path} has two columns named {twice[0]!r}. Remove one.")
+    indices = [None if name is None else header.index(name) for name in names]
+    found = []
+    for line, cells in table.rows:
+        where = f"{path}, line {line}"
+        image, label, client, split = (None if i is None else cells[i] for i in indices)
+        if any("\n" in (cell or "") for cell in (image, label, client)):
+            raise InputError(
+                f"{where}: a cell runs over several lines. Look for an unclosed quote."
+            )
+        split = "train" if split is None else require_split(split, where)
+        found.append(Entry(_existing(path.parent, image or "", where), label, client, split, where))
+    counts = collections.Counter(entry.image for entry in found)
+    if repeated := [entry.where for entry in found if counts[entry.image] > 1]:
+        log.warning("An image is listed more than once, and used each time: %s.", some(repeated))
+    return _with_label_lists(found, columns.separators)
+
+
+def read(path: Path, listed: list[Entry]) -> Source:
+    rows = (
+        Row(e.split, images.read_file(e.image), e.label, f"{e.where} ({e.image.name})", e.client)
+        for e in listed
+    )
+    return Source(str(path), chunked(rows), rows=len(listed))
+
+
+def _existing(folder: Path, text: str, where: str) -> Path:
+    """Allows for Windows's backslashes, and for macOS's way of spelling accents."""
+    forward = text.replace("\\", "/")
+    for spelling in (text, *(unicodedata.normalize(form, forward) for form in ("NFC", "NFD"))):
+        try:
+            if (folder / spelling).is_file():
+                return folder / spelling
+        except OSError:  # Too long for a name.
+            break
+    raise InputError(f"{where}: there is no file {text!r}. Paths are relative to {folder}.")
+
+
+def _with_label_lists(listed: list[Entry], separators: str) -> list[Entry]:
+    """If any cell has several labels, every cell becomes a list, and an empty one means none."""
+
+    def labels(cell: str) -> list[str]:
+        if not separators:
+            return [cell]
+        listed = re.fullmatch(r"""\[(\s*['"\d].*|)\]""", cell)  # As pandas writes a list.
+        parts = re.split(f"[{re.escape(separators)}]", listed[1] if listed else cell)
+        return [name for part in parts if (name := part.strip(" '\"") if listed else part.strip())]
+
+    lists = [labels(entry.label) for entry in listed]
+    several = next((e for e, names in zip(listed, lists, strict=True) if len(names) > 1), None)
+    if several:
+        log.info(
+            "The data is multi-label, since %s has the labels %r. If that is one name, set "
+            "data.label_separators.",
+            several.where,
+            several.label,
+        )
+    return [
+        entry._replace(label=names if several else "".join(names))
+        for entry, names in zip(listed, lists, strict=True)
+    ]

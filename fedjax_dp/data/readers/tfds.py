@@ -1,0 +1,97 @@
+"""Data sets of tensorflow-datasets, read as ArrayRecord or Parquet and so without TensorFlow."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tensorflow_datasets as tfds
+
+from fedjax_dp.data import images
+from fedjax_dp.data.readers.table import find_column
+from fedjax_dp.data.source import Columns, Row, Source, chunked, split_named
+from fedjax_dp.errors import InputError, log, some
+
+_BATCH = 256
+
+
+def prepare(name: str | Path) -> Any:
+    """The builder for a name, downloaded and prepared if need be, or for a prepared folder."""
+    # Otherwise each builder looks itself up in Google's bucket, and waits long without a network.
+    tfds.core.utils.gcs_utils._is_gcs_disabled = True
+    with _explained(name):
+        if isinstance(name, Path):
+            return tfds.builder_from_directory(name)
+        builder = tfds.builder(name)
+        if not builder.is_prepared():
+            config = tfds.download.DownloadConfig(try_download_gcs=False)
+            builder.download_and_prepare(file_format="array_record", download_config=config)
+        return builder
+
+
+def read(builder: Any, columns: Columns) -> Source:
+    name, features = f"tfds:{builder.name}", builder.info.features
+    if not isinstance(features, tfds.features.FeaturesDict):
+        raise InputError(f"{name} has no named features.")
+    keys = list(features)
+    pictures = [key for key in keys if isinstance(features[key], tfds.features.Image)]
+    classes = {key: names for key in keys if (names := getattr(features[key], "names", None))}
+    roles = [
+        find_column("input", keys, name, columns.input, pictures),
+        find_column("label", keys, name, columns.label, list(classes)),
+        find_column("client", keys, name, columns.client),
+        find_column("coarse", keys, name),
+    ]
+    splits = {key: split for key in builder.info.splits if (split := split_named(key))}
+    if unused := [key for key in builder.info.splits if key not in splits]:
+        log.warning(
+            "%s: the splits %s are not train, val or test, and are not used.", name, some(unused)
+        )
+    rows = sum(builder.info.splits[key].num_examples for key in splits)
+    chunks = chunked(_rows(builder, splits, roles, pictures))
+    return Source(name, chunks, classes.get(roles[1]), rows)
+
+
+def _rows(
+    builder: Any, splits: dict[str, str], roles: list[str | None], pictures: list[str]
+) -> Iterator[Row]:
+    undecoded = {key: tfds.decode.SkipDecoding() for key in pictures}
+    with _explained(builder.name):
+        for key, split in splits.items():
+            source = builder.as_data_source(key, decoders=undecoded)
+            for number, example in enumerate(_examples(source)):
+                where = f"tfds:{builder.name}, split {key}, row {number}"
+                x, *others = (None if role is None else example[role] for role in roles)
+                y, client, coarse = (np.asarray(value).tolist() for value in others)
+                yield Row(split, _input(x, where), y, where, client, coarse)
+
+
+def _examples(source: Any) -> Iterator[Any]:
+    for start in range(0, len(source), _BATCH):
+        yield from source.__getitems__(list(range(start, min(start + _BATCH, len(source)))))
+
+
+def _input(x: Any, where: str) -> np.ndarray | bytes:
+    if isinstance(x, bytes) or x.ndim == 1:
+        return x
+    if x.dtype != np.uint8:
+        raise InputError(f"{where}: an image tensor must be uint8, not {x.dtype}.")
+    return images.channels_last(x[None], where)[0]
+
+
+@contextlib.contextmanager
+def _explained(name: object) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:  # Builders are other people's code, and raise anything.
+        cause = str(error).strip().partition("\n")[0]
+        if isinstance(error, ImportError | NotImplementedError):
+            cause += (
+                "\nThis builder needs TensorFlow or another package, or its data was prepared as "
+                f"TFRecord. Where TensorFlow is installed, run `tfds build {name} "
+                "--file_format=array_record --data_dir=DIR`, and then set TFDS_DATA_DIR=DIR here."
+            )
+        raise InputError(f"tfds:{name} cannot be read: {cause}") from error

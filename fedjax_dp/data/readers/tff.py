@@ -1,0 +1,119 @@
+"""Federated CIFAR-100 and EMNIST as TensorFlow Federated ships them: SQLite, or older HDF5."""
+
+import contextlib
+import itertools
+import sqlite3
+import string
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_dp.data import download, images
+from fedjax_dp.data.readers import hdf5
+from fedjax_dp.data.source import Row, Source, chunked, require_split, splits_mentioned
+from fedjax_dp.errors import InputError
+
+_CIFAR100 = """
+    apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus
+    butterfly camel can castle caterpillar cattle chair chimpanzee clock cloud cockroach couch
+    crab crocodile cup dinosaur dolphin elephant flatfish forest fox girl hamster house kangaroo
+    keyboard lamp lawn_mower leopard lion lizard lobster man maple_tree motorcycle mountain
+    mouse mushroom oak_tree orange orchid otter palm_tree pear pickup_truck pine_tree plain
+    plate poppy porcupine possum rabbit raccoon ray road rocket rose sea seal shark shrew skunk
+    skyscraper snail snake spider squirrel streetcar sunflower sweet_pepper table tank telephone
+    television tiger tractor train trout tulip turtle wardrobe whale willow_tree wolf woman worm
+"""
+_EMNIST = string.digits + string.ascii_uppercase + string.ascii_lowercase
+_WANTED = "FROM examples WHERE split_name NOT LIKE 'digits_only%'"  # Those rows repeat others.
+
+
+def read_sqlite(path: Path, scratch: Path) -> Source:
+    database = download.unpack_lzma(path, scratch / "sqlite") if path.suffix == ".lzma" else path
+    with _connected(database, path) as connection:
+        (count,) = connection.execute(f"SELECT COUNT(*) {_WANTED}").fetchone()
+    return _source(path, _sqlite_rows(database, path), count)
+
+
+def read_archive(path: Path, scratch: Path) -> Source:
+    """A .tar.bz2 of HDF5 files. EMNIST's may hold a 10-class copy too, which is left out."""
+    members = download.tar_files(path, download.MAX_UNPACKED_BYTES)
+    wanted = ((n, s) for n, s in members if n.endswith(hdf5.SUFFIXES) and "digitsonly" not in n)
+    paths = [
+        download.copy_limited(s, scratch / name, path) for name, s in itertools.islice(wanted, 3)
+    ]
+    return _source(path, _hdf5_rows(sorted(paths)))
+
+
+def read_hdf5(paths: list[Path]) -> Source:
+    return _source(paths[0], _hdf5_rows(paths))
+
+
+def _source(path: Path, rows: Iterator[Row], count: int | None = None) -> Source:
+    first = next(rows, None)
+    if first is None:
+        raise InputError(f"{path} holds no examples.")
+    names = list(_EMNIST) if first.coarse is None else _CIFAR100.split()
+    return Source(str(path), chunked(itertools.chain([first], rows)), names, count)
+
+
+@contextlib.contextmanager
+def _connected(database: Path, name: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        uri = f"{database.as_uri()}?mode=ro&immutable=1"
+        with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
+            yield connection
+    except sqlite3.Error as error:
+        raise InputError(f"{name} is not a complete TFF SQLite file: {error}") from error
+
+
+def _sqlite_rows(database: Path, name: Path) -> Iterator[Row]:
+    from google.protobuf.message import DecodeError
+    from tensorflow_datasets.proto import tf_example_pb2  # Slow to import; needs no TensorFlow.
+
+    query = (
+        f"SELECT rowid, split_name, client_id, serialized_example_proto {_WANTED} ORDER BY rowid"
+    )
+    with _connected(database, name) as connection:
+        for number, split, client, content in connection.execute(query):
+            where = f"{name}, row {number}"
+            try:
+                example = tf_example_pb2.Example.FromString(content)
+            except (DecodeError, TypeError) as error:
+                raise InputError(f"{where} is not a tf.Example: {error}") from error
+            values = {
+                key: np.array(feature.int64_list.value or feature.float_list.value)
+                for key, feature in example.features.feature.items()
+            }
+            split = require_split(str(split).removeprefix("all_"), where)
+            yield _row(split, values, where, client or "")
+
+
+def _hdf5_rows(paths: list[Path]) -> Iterator[Row]:
+    seen: set[str] = set()
+    for path in paths:
+        splits = splits_mentioned(path.stem)
+        if len(splits) != 1 or splits <= seen:
+            raise InputError(
+                f"{path}: each file needs a different one of train, val, test in its name."
+            )
+        seen |= splits
+        with hdf5.opened(path) as file:
+            for client, group in file["examples"].items():
+                arrays = {key: group[key][()] for key in group}
+                for i, values in enumerate(zip(*arrays.values(), strict=True)):
+                    where = f"{path}, user {client}, row {i}"
+                    yield _row(min(splits), dict(zip(arrays, values, strict=True)), where, client)
+
+
+def _row(split: str, values: Mapping[str, Any], where: str, client: str) -> Row:
+    try:
+        label = values["label"].item()
+        if "pixels" in values:
+            pixels = images.to_uint8(values["pixels"].reshape(28, 28, 1), 255)
+            return Row(split, pixels, label, where, client)
+        pixels = images.to_uint8(values["image"].reshape(32, 32, 3), 1)
+        return Row(split, pixels, label, where, client, values["coarse_label"].item())
+    except (KeyError, ValueError) as error:
+        raise InputError(f"{where} is not a CIFAR-100 or EMNIST example: {error!r}") from error

@@ -1,0 +1,59 @@
+"""Inputs to predict on: image files, folders of them, or an array."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fedjax_dp import files
+from fedjax_dp.data import images
+from fedjax_dp.data.readers import folders
+from fedjax_dp.errors import InputError
+
+
+def read_inputs(inputs: Any) -> tuple[list[Any], Any]:
+    """Each input's name, and a list of image files or the checked array."""
+    if not hasattr(inputs, "shape"):
+        given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        paths = [files.user_path(path) for path in given]
+        if [path.suffix for path in paths] != [".npy"]:
+            found = [file for path in paths for file in _image_files(path)]
+            if not found:
+                raise InputError("There are no images to label.")
+            return [str(path) for path in found], found
+        try:
+            inputs = np.lib.format.open_memmap(paths[0], "r")
+        except (OSError, ValueError) as error:
+            raise InputError(f"{paths[0]} is not a complete .npy file: {error}") from error
+    x = np.asarray(inputs)
+    if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
+        raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
+    if x.ndim > 2:
+        x = images.to_uint8(
+            images.channels_last(x, "The array"), images.pixel_scale([x], "The array")
+        )
+    return list(range(len(x))), x if x.ndim > 2 else x.astype(np.float32)
+
+
+def _image_files(path: Path) -> list[Path]:
+    return folders.images_among(folders.visible_files(path)) if path.is_dir() else [path]
+
+
+class ImageFiles:
+    """A column of image files. They are resized as floats, to match the device's resizing."""
+
+    def __init__(self, paths: list[Path], fit: images.Fit) -> None:
+        self._paths, self._fit = paths, fit
+        self.shape = (len(paths), fit.side, fit.side, 3)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        pixels = [self._load(self._paths[row]) for row in rows.ravel()]
+        return np.reshape(pixels, (*rows.shape, *self.shape[1:]))
+
+    def _load(self, path: Path) -> np.ndarray:
+        content = images.read_file(path)
+        try:
+            return images.resized(images.decode(content).astype(np.float32), self._fit)
+        except InputError as error:
+            raise InputError(f"{path}: {error}.") from error
