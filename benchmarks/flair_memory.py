@@ -9,15 +9,13 @@ a one-layer backbone so that the figure is the memory beyond the model. It has 1
 import argparse
 import io
 import json
-import os
-import subprocess
-import sys
 import tarfile
 import tempfile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from measuring import flags, run_command
 from PIL import Image
 
 SPLITS = ["train"] * 8 + ["val", "test"]
@@ -57,23 +55,13 @@ def generate(folder: Path, count: int, side: int) -> int:
     return total
 
 
-def peak_megabytes(arguments: list[str], cache: Path) -> float:
-    # A child inherits its parent's peak across fork and exec, so it reports its own from /proc.
-    code = (
-        "import sys, fedjax_dp.cli; assert fedjax_dp.cli.main() == 0;"
-        "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
-    )
-    environment = os.environ | {"FEDJAX_DP_CACHE": str(cache)}
-    out = subprocess.check_output([sys.executable, "-c", code, *arguments], env=environment)
-    return int(out.split()[-1]) * 1024 / 1e6
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, nargs="+", default=[20_000, 200_000])
     parser.add_argument("--side", type=int, default=32)
     arguments = parser.parse_args()
-    print("images | JPEG MB | store MB | conversion peak MB | training peak MB")
+    print("| Images | JPEG MB | Store MB | Conversion peak MB | Training peak MB |")
+    print("|---" * 5 + "|")
     for count in arguments.images:
         with tempfile.TemporaryDirectory() as scratch:
             data, cache = Path(scratch, "data"), Path(scratch, "cache")
@@ -89,14 +77,11 @@ def main() -> None:
                 "rounds": 1,
                 "client.epochs": 1,
             }
-            flags = ["--config=flair", *(f"--config.{k}={v}" for k, v in settings.items())]
-            converting = peak_megabytes(["data", *flags], cache)
+            _, converting = run_command(["data", *flags(settings, "flair")], cache)
             stored = sum(path.stat().st_size for path in cache.rglob("*") if path.is_file())
-            training = peak_megabytes(["train", *flags, f"--workdir={scratch}/run"], cache)
-            print(
-                f"{count} | {jpeg / 1e6:.1f} | {stored / 1e6:.1f} | {converting:.0f} | {training:.0f}",
-                flush=True,
-            )
+            train = ["train", *flags(settings, "flair"), f"--workdir={scratch}/run"]
+            figures = (jpeg / 1e6, stored / 1e6, converting, run_command(train, cache)[1])
+            print(f"| {count:,} | {' | '.join(f'{mb:,.0f}' for mb in figures)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from fedjax_dp.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
     from fedjax_dp.config import load_config
+    from fedjax_dp.estimate import dry_run
     from fedjax_dp.experiment import describe_data, train
     from fedjax_dp.inference import evaluate, predict
     from fedjax_dp.models.backbone import Backbone
@@ -24,6 +25,7 @@ __all__ = [
     "DivergedError",
     "InputError",
     "describe_data",
+    "dry_run",
     "evaluate",
     "load_config",
     "plan_privacy",
@@ -35,6 +37,7 @@ __all__ = [
 _HOMES = {
     "Backbone": "models.backbone",
     "describe_data": "experiment",
+    "dry_run": "estimate",
     "evaluate": "inference",
     "load_config": "config",
     "plan_privacy": "planning",

@@ -13,9 +13,10 @@ from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.dataset import Dataset, Partitioning, federate
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.data.source import Columns
-from fedjax_dp.engine import packing
+from fedjax_dp.engine import hosts, packing
+from fedjax_dp.engine.devices import cache_compilations, select_devices
 from fedjax_dp.engine.loop import Stage
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, log
 from fedjax_dp.models import registry, tuning
 from fedjax_dp.models.backbone import Backbone, Options
 from fedjax_dp.privacy.plan import Budget, Plan, StagePlan, make_plan
@@ -24,6 +25,27 @@ from fedjax_dp.task import Network, Task
 T = TypeVar("T")
 
 _SAMPLE_COHORTS = 32
+
+
+def devices_for(config: Any) -> list[Any]:
+    """This process's devices, once it has joined any others."""
+    engine = config.engine
+    hosts.connect(engine.coordinator, engine.num_processes, engine.process_id)
+    devices = select_devices(engine.backend, engine.num_devices)
+    if engine.compilation_cache:
+        cache_compilations()
+    log.info("Backend %s, devices: %s.", devices[0].platform, ", ".join(map(str, devices)))
+    return devices
+
+
+def inputs_for(
+    config: Any, backbone: Backbone | None, multipliers: list[float] | None = None
+) -> tuple[Dataset, Plan, Network | None]:
+    """All that can be checked before anything is extracted or compiled."""
+    dataset = dataset_for(config)
+    _check_inputs(config, dataset)
+    plan = plan_for(config, dataset.splits["train"].num_clients, multipliers)
+    return dataset, plan, network_for(config, backbone)
 
 
 def dataset_for(config: Any) -> Dataset:
@@ -54,7 +76,15 @@ def plan_for(config: Any, population: int, multipliers: list[float] | None = Non
     return make_plan(population, [stage], budget)
 
 
-def check_inputs(config: Any, dataset: Dataset) -> None:
+def privacy_summary(config: Any, plan: Plan) -> dict[str, Any]:
+    partition = config.data.partition
+    summary = plan.summary() | {"partition": partition, "secret_seed": config.privacy.secret_seed}
+    if partition != "natural" and plan.guarantee != "none":
+        summary["statement"] += f" Its users are the simulated ones of the {partition} partition."
+    return summary
+
+
+def _check_inputs(config: Any, dataset: Dataset) -> None:
     if dataset.holds_images and config.model.backbone == "none":
         raise InputError("The data holds images, so it needs a model.backbone other than none.")
     if not dataset.holds_images and config.model.backbone != "none":
@@ -76,7 +106,7 @@ def network_for(config: Any, own: str | Backbone | None = None) -> Network | Non
     on_cpu = (
         config.engine.backend if config.engine.backend != "auto" else jax.default_backend()
     ) == "cpu"
-    options = _fill(Options, model, fast=on_cpu)
+    options = _fill(Options, model, fast=on_cpu, remat=config.engine.remat)
     backbone, digest = registry.load_backbone(own or model.backbone, model.weights, options)
     name = model.backbone
     if name not in registry.BACKBONES:
@@ -87,7 +117,7 @@ def network_for(config: Any, own: str | Backbone | None = None) -> Network | Non
         model.image_size, mean, std, backbone.interpolation, center_crop, **config.augment
     )
     trainable = tuning.trainable_pattern(backbone, model.tune, model.trainable)
-    return Network(name, backbone, digest, trainable, preprocessing)
+    return Network(name, backbone, digest, trainable, preprocessing, model.dtype)
 
 
 def stages_for(config: Any, task: Task, plan: Plan, devices: int) -> list[Stage]:
@@ -99,9 +129,11 @@ def stages_for(config: Any, task: Task, plan: Plan, devices: int) -> list[Stage]
     )
     limits = task.limits
     if block_size := config.engine.block_size:
-        limits = packing.Limits(block_size, block_size * client.batch_size)
+        limits = packing.Limits(block_size, max(limits.examples, block_size * client.batch_size))
     # Drawn with a constant seed, so that runs which differ in their seed compile the same shapes.
-    cohorts = [plan.cohort(0, t) for t in range(min(plan.rounds, _SAMPLE_COHORTS))]
+    cohorts = [
+        hosts.own_users(plan.cohort(0, t), 0) for t in range(min(plan.rounds, _SAMPLE_COHORTS))
+    ]
     sizes = np.minimum(users.sizes, client.max_examples)
     layout = packing.choose_layout(sizes, cohorts, client.batch_size, devices, limits)
     return [Stage(algorithm, task.model.frozen, users, client.max_examples, layout)]

@@ -20,8 +20,19 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         # Orbax warns of its own internals, such as cleaning up after a kill.
         logging.getLogger("absl").setLevel(logging.ERROR)
+        # One process writes, so Orbax must not wait for the others.
+        alone = (
+            ocp.options.MultiprocessingOptions(active_processes={0})
+            if jax.process_count() > 1
+            else ocp.options.MultiprocessingOptions()
+        )
+        folder.mkdir(exist_ok=True)
         options = ocp.CheckpointManagerOptions(
-            max_to_keep=2, enable_async_checkpointing=False, cleanup_tmp_directories=True
+            max_to_keep=2,
+            enable_async_checkpointing=False,
+            cleanup_tmp_directories=True,
+            create=False,
+            multiprocessing_options=alone,
         )
         self._folder = folder
         self._manager = ocp.CheckpointManager(folder.absolute(), options=options)

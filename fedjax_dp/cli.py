@@ -1,6 +1,8 @@
 """The `fedjax-dp` command: argument parsing and printing, nothing else."""
 
 import argparse
+import datetime
+import io
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +16,8 @@ _PREFIX = "--config."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         rest, overrides = _take_overrides(sys.argv[1:] if argv is None else argv)
         arguments = vars(_parser().parse_args(rest))
@@ -72,7 +76,10 @@ def _parser() -> argparse.ArgumentParser:
         return command
 
     train = add("train", _train, "Train, or carry on an interrupted run.", keys="")
-    train.add_argument("--workdir", required=True, help="the run folder")
+    train.add_argument("--workdir", help="the run folder")
+    train.add_argument(
+        "--dry_run", action="store_true", help="print the plan, time and memory; save nothing"
+    )
     add("data", _data, "Convert and describe a config's data.", keys="data.")
     predict = add("predict", _predict, "Label new images with a trained model.")
     evaluate = add("evaluate", _evaluate, "Score a trained model on labelled data.")
@@ -106,7 +113,12 @@ def _key_help(prefix: str) -> str:
     return "\n".join(lines)
 
 
-def _train(config: Any, workdir: str, json: bool) -> None:
+def _train(config: Any, workdir: str | None, dry_run: bool, json: bool) -> None:
+    if dry_run:
+        _dry_run(config, json)
+        return
+    if not workdir:
+        raise InputError("train needs --workdir=DIR, or --dry_run.")
     summary = fedjax_dp.train(config, workdir)
     if json:
         print(to_json(summary, indent=2))
@@ -119,6 +131,22 @@ def _train(config: Any, workdir: str, json: bool) -> None:
     print(f"sent per user and round: {sent['parameters']:,} parameters, {sent['upload_bytes']:,} B")
     print(f"throughput: {summary['throughput']['clients_per_second']:,.1f} users per second")
     print(f"run folder: {workdir}")
+
+
+def _dry_run(config: Any, json: bool) -> None:
+    found = fedjax_dp.dry_run(config)
+    if json:
+        print(to_json(found, indent=2))
+        return
+    _print_guarantee(found["privacy"])
+    for stage in found["privacy"]["stages"]:
+        print(
+            f"  {stage['rounds']:,} rounds, {stage['sampling']} cohorts of {stage['cohort_size']:,}"
+        )
+    print(f"estimated from {found['rounds_timed']} rounds, without evaluation:")
+    for part, seconds in found["seconds"].items():
+        print(f"  {part.replace('_', ' ')}: {datetime.timedelta(seconds=round(seconds))}")
+    print(f"  peak memory: {found['peak_memory_bytes'] / 1e9:.2f} GB")
 
 
 def _data(config: Any, json: bool) -> None:

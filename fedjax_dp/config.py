@@ -37,6 +37,12 @@ def load_config(source: ConfigSource = None, overrides: Mapping[str, Any] | None
     return ConfigDict(nested, type_safe=False).lock()
 
 
+def for_training(source: ConfigSource, own_backbone: bool) -> Any:
+    config = load_config(source, {"model.backbone": "custom"} if own_backbone else {})
+    check_combination(config)
+    return config
+
+
 def check_combination(config: Any) -> None:
     """Refuses training settings that are each valid but do not go together."""
     model, server = config.model, config.server
@@ -50,6 +56,18 @@ def check_combination(config: Any) -> None:
         raise InputError("model.tune=custom and model.trainable go together. Set both or neither.")
     if model.pre_logits and model.backbone != "vit_b16":
         raise InputError("model.pre_logits is for model.backbone=vit_b16. Set it to false.")
+    engine = config.engine
+    if engine.process_id >= engine.num_processes or (
+        engine.num_processes > 1 and not engine.coordinator
+    ):
+        raise InputError(
+            "Several processes need engine.coordinator=HOST:PORT, engine.num_processes, and an "
+            "engine.process_id below that."
+        )
+    if engine.coordinator and engine.num_devices:
+        raise InputError("Several processes use all of their devices. Set engine.num_devices=0.")
+    if engine.remat and backbone_name(config) == "custom":
+        raise InputError("engine.remat is for built-in backbones. Use flax.linen.remat in yours.")
     if server.warmup_rounds > config.rounds:
         raise InputError(f"server.warmup_rounds is over the {config.rounds} rounds. Lower it.")
     if server.momentum and server.optimizer != "sgd":

@@ -33,13 +33,21 @@ def cached_features(x: Column, identity: Any, forward: Callable[[], Forward]) ->
         identity: everything that the features depend on, in a form that JSON can hold.
         forward: builds the extractor. It is called only if rows are missing.
     """
-    folder = files.cache_dir("features") / files.digest([FORMAT_VERSION, identity])[:32]
+    folder = _folder(identity)
     with files.locked(folder):
         folder.mkdir(exist_ok=True)
         done = _rows_done(folder)
         if done < x.shape[0]:
             _extract(x, forward(), folder, done)
     return np.asarray(np.load(folder / "features.npy", mmap_mode="r"))
+
+
+def rows_missing(x: Column, identity: Any) -> int:
+    return x.shape[0] - _rows_done(_folder(identity))
+
+
+def _folder(identity: Any) -> Path:
+    return files.cache_dir("features") / files.digest([FORMAT_VERSION, identity])[:32]
 
 
 def _rows_done(folder: Path) -> int:

@@ -95,6 +95,7 @@ SETTINGS: dict[str, Setting] = {
     "model.trainable": Setting("", Rule(str, _is_pattern, "a regular expression"), "Under `model.tune=custom`: the paths of the backbone parameters to train."),
     "model.lora_rank": Setting(4, _integer(1, 256), "Of the adapter on each attention projection."),
     "model.pre_logits": Setting(False, _FLAG, "Keep ViT-B's last dense layer and tanh, as the paper does."),
+    "model.dtype": Setting("float32", _one_of("float32", "bfloat16"), "What the backbone computes in. Deltas, norms, noise and cached features are always float32."),
     "model.resize": Setting("auto", _one_of("auto", "whole", "center_crop"), "Use the whole image or its centre. `auto`: as the backbone expects."),
 
     "client.learning_rate": Setting(0.1, _NON_NEGATIVE, "Of local SGD."),
@@ -128,7 +129,12 @@ SETTINGS: dict[str, Setting] = {
 
     "engine.backend": Setting("auto", _one_of("auto", "cpu", "gpu", "tpu"), "A backend that is named and absent is an error.", False),
     "engine.num_devices": Setting(0, _integer(0), "0: all of them.", False),
-    "engine.block_size": Setting(0, _integer(0, 2**16), "The most users that a device trains at once. 0: automatic.", False),
+    "engine.block_size": Setting(0, _integer(0, 2**16), "The most users that a device trains at once. 0: chosen from the memory.", False),
+    "engine.remat": Setting(False, _FLAG, "Compute a built-in backbone's blocks again in the backward pass, to save memory.", False),
+    "engine.compilation_cache": Setting(True, _FLAG, "Keep compiled programs in the cache folder.", False),
+    "engine.coordinator": Setting("", _TEXT, "For several processes: HOST:PORT of process 0, or `auto` on a TPU pod or under Slurm.", False),
+    "engine.num_processes": Setting(1, _integer(1, 2**16), "With a HOST:PORT coordinator.", False),
+    "engine.process_id": Setting(0, _integer(0, 2**16), "With a HOST:PORT coordinator: this process's number, from 0.", False),
 }
 # fmt: on
 

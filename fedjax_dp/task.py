@@ -2,25 +2,33 @@
 
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from fedjax_dp import features
 from fedjax_dp.algorithms.fedopt import LocalTraining
 from fedjax_dp.algorithms.linear_sgd import linear_sgd
 from fedjax_dp.algorithms.local_sgd import local_sgd
-from fedjax_dp.data.columns import fitted
+from fedjax_dp.data.columns import Column, fitted
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import memory
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.packing import Limits
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 
-_FEATURE_ROWS = 2048
-_LANE_PARAMETERS = 2**24  # Trainable values in all lanes of a device. Each lane has its own copy.
+Extract = Callable[[Column, Any, Callable[[], Forward]], np.ndarray]  # As `cached_features`.
+
+# Past these, a larger block is no faster on a CPU: it only falls out of the caches.
+_CPU_FEATURE_ROWS = 2048
+_CPU_PIXELS, _CPU_IMAGES = 16 * 224**2, 128
+_CPU_LANE_PARAMETERS = 2**24
+_ACCELERATOR_FACTOR = 16
 
 
 class Network(NamedTuple):
@@ -34,6 +42,7 @@ class Network(NamedTuple):
     digest: str
     trainable: str
     preprocessing: Preprocessing
+    dtype: str
 
 
 class Task(NamedTuple):
@@ -48,13 +57,18 @@ class Task(NamedTuple):
         return Forward(self.model.apply, self.model.frozen, devices, self.limits.examples)
 
 
-def make_task(dataset: Dataset, network: Network | None, devices: list[Any]) -> Task:
+def make_task(
+    dataset: Dataset,
+    network: Network | None,
+    devices: list[Any],
+    extract: Extract = features.cached_features,
+) -> Task:
     num_classes = len(dataset.class_names)
     splits = dataset.splits
     if network is not None:
         if network.trainable != tuning.NOTHING or network.preprocessing.augments:
             return on_images(splits, network, num_classes, devices)
-        splits = _extracted(splits, network, devices)
+        splits = _extracted(splits, network, devices, extract)
     return on_features(splits, next(iter(splits.values())).x.shape[1], num_classes, devices)
 
 
@@ -62,14 +76,16 @@ def on_features(
     splits: dict[str, ClientData], width: int, num_classes: int, devices: list[Any]
 ) -> Task:
     model = tuning.linear_head(width, num_classes)
-    return Task(splits, model, linear_sgd, _limits(model, _FEATURE_ROWS, devices))
+    return Task(splits, model, linear_sgd, _limits(model, (width,), devices))
 
 
 def on_images(
     splits: dict[str, ClientData], network: Network, num_classes: int, devices: list[Any]
 ) -> Task:
     steps = network.preprocessing
-    model = tuning.classifier(network.backbone, network.trainable, steps.size, num_classes)
+    model = tuning.classifier(
+        network.backbone, network.trainable, steps.size, num_classes, network.dtype
+    )
 
     def logits(frozen: Any, params: Any, x: jax.Array, keys: jax.Array) -> jax.Array:
         return model.apply(frozen, params, steps.augmented(x, keys))
@@ -81,12 +97,12 @@ def on_images(
         name: dataclasses.replace(data, x=fitted(data.x, steps.fit(training=name == "train")))
         for name, data in splits.items()
     }
-    limits = _limits(model, _images_at_once(steps.size), devices)
+    limits = _limits(model, (steps.size, steps.size, 3), devices)
     return Task(decoded, model._replace(apply=apply), functools.partial(local_sgd, logits), limits)
 
 
 def _extracted(
-    splits: dict[str, ClientData], network: Network, devices: list[Any]
+    splits: dict[str, ClientData], network: Network, devices: list[Any], extract: Extract
 ) -> dict[str, ClientData]:
     """The splits with cached features in place of their images."""
     steps = network.preprocessing
@@ -99,24 +115,23 @@ def _extracted(
             with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
                 return body.apply(frozen, params, steps.plain(x))
 
-        rows = _limits(body, _images_at_once(steps.size), devices).examples
+        rows = _limits(body, (steps.size, steps.size, 3), devices).examples
         return Forward(apply, body.frozen, devices, rows)
 
     def extracted(data: ClientData) -> ClientData:
         how = [steps.size, steps.mean, steps.std, steps.interpolation, steps.center_crop]
         identity = [data.x_digest, network.name, network.digest, how]
         images = fitted(data.x, steps.fit())
-        return dataclasses.replace(data, x=features.cached_features(images, identity, forward))
+        return dataclasses.replace(data, x=extract(images, identity, forward))
 
     return {name: extracted(data) for name, data in splits.items()}
 
 
-def _images_at_once(size: int) -> int:
-    return max(1, min(128, 16 * 224**2 // size**2))
-
-
-def _limits(model: tuning.Model, examples: int, devices: list[Any]) -> Limits:
-    """Enough to keep a CPU's matrix products busy, and four times that for an accelerator."""
-    scale = 1 if devices[0].platform == "cpu" else 4
+def _limits(model: tuning.Model, row: tuple[int, ...], devices: list[Any]) -> Limits:
+    """For a model whose inputs have the shape `row`."""
+    factor = 1 if devices[0].platform == "cpu" else _ACCELERATOR_FACTOR
+    rows = _CPU_FEATURE_ROWS if len(row) == 1 else min(_CPU_IMAGES, _CPU_PIXELS // row[0] ** 2)
     trainable = sum(value.size for value in model.params.values())
-    return Limits(max(1, scale * _LANE_PARAMETERS // max(1, trainable)), scale * examples)
+    useful = Limits(factor * _CPU_LANE_PARAMETERS // max(1, trainable), factor * rows)
+    per_example = memory.activation_bytes(model.apply, model.frozen, model.params, row)
+    return memory.limits(memory.capacity(devices), model.frozen, model.params, per_example, useful)

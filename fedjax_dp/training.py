@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from fedjax_dp.checkpoints import Checkpoints
-from fedjax_dp.engine import loop
+from fedjax_dp.engine import hosts, loop
 from fedjax_dp.engine.rounds import Report, State
 from fedjax_dp.errors import DivergedError, log
 from fedjax_dp.privacy.plan import Plan
@@ -47,7 +47,8 @@ def run_to_end(
             contextlib.closing(Checkpoints(folder.path / "checkpoints"))
         )
         state, timing = _restore(run, params, checkpoints)
-        rows = folder.keep_metrics(int(state.round[0]))
+        rows = folder.keep_metrics(hosts.share(int(state.round[0])))
+        state = hosts.share_arrays(state)
         bar = stack.enter_context(progress_bar("Training", plan.rounds, "round", len(rows)))
         signals = stack.enter_context(_deferred_signals())
         saved = started = time.monotonic()
@@ -75,6 +76,13 @@ def run_to_end(
             _show(bar, rows[-1])
             started = time.monotonic()
     return Outcome(_member(state.params), rows, _throughput(timing))
+
+
+def follow(run: loop.Run, params: Any) -> None:
+    """The other processes' part of `run_to_end`: the leader's state, and then the rounds."""
+    stage = run.members[0].plan.stage_index(max(0, hosts.share(None) - 1))
+    for _ in loop.run_rounds(run, hosts.share_arrays(loop.initial_state(run, params, stage))):
+        pass
 
 
 def _due(done: int, every: int) -> bool:

@@ -1,8 +1,15 @@
+import atexit
 import os
+import shutil
+import tempfile
 
 # Before JAX loads: four virtual devices, of which most tests use one.
 os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
 os.environ["TQDM_DISABLE"] = "1"
+# Many tests compile the same small programs.
+os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fedjax_dp_tests")
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 
 import pytest
 import safetensors.numpy

@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import jax
@@ -151,6 +152,13 @@ def finish(process, status=0):
     out, err = process.communicate(timeout=900)
     assert process.returncode == status, err
     return out, err
+
+
+def wait_for_rows(workdir, rows, process):
+    path = workdir / "metrics.jsonl"
+    while not path.exists() or path.read_bytes().count(b"\n") < rows:
+        assert process.poll() is None, process.communicate()[1]
+        time.sleep(0.005)
 
 
 @contextlib.contextmanager

@@ -2,50 +2,52 @@
 
 Every gradient of the kernel is X'G for the user's features X [n, d] and some G [n, K], so the
 delta is X'A and the steps need only update A. They move the logits by XX'A. With fewer examples
-than features, that is far less work than multiplying by the kernel at every step. The delta is
-formed at the end, so clipping sees its true norm.
+than features, that is far less work than multiplying by the kernel at every step.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from fedjax_dp.algorithms import local_sgd as plain
 from fedjax_dp.engine.rounds import User
+from fedjax_dp.privacy import low_rank
 
-
-class _Delta(NamedTuple):
-    weights: jax.Array  # A [n, K]
-    shift: jax.Array  # XX'A [n, K]
-    bias: jax.Array  # [K]
+_MAX_BATCHES = 4  # Forming XX' costs a user of many batches more than it saves.
 
 
 def linear_sgd(
     options: plain.ClientOptions, frozen: Any, params: Any, rates: plain.ClientRates, user: User
 ) -> tuple[Any, jax.Array]:
-    x, kernel, bias = user.x, params["head/kernel"], params["head/bias"]
-    if len(x) > min(options.batch_size, len(kernel)):
-        return plain.local_sgd(_logits, options, frozen, params, rates, user)
-    gram, first_logits = x @ x.T, _logits(frozen, params, x, None)
+    x = user.x
+    if len(x) > min(_MAX_BATCHES * options.batch_size, x.shape[1]):
+        return _with_own_weights(options, params, rates, user)
+    gram, first_logits = low_rank.gram(x), x @ params["head/kernel"] + params["head/bias"]
 
-    def step(delta: _Delta, batch: plain.Batch) -> tuple[_Delta, jax.Array]:
-        logits = first_logits + delta.shift + delta.bias
+    def step(delta: tuple[jax.Array, jax.Array], batch: plain.Batch) -> tuple[Any, jax.Array]:
+        a, bias = delta
+        logits = first_logits[batch.rows] + gram[batch.rows] @ a + bias
         loss, error = jax.value_and_grad(batch.mean_loss)(logits, user.y)
-        weights = error + rates.proximal * delta.weights
-        shift = gram @ weights
-        of_bias = error.sum(axis=0) + rates.proximal * delta.bias
-        size = plain.step_size(options, rates, (weights * shift).sum())
-        bias_size = plain.step_size(options, rates, jnp.square(of_bias).sum())
-        moved = (delta.weights - size * weights, delta.shift - size * shift)
-        return _Delta(*moved, delta.bias - bias_size * of_bias), loss
+        of_a = (rates.proximal * a).at[batch.rows].add(error, unique_indices=True)
+        of_bias = rates.proximal * bias + error.sum(axis=0)
+        a -= plain.step_size(options, rates, (of_a * (gram @ of_a)).sum()) * of_a
+        bias -= plain.step_size(options, rates, jnp.square(of_bias).sum()) * of_bias
+        return (a, bias), loss
 
-    zeros = jnp.zeros_like(first_logits)
-    delta, loss = plain.over_batches(
-        step, _Delta(zeros, zeros, jnp.zeros_like(bias)), options, user
-    )
-    return {"head/kernel": x.T @ delta.weights, "head/bias": delta.bias}, loss
+    start = jnp.zeros_like(first_logits), jnp.zeros_like(params["head/bias"])
+    (a, bias), loss = plain.over_batches(step, start, options, user)
+    return {"head/kernel": low_rank.LowRank(x, a), "head/bias": bias}, loss
 
 
-def _logits(frozen: Any, params: Any, x: jax.Array, keys: Any) -> jax.Array:
-    return x @ params["head/kernel"] + params["head/bias"]
+def _with_own_weights(
+    options: plain.ClientOptions, params: Any, rates: plain.ClientRates, user: User
+) -> tuple[Any, jax.Array]:
+    """With the kernel as [K, d]: products that end in the long axis are three times as fast."""
+
+    def logits(frozen: Any, params: Any, x: jax.Array, keys: Any) -> jax.Array:
+        return jnp.einsum("kd,nd->kn", params["head/kernel"], x).T + params["head/bias"]
+
+    transposed = jax.tree.map(jnp.transpose, params)
+    delta, loss = plain.local_sgd(logits, options, {}, transposed, rates, user)
+    return jax.tree.map(jnp.transpose, delta), loss

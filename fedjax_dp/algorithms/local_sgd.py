@@ -110,12 +110,23 @@ def step_size(options: ClientOptions, rates: ClientRates, squared_norm: jax.Arra
     return rates.learning_rate * rates.clip_norm / jnp.maximum(norm, rates.clip_norm)
 
 
+@jax.custom_jvp
 def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
     """Losses [N]: softmax for class indices [N], or the mean sigmoid loss for multi-hot [N, K]."""
     if y.ndim == 2:
         return optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype)).mean(axis=-1)
-    # The gradient of a one-hot product is elementwise, where that of an index is a slow scatter.
-    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(y, logits.shape[-1]))
+    return optax.softmax_cross_entropy_with_integer_labels(logits, y)
+
+
+@cross_entropy.defjvp
+def _probabilities_minus_labels(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    """The closed form takes fewer passes over the logits than automatic differentiation."""
+    logits, y = primals
+    if y.ndim == 2:
+        error = (jax.nn.sigmoid(logits) - y) / y.shape[1]
+    else:
+        error = jax.nn.softmax(logits) - jax.nn.one_hot(y, logits.shape[-1])
+    return cross_entropy(logits, y), (error * tangents[0]).sum(axis=-1)
 
 
 def shuffled(key: jax.Array, epoch: Any, size: Any, slots: int) -> jax.Array:

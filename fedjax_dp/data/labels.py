@@ -1,5 +1,6 @@
 """Labels and ids, however they were saved -> indices."""
 
+import re
 import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ import numpy as np
 from fedjax_dp.errors import InputError
 
 MAX_CLASSES = 100_000
+_CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 
 
 class Labels(NamedTuple):
@@ -32,7 +34,7 @@ def as_text(
     texts = []
     for row, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
         if isinstance(value, bytes):
-            value = value.decode(errors="backslashreplace")
+            value = _bytes_as_text(value)
         elif isinstance(value, float):
             if not (value.is_integer() and abs(value) <= 2**53):
                 raise InputError(
@@ -40,11 +42,21 @@ def as_text(
                     "Save integers or text."
                 )
             value = int(value)
-        text = "" if value is None else unicodedata.normalize("NFC", str(value).strip())
+        text = (
+            "" if value is None else unicodedata.normalize("NFC", str(value).rstrip("\0").strip())
+        )
         if not text:
             raise InputError(f"{where(row)}: the {what} is missing.")
+        if _CONTROL.search(text):  # It would make two users of one, with nothing to show it.
+            raise InputError(f"{where(row)}: the {what} {text!r} holds a control character.")
         texts.append(text)
     return texts
+
+
+def _bytes_as_text(value: bytes) -> str:
+    """Binary ids, such as hashes, become hexadecimal."""
+    text = value.decode(errors="replace")
+    return value.hex() if "\ufffd" in text or _CONTROL.search(text) else text
 
 
 class Numbering:

@@ -4,8 +4,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fedjax_dp.data.columns import Column
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.privacy import randomness
+
+_ALIGNMENT = 64
 
 
 class Block(NamedTuple):
@@ -27,7 +30,7 @@ class Block(NamedTuple):
 def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:
     """The block for `users` in round t. A user with over `cap` examples gives a fresh sample."""
     present = users >= 0
-    users = np.where(present, users, users.max())
+    users = np.where(present, users, max(0, users.max()))
     starts = data.offsets[users]
     owned = np.where(present, data.offsets[users + 1] - starts, 0)
     size = np.minimum(owned, cap)
@@ -36,4 +39,15 @@ def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int,
         rng = randomness.generator(seed, "cap", t, int(users[lane]))
         positions[lane][:cap] = rng.choice(owned[lane], cap, replace=False)
     rows = data.rows[starts[..., None] + positions]
-    return Block(data.x[rows], data.y[rows], size.astype(np.int32), users.astype(np.int32))
+    return Block(_take(data.x, rows), data.y[rows], size.astype(np.int32), users.astype(np.int32))
+
+
+def _take(column: Column, rows: np.ndarray) -> np.ndarray:
+    """`column[rows]`, aligned so that XLA on a CPU uses it where it lies instead of copying it."""
+    if not isinstance(column, np.ndarray) or not column.flags.c_contiguous:
+        return column[rows]
+    size = rows.size * column[0].nbytes
+    buffer = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -buffer.ctypes.data % _ALIGNMENT
+    out = buffer[start : start + size].view(column.dtype).reshape(*rows.shape, *column.shape[1:])
+    return column.take(rows, axis=0, out=out, mode="clip")  # The default mode would buffer.

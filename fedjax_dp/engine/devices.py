@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from fedjax_dp import files
 from fedjax_dp.errors import InputError
 
 AXIS = "devices"
@@ -37,6 +38,18 @@ def replicate(tree: Any, devices: list[Any]) -> Any:
 def shard(tree: Any, devices: list[Any]) -> Any:
     """Slice i of every array's leading axis on device i."""
     return jax.device_put(tree, _sharding(tuple(devices), AXIS))
+
+
+def send(tree: Any, devices: list[Any]) -> Any:
+    """`shard` ahead of the call that needs it. On a CPU, that would only add a copy."""
+    return tree if devices[0].platform == "cpu" else shard(tree, devices)
+
+
+def cache_compilations() -> None:
+    """Turns on JAX's persistent compilation cache, unless the user has given it a folder."""
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 @functools.cache

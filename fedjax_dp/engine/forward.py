@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from fedjax_dp.data.columns import Column
-from fedjax_dp.engine.devices import AXIS, replicate, shard
+from fedjax_dp.engine.devices import AXIS, replicate, send
 from fedjax_dp.engine.feeding import prefetch
 
 
@@ -29,7 +29,7 @@ class Forward:
 
         def load(start: int) -> jax.Array:
             padded = np.resize(rows[start : start + step], (step,))
-            return shard(x[padded.reshape(len(self._devices), -1)], self._devices)
+            return send(x[padded.reshape(len(self._devices), -1)], self._devices)
 
         starts = range(0, len(rows), step)
         for start, batch in zip(starts, prefetch(load, starts), strict=True):

@@ -9,8 +9,8 @@ import jax
 import numpy as np
 
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import blocks, packing
-from fedjax_dp.engine.devices import replicate, shard
+from fedjax_dp.engine import blocks, hosts, packing
+from fedjax_dp.engine.devices import replicate, send
 from fedjax_dp.engine.feeding import prefetch
 from fedjax_dp.engine.rounds import Algorithm, Engine, Knobs, Report, State
 from fedjax_dp.privacy import randomness
@@ -46,7 +46,7 @@ class Run(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A finished round. `compiled` tells that its time includes a compilation."""
+    """A finished round. The first that a stage yields includes its compilation."""
 
     state: State
     report: Report
@@ -81,7 +81,7 @@ def _run_stage(run: Run, index: int, rounds: range, state: State) -> Iterator[St
     def jobs() -> Iterator[tuple[int, np.ndarray, int] | None]:
         """Each round's blocks and then None, so that prefetching runs on into the next round."""
         for t in rounds:
-            cohort = plan.cohort(run.seed, t)
+            cohort = hosts.own_users(plan.cohort(run.seed, t))
             for users, slots in packing.pack(cohort, sizes, stage.layout, len(devices)):
                 yield t, users, slots
             yield None
@@ -90,15 +90,16 @@ def _run_stage(run: Run, index: int, rounds: range, state: State) -> Iterator[St
         if job is None:
             return None
         t, users, slots = job
-        block = blocks.gather(stage.data, users, slots, stage.max_examples, run.seed, t)
-        shapes.setdefault(slots, t)
-        return shard(block, devices)
+        return send(gather(users, slots, t), devices)
 
-    shapes: dict[int, int] = {}  # The round in which each shape first occurs.
+    def gather(users: np.ndarray, slots: int, t: int) -> blocks.Block:
+        return blocks.gather(stage.data, users, slots, stage.max_examples, run.seed, t)
+
     engine = Engine(stage.algorithm, plan.clips, stage.frozen, devices)
     state, knobs = replicate((state, _knobs(run, index)), devices)
-    example = blocks.gather(stage.data, np.zeros((1, 1), int), 1, 1, run.seed, 0)
-    sums = engine.zeros(state, knobs, example)
+    nobody = [gather(np.full((len(devices), lanes), -1), slots, 0) for lanes, slots in stage.layout]
+    sums = engine.start(state, knobs, nobody)
+    del nobody
     with contextlib.closing(prefetch(load, jobs())) as stream:
         for t in rounds:
             noise_keys = [
@@ -108,7 +109,7 @@ def _run_stage(run: Run, index: int, rounds: range, state: State) -> Iterator[St
             keys = randomness.key_data(run.seed, "users", t), np.stack(noise_keys)
             cohort: Any = itertools.takewhile(lambda block: block is not None, stream)
             sums, state, report = engine.round(sums, state, knobs, cohort, keys)
-            yield Step(state, report, compiled=t == rounds.start or t in list(shapes.values()))
+            yield Step(state, report, compiled=t == rounds.start)
 
 
 def _begin(run: Run, stage: int, params: Any) -> State:

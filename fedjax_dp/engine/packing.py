@@ -1,7 +1,8 @@
 """Ragged users -> blocks of a few fixed shapes, each of which compiles once.
 
 Users of up to one batch are padded to the next power of two. Larger ones are padded to a power of
-two of batches, but run only the steps that they have.
+two of batches, but run only the steps that they have. Neighbouring sizes share a shape where the
+padding costs less than another block would.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-_DISPATCH_COST = 1 / 8  # Of the time of the largest block allowed.
+# Costs are counted in slots of one local step.
+_BLOCK_COST = 1 / 8  # Of dispatching a block, as a share of the largest step allowed.
+_LOADING_COST = 1 / 4  # Of gathering a slot.
 
 
 class Shape(NamedTuple):
@@ -33,19 +36,33 @@ def choose_layout(
     sizes: np.ndarray, cohorts: Sequence[np.ndarray], batch_size: int, devices: int, limits: Limits
 ) -> Layout:
     """The shapes for users with `sizes` examples, with lanes that suit the sample `cohorts`."""
-    slots = _slot_counts(sizes, batch_size)
-    counts = np.array(
-        [np.bincount(np.searchsorted(slots, sizes[c]), minlength=len(slots)) for c in cohorts]
-    )
-    layout = []
-    for slot_count, users in zip(slots, counts.T, strict=True):
-        most = max(1, min(limits.users, limits.examples // min(slot_count, batch_size)))
-        # Many lanes waste time on the last block's padding, and few on dispatch.
-        lanes = np.arange(1, most + 1)
-        blocks = -(-users[:, None] // (lanes * devices))
-        cost = blocks.sum(axis=0) * (lanes + _DISPATCH_COST * most)
-        layout.append(Shape(int(lanes[cost.argmin()]), slot_count))
-    return tuple(layout)
+    largest_first = [np.sort(sizes[cohort])[::-1] for cohort in cohorts]
+
+    def cheapest(fewer: int, slots: int) -> tuple[float, Shape]:
+        """One shape for the users with over `fewer` and up to `slots` examples, and its cost."""
+        width = min(slots, batch_size)
+        own = [each[(each > fewer) & (each <= slots)] for each in largest_first]
+        steps = np.zeros((len(own), max(map(len, own))), int)  # [cohorts, users]
+        for row, each in zip(steps, own, strict=True):
+            row[: len(each)] = -(-each // width)
+
+        def cost(lanes: int) -> float:
+            longest = steps[:, :: lanes * devices]  # A block runs for as long as its first user.
+            per_block = _BLOCK_COST * limits.examples + _LOADING_COST * lanes * slots
+            return longest.sum() * lanes * width + np.count_nonzero(longest) * per_block
+
+        most = max(1, min(limits.users, limits.examples // width, steps.shape[1]))
+        lanes = min(np.unique(np.geomspace(1, most, 128).round().astype(int)).tolist(), key=cost)
+        return cost(lanes), Shape(lanes, slots)
+
+    best: dict[int, tuple[float, Layout]] = {0: (0.0, ())}  # For all users up to each size.
+    for slots in _slot_counts(sizes, batch_size):
+        options = []
+        for fewer, (total, layout) in best.items():
+            added, shape = cheapest(fewer, slots)
+            options.append((total + added, (*layout, shape)))
+        best[slots] = min(options, key=lambda option: option[0])
+    return best[max(best)][1]
 
 
 def pack(
@@ -59,7 +76,7 @@ def pack(
         raise ValueError(f"No block of {layout} holds {sizes[cohort[-1]]} examples.")
     for shape, users in zip(layout, np.split(cohort, ends[:-1]), strict=True):
         padding = np.full(-len(users) % (devices * shape.lanes), -1)
-        for block in np.concatenate([users, padding]).reshape(-1, shape.lanes, devices):
+        for block in np.concatenate([users[::-1], padding]).reshape(-1, shape.lanes, devices):
             yield block.T, shape.slots
 
 

@@ -7,15 +7,16 @@ in: devices (pmap), sweep members (vmap) and the users of a block (vmap).
 
 import collections
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_dp.engine import hosts
 from fedjax_dp.engine.blocks import Block
-from fedjax_dp.engine.devices import AXIS, replicate, shard
+from fedjax_dp.engine.devices import AXIS, replicate, send, shard
 from fedjax_dp.privacy import mechanism, randomness
 
 _BLOCKS_IN_FLIGHT = 2
@@ -35,7 +36,8 @@ class Algorithm(NamedTuple):
 
     Attributes:
         init: (params, hyper) -> server state.
-        client: (frozen, params, hyper, user) -> (vector, loss). The vector is any tree.
+        client: (frozen, params, hyper, user) -> (vector, loss). The vector is any tree of
+            arrays and `LowRank` matrices.
         update: (params, server state, hyper, mean) -> (params, server state). In a private run
             it never sees anything but the noised mean.
     """
@@ -92,18 +94,19 @@ def _sum_block(
     frozen: Any,
     block: Block,
     key_data: jax.Array,
-    state: State,
-    knobs: Knobs,
+    params: Any,
+    clip: jax.Array,
+    hyper: Any,
 ) -> _Sums:
     """One member's sums over the users of one device's block."""
     keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(key_data), block.user)
-    client = functools.partial(algorithm.client, frozen, state.params, knobs.hyper)
+    client = functools.partial(algorithm.client, frozen, params, hyper)
     vectors, losses = jax.vmap(client)(User(block.x, block.y, block.size, keys))
 
     norm = mechanism.norms(vectors)
     present = block.size > 0
     kept = present & jnp.isfinite(norm)
-    weights = mechanism.clip_factors(norm, state.clip) if clips else block.size.astype(jnp.float32)
+    weights = mechanism.clip_factors(norm, clip) if clips else block.size.astype(jnp.float32)
     weights = jnp.where(kept, weights, 0.0)
 
     def total(values: Any, mask: jax.Array) -> jax.Array:
@@ -112,11 +115,11 @@ def _sum_block(
     tally = Tally(
         users=total(1, present),
         dropped=total(1, present & ~kept),
-        clipped=total(norm > state.clip, kept),
+        clipped=total(norm > clip, kept),
         norm=total(norm, kept),
         loss=total(losses, kept),
     )
-    votes = total(mechanism.votes(norm, state.clip), present)
+    votes = total(mechanism.votes(norm, clip), present)
     return _Sums(mechanism.weighted_sum(vectors, weights), weights.sum(), votes, tally)
 
 
@@ -135,13 +138,24 @@ def _finish(
     return State(state.round + 1, params, server, clip), Report(sums.tally, state.clip, finite)
 
 
+def _over_members(function: Callable[..., Any], *trees: Any) -> Any:
+    """`vmap`, except for a single member.
+
+    That traces faster, and JAX cannot yet batch a first layer's kernel gradient over members.
+    """
+    if len(jax.tree.leaves(trees)[0]) > 1:
+        return jax.vmap(function)(*trees)
+    result = function(*jax.tree.map(lambda leaf: leaf[0], trees))
+    return jax.tree.map(lambda leaf: leaf[None], result)
+
+
 class Engine:
     """The compiled rounds of one algorithm. `frozen` is held once on each device."""
 
     def __init__(self, algorithm: Algorithm, clips: bool, frozen: Any, devices: list[Any]) -> None:
-        def sum_block(frozen: Any, block: Block, key: Any, state: State, knobs: Knobs) -> _Sums:
-            member = functools.partial(_sum_block, algorithm, clips, frozen, block, key)
-            return jax.vmap(member)(state, knobs)
+        def sum_block(frozen: Any, block: Block, key_data: jax.Array, members: Any) -> _Sums:
+            member = functools.partial(_sum_block, algorithm, clips, frozen, block, key_data)
+            return _over_members(member, *members)
 
         def accumulate(sums: _Sums, *arguments: Any) -> tuple[_Sums, jax.Array]:
             added = sum_block(*arguments)
@@ -150,27 +164,34 @@ class Engine:
 
         def finish(sums: _Sums, *arguments: Any) -> tuple[tuple[State, Report], _Sums]:
             member = functools.partial(_finish, algorithm, clips)
-            result = jax.vmap(member)(jax.lax.psum(sums, AXIS), *arguments)
+            result = _over_members(member, jax.lax.psum(sums, AXIS), *arguments)
             return result, jax.tree.map(jnp.zeros_like, sums)
 
-        pmap = functools.partial(jax.pmap, axis_name=AXIS, devices=devices)
         self._sum_block = sum_block
-        self._accumulate = pmap(
-            accumulate, in_axes=(0, None, 0, None, None, None), donate_argnums=0
+        # Only `finish` crosses processes, so each can work through its own number of blocks.
+        self._accumulate = jax.pmap(
+            accumulate, AXIS, in_axes=(0, None, 0, None, None), devices=devices, donate_argnums=0
         )
-        self._finish = pmap(finish, in_axes=(0, None, None, None), out_axes=(None, 0))
+        self._finish = jax.pmap(
+            finish,
+            AXIS,
+            in_axes=(0, None, None, None),
+            out_axes=(None, 0),
+            devices=hosts.all_devices(devices),
+        )
         self._frozen = replicate(frozen, devices)
         self._devices = devices
 
-    def zeros(self, state: State, knobs: Knobs, example: Block) -> _Sums:
-        """Empty sums for the first round. `example` is any block; only its types are used."""
-        one_device = jax.tree.map(lambda leaf: leaf[0], example)
-        key_data = np.zeros(2, np.uint32)
-        sums = jax.eval_shape(self._sum_block, self._frozen, one_device, key_data, state, knobs)
-        count = len(self._devices)
-        return shard(
-            jax.tree.map(lambda s: np.zeros((count, *s.shape), s.dtype), sums), self._devices
-        )
+    def start(self, state: State, knobs: Knobs, empty_blocks: Sequence[Block]) -> _Sums:
+        """Compiles for the shape of each block, and returns empty sums for the first round."""
+        rest = np.zeros(2, np.uint32), (state.params, state.clip, knobs.hyper)
+        one_device = jax.tree.map(lambda leaf: leaf[0], empty_blocks[0])
+        shapes = jax.eval_shape(self._sum_block, self._frozen, one_device, *rest)
+        zeros = jax.tree.map(lambda s: np.zeros((len(self._devices), *s.shape), s.dtype), shapes)
+        sums = shard(zeros, self._devices)
+        for block in empty_blocks:
+            sums, _ = self._accumulate(sums, self._frozen, send(block, self._devices), *rest)
+        return sums
 
     def round(
         self,
@@ -185,9 +206,10 @@ class Engine:
         `keys` holds the key data for the users [2] and for the members' noise [members, 2].
         """
         user_key, noise_keys = keys
+        members = state.params, state.clip, knobs.hyper
         in_flight: collections.deque[jax.Array] = collections.deque()
         for block in blocks:
-            sums, done = self._accumulate(sums, self._frozen, block, user_key, state, knobs)
+            sums, done = self._accumulate(sums, self._frozen, block, user_key, members)
             in_flight.append(done)
             if len(in_flight) > _BLOCKS_IN_FLIGHT:  # Or the whole cohort would queue on the device.
                 in_flight.popleft().block_until_ready()

@@ -40,13 +40,18 @@ class Backbone:
 
 
 class Options(NamedTuple):
-    """How a built-in backbone is to be set up. `fast` selects the CPU forms of `conv`."""
+    """How a built-in backbone is to be set up.
+
+    `fast` selects the CPU forms of `conv`. `remat` has each block computed again in the backward
+    pass, so that only the blocks' inputs are kept.
+    """
 
     image_size: int
     tune: str = "head"
     lora_rank: int = 4
     pre_logits: bool = False
     fast: bool = False
+    remat: bool = False
 
 
 class Loaded(NamedTuple):

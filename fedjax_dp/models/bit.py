@@ -51,16 +51,17 @@ class BiT(nn.Module):
 
     fast: bool = False
     eps: float | None = None
-    depths: tuple[int, ...] = (3, 4, 6, 3)
+    remat: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = max_pool(Conv(64, 7, 2, self.fast, self.eps, name="stem")(x), self.fast, fill=0.0)
-        for stage, depth in enumerate(self.depths):
+        block = nn.remat(Bottleneck) if self.remat else Bottleneck
+        for stage, depth in enumerate((3, 4, 6, 3)):
             for unit in range(depth):
                 stride = 2 if stage > 0 and unit == 0 else 1
                 name = f"stage{stage}_{unit}"
-                x = Bottleneck(64 << stage, stride, self.fast, self.eps, name=name)(x)
+                x = block(64 << stage, stride, self.fast, self.eps, name=name)(x)
         return nn.relu(_Norm(name="norm")(x)).mean(axis=(1, 2))
 
 
@@ -106,7 +107,7 @@ def load(file: Path, options: Options) -> Loaded:
         folded = {p: standardized(v, eps) for p, v in flat.items() if p.endswith("kernel")}
         variables = unflatten(flat | folded)
     backbone = Backbone(
-        BiT(options.fast, None if frozen_kernels else eps),
+        BiT(options.fast, None if frozen_kernels else eps, options.remat),
         variables,
         film=FILM,
         mean=(0.5, 0.5, 0.5),

@@ -4,7 +4,7 @@ XLA's CPU convolution is slow on small maps, in its gradients and under vmap, wh
 product is fast. So on a CPU each convolution becomes matrix products, in the form that suits it:
 
     frozen kernel, at most 2x2 pixels in    one dense matrix, unrolled once
-    frozen 3x3 kernel at stride 1           Winograd, transformed once
+    frozen 3x3 kernel at stride 1           Winograd, transformed once (it needs float32)
     frozen kernel on the image itself       native: three channels make poor patches
     anything else                           patches times the kernel
 """
@@ -58,7 +58,7 @@ class Conv(nn.Module):
     def _prepare(self, kernel: jax.Array, height: int, width: int) -> None:
         if self.size > 1 and height * width <= 4:
             self.put_variable(PREPARED, "dense", unroll(kernel, height, width, self.stride))
-        elif self.size == 3 and self.stride == 1:
+        elif self.size == 3 and self.stride == 1 and kernel.dtype == jnp.float32:
             self.put_variable(PREPARED, "winograd", winograd.transform(kernel))
         elif kernel.shape[2] <= 3:
             self.put_variable(PREPARED, "native", ())
@@ -91,7 +91,7 @@ def unroll(kernel: jax.Array, height: int, width: int, stride: int) -> jax.Array
     def taps(n: int) -> np.ndarray:
         """[n, n', size]: is input i under tap k of output o?"""
         offset = np.arange(n)[:, None] - stride * np.arange(_outputs(n, stride)) + size // 2
-        return (offset[..., None] == np.arange(size)).astype(np.float32)
+        return (offset[..., None] == np.arange(size)).astype(kernel.dtype)
 
     matrix = jnp.einsum("hpa,wqb,abio->hwipqo", taps(height), taps(width), kernel)
     return matrix.reshape(height * width * kernel.shape[2], -1)

@@ -49,6 +49,7 @@ class ResNet18(nn.Module):
     """Images [N, S, S, 3] -> features [N, 512]. `fast` selects the CPU forms of `conv`."""
 
     fast: bool = False
+    remat: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -61,9 +62,10 @@ class ResNet18(nn.Module):
             x = nn.relu(norm(sign * max_pool(sign * x, fast=True)))
         else:
             x = max_pool(nn.relu(norm(x)), fast=False)
+        block = nn.remat(BasicBlock) if self.remat else BasicBlock
         for layer, features in enumerate((64, 128, 256, 512), start=1):
-            x = BasicBlock(features, 1 if layer == 1 else 2, self.fast, name=f"layer{layer}_0")(x)
-            x = BasicBlock(features, 1, self.fast, name=f"layer{layer}_1")(x)
+            x = block(features, 1 if layer == 1 else 2, self.fast, name=f"layer{layer}_0")(x)
+            x = block(features, 1, self.fast, name=f"layer{layer}_1")(x)
         return x.mean(axis=(1, 2))
 
 
@@ -77,4 +79,6 @@ def load(file: Path, options: Options) -> Loaded:
         unused=r"fc\.(weight|bias)|.*\.num_batches_tracked",
     )
     film = r"(.*/)?bn[12]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
-    return Loaded(Backbone(ResNet18(options.fast), variables, film), weights_digest(variables))
+    return Loaded(
+        Backbone(ResNet18(options.fast, options.remat), variables, film), weights_digest(variables)
+    )

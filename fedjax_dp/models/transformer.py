@@ -74,6 +74,7 @@ class VisionTransformer(nn.Module):
     """Images [N, S, S, 3] -> the class token [N, width]. Pixels past the last patch are unused."""
 
     shape: Architecture
+    remat: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -85,8 +86,9 @@ class VisionTransformer(nn.Module):
         token = self.param("token", nn.initializers.zeros, (1, 1, shape.width))
         x = jnp.concatenate([jnp.tile(token, (n, 1, 1)), x], axis=1)
         x += self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))
+        block = nn.remat(Block) if self.remat else Block
         for i in range(shape.depth):
             # Only the class token leaves the last block, so its other outputs are not computed.
-            x = Block(shape, 1 if i == shape.depth - 1 else None, name=f"block{i}")(x)
+            x = block(shape, 1 if i == shape.depth - 1 else None, name=f"block{i}")(x)
         x = nn.LayerNorm(shape.eps, use_fast_variance=False, name="norm")(x[:, 0])
         return jnp.tanh(nn.Dense(shape.width, name="pre_logits")(x)) if shape.pre_logits else x

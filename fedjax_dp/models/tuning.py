@@ -49,25 +49,34 @@ def trainable_pattern(backbone: Backbone, tune: str, custom: str = "") -> str:
     return pattern
 
 
-def feature_extractor(backbone: Backbone, trainable: str, image_size: int) -> Model:
-    """Normalised images [N, S, S, 3] -> features [N, D], training what matches `trainable`."""
+def feature_extractor(
+    backbone: Backbone, trainable: str, image_size: int, dtype: str = "float32"
+) -> Model:
+    """Normalised images [N, S, S, 3] -> features [N, D], training what matches `trainable`.
+
+    The backbone computes in `dtype`. Parameters, their gradients and the features are float32.
+    """
     names = {
         p: f"backbone/{n}" for p, n in _candidates(backbone).items() if re.fullmatch(trainable, n)
     }
     frozen = flatten(backbone.variables)
     params = {name: np.asarray(frozen.pop(path), np.float32) for path, name in names.items()}
-    frozen |= _prepared_kernels(backbone, frozen, image_size)
+    frozen = _cast(frozen, dtype)
+    frozen |= _prepared_kernels(backbone, frozen, image_size, dtype)
 
     def apply(frozen: Any, params: Params, images: jax.Array) -> Any:
         trained = {path: params[name] for path, name in names.items()}
-        return backbone.module.apply(unflatten(frozen | trained), images)
+        variables = unflatten(frozen | _cast(trained, dtype))
+        return backbone.module.apply(variables, images.astype(dtype)).astype(jnp.float32)
 
     return Model(frozen, params, apply)
 
 
-def classifier(backbone: Backbone, trainable: str, image_size: int, num_classes: int) -> Model:
+def classifier(
+    backbone: Backbone, trainable: str, image_size: int, num_classes: int, dtype: str = "float32"
+) -> Model:
     """Normalised images [N, S, S, 3] -> logits [N, num_classes]."""
-    body = feature_extractor(backbone, trainable, image_size)
+    body = feature_extractor(backbone, trainable, image_size, dtype)
     width = jax.eval_shape(
         backbone.module.apply, backbone.variables, blank_images(image_size)
     ).shape[-1]
@@ -92,13 +101,22 @@ def count_parameters(backbone: Backbone | None, params: Params) -> dict[str, int
     }
 
 
+def _cast(tree: Any, dtype: str) -> Any:
+    def cast(leaf: Any) -> Any:
+        return leaf.astype(dtype) if leaf.dtype == np.float32 and dtype != "float32" else leaf
+
+    return jax.tree.map(cast, tree)
+
+
 def _candidates(backbone: Backbone) -> dict[str, str]:
     """The variables that could be trained: path -> that path without its collection."""
     parts = {path: path.partition("/") for path in flatten(backbone.variables)}
     return {path: name for path, (kind, _, name) in parts.items() if kind in ("params", LORA)}
 
 
-def _prepared_kernels(backbone: Backbone, frozen: dict[str, Any], size: int) -> dict[str, Any]:
+def _prepared_kernels(
+    backbone: Backbone, frozen: dict[str, Any], size: int, dtype: str
+) -> dict[str, Any]:
     """The transforms that `conv.Conv` offers, for those kernels that are frozen."""
 
     def is_frozen(path: str) -> bool:
@@ -106,8 +124,8 @@ def _prepared_kernels(backbone: Backbone, frozen: dict[str, Any], size: int) -> 
 
     @jax.jit
     def prepare(variables: dict[str, Any]) -> dict[str, Any]:
-        images = jnp.zeros((1, size, size, 3))
+        images = jnp.zeros((1, size, size, 3), dtype)
         _, prepared = backbone.module.apply(variables, images, mutable=PREPARED)
         return {path: value for path, value in flatten(dict(prepared)).items() if is_frozen(path)}
 
-    return prepare(backbone.variables)
+    return prepare(_cast(backbone.variables, dtype))

@@ -107,7 +107,7 @@ def _load(
 
     # The checkpoint is checked at the size that it was trained for, and resampled afterwards.
     tokens = tensors.get(key_of("params/positions"), np.zeros(0)).size // shape.width
-    module = VisionTransformer(shape)
+    module = VisionTransformer(shape, options.remat)
     shapes = variable_shapes(module, shape.patch * math.isqrt(max(1, tokens - 1)))
     variables = checkpoints.import_strictly(file, tensors, shapes, key_of, convert, _UNUSED)
     digest = weights_digest(variables, f"eps {shape.eps}")

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from fedjax_dp.privacy import low_rank
+
 MIN_CLIP, MAX_CLIP = 1e-12, 1e12  # Within these, the squares that matter fit in float32.
 _MARGIN = 1 - 2.0**-15  # Covers the rounding error of a float32 norm and scaling.
 
@@ -30,10 +32,13 @@ class Mechanism(NamedTuple):
 
 def norms(vectors: Any) -> jax.Array:
     """A tree of [users, ...] -> [users]. Not finite if a vector is not, or if it overflows."""
-    squares = [
-        jnp.square(leaf.astype(jnp.float32)).reshape(len(leaf), -1).sum(axis=1)
-        for leaf in jax.tree.leaves(vectors)
-    ]
+
+    def squared(leaf: Any) -> jax.Array:
+        if _is_low_rank(leaf):
+            return jax.vmap(low_rank.squared_norm_bound)(leaf)
+        return jnp.square(leaf.astype(jnp.float32)).reshape(len(leaf), -1).sum(axis=1)
+
+    squares = [squared(leaf) for leaf in jax.tree.leaves(vectors, _is_low_rank)]
     return jnp.sqrt(jnp.stack(squares).sum(axis=0))
 
 
@@ -50,11 +55,17 @@ def votes(norm: jax.Array, clip: jax.Array) -> jax.Array:
 def weighted_sum(vectors: Any, weights: jax.Array) -> Any:
     """Sums over users. A weight of zero removes a user even if its vector is NaN."""
 
-    def total(leaf: jax.Array) -> jax.Array:
+    def total(leaf: Any) -> jax.Array:
+        if _is_low_rank(leaf):
+            return low_rank.weighted_sum(leaf, weights)
         flat = jnp.where(weights[:, None] > 0, leaf.reshape(len(leaf), -1), 0).astype(jnp.float32)
         return jnp.matmul(weights, flat, precision="highest").reshape(leaf.shape[1:])
 
-    return jax.tree.map(total, vectors)
+    return jax.tree.map(total, vectors, is_leaf=_is_low_rank)
+
+
+def _is_low_rank(leaf: Any) -> bool:
+    return isinstance(leaf, low_rank.LowRank)
 
 
 def gaussian(key: jax.Array, count: int) -> jax.Array:

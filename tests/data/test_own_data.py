@@ -126,6 +126,7 @@ def test_ids_and_labels_stay_text(tmp_path):
         (0, "index.csv", "line 2 .*not an image"),
         (1, "", "line 2 .*label is missing"),
         (2, "", "line 2 .*user id is missing"),
+        (2, "\x1b[32m000", "line 2 .*control character"),
         (3, "holdout", "line 2: the split 'holdout'"),
     ],
 )

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.engine import blocks, feeding, packing
+from fedjax_dp.engine import blocks, feeding, hosts, packing
 
 
 def flair_sizes(count, rng):
@@ -42,6 +42,26 @@ def test_flair_shaped_users_need_few_shapes():
     sizes = flair_sizes(40_000, np.random.default_rng(0))
     layout = packing.choose_layout(sizes, [np.arange(5000)], 16, 1, packing.Limits(256, 2048))
     assert [shape.slots for shape in layout] == [2**i for i in range(10)]
+
+
+def test_three_quarters_of_the_computed_slots_are_real_at_cohort_5000():
+    rng = np.random.default_rng(0)
+    sizes = flair_sizes(41_131, rng)
+    cohort, *samples = (
+        np.flatnonzero(rng.random(len(sizes)) < 5000 / len(sizes)) for _ in range(33)
+    )
+    layout = packing.choose_layout(sizes, samples, 16, 1, packing.Limits(1024, 2048))
+    computed = 0
+    for users, slots in packing.pack(cohort, sizes, layout, 1):
+        width = min(slots, 16)  # Every lane computes for as many steps as the longest.
+        computed += users.size * width * -(-sizes[users[users >= 0]].max() // width)
+    assert sizes[cohort].sum() / computed >= 0.75
+
+
+def test_each_user_belongs_to_one_process(monkeypatch):
+    monkeypatch.setattr(hosts.jax, "process_count", lambda: 3)
+    cohort = np.array([0, 2, 3, 7, 9])
+    assert [hosts.own_users(cohort, p).tolist() for p in range(3)] == [[0, 3, 9], [7], [2]]
 
 
 def test_a_lane_holds_only_its_own_user_and_the_cap_samples_afresh():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 
+import helpers
 from fedjax_dp.models import resnet, tuning
 from fedjax_dp.models.backbone import Options
 from oracles import resnet as oracle
@@ -59,3 +60,20 @@ def test_fast_gradients_equal_plain_ones(backbone, tune):
     for name, expected in plain.items():
         assert np.abs(expected).max() > 0
         assert np.linalg.norm(fast[name] - expected) < 1e-3 * np.linalg.norm(expected), name
+
+
+@pytest.mark.parametrize(
+    ("remat", "dtype", "low", "high"), [(True, "float32", 0, 1e-4), (False, "bfloat16", 1e-4, 0.2)]
+)
+@pytest.mark.slow
+def test_remat_and_bfloat16_give_float32_gradients_near_the_usual(
+    backbone, remat, dtype, low, high
+):
+    def gradients(remat, dtype):
+        variant = dataclasses.replace(backbone, module=resnet.ResNet18(True, remat))
+        frozen, params, apply = tuning.feature_extractor(variant, backbone.film, 24, dtype)
+        return jax.jit(jax.grad(lambda p, f: (apply(f, p, images(24)) ** 2).sum()))(params, frozen)
+
+    found, usual = (helpers.flat(gradients(*how)) for how in ((remat, dtype), (False, "float32")))
+    assert found.dtype == np.float32
+    assert low <= np.linalg.norm(found - usual) / np.linalg.norm(usual) < high

@@ -3,6 +3,7 @@
 BiT has random weights, saved in each of the real layouts. The others have their real weights.
 """
 
+import gc
 import re
 
 import jax
@@ -30,6 +31,13 @@ def torch():
 @pytest.fixture(scope="module")
 def transformers(torch):
     return pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def free_compiled_programs():
+    yield
+    jax.clear_caches()
+    gc.collect()
 
 
 def images(side):
@@ -205,7 +213,7 @@ def test_every_backbone_trains_in_every_mode(request, tmp_path, backbone, tune, 
         "model": {"backbone": backbone, "weights": weights, "tune": tune, "image_size": 32},
         "rounds": 3,
         "privacy": {"sampling": "full", "noise_multiplier": 0, "clip": 1.0, "clip_quantile": 0},
-        "client.learning_rate": 0.002,
+        "client.learning_rate": 0.0002,
         "server": {"optimizer": "sgd", "learning_rate": 1},
         "engine.num_devices": 1,
     }

@@ -13,17 +13,6 @@ import helpers
 pytestmark = pytest.mark.slow
 
 
-def wait_for(condition, process):
-    while not condition():
-        assert process.poll() is None, process.communicate()[1]
-        time.sleep(0.005)
-
-
-def rows_written(workdir):
-    path = workdir / "metrics.jsonl"
-    return path.read_bytes().count(b"\n") if path.exists() else 0
-
-
 def test_kills_at_any_moment_change_nothing(head_config, tmp_path):
     # With a save in every round, most of the time is spent saving, so most kills hit a save.
     command = ["train", *helpers.flags(head_config | {"rounds": 80, "checkpoint_every": 1})]
@@ -36,7 +25,7 @@ def test_kills_at_any_moment_change_nothing(head_config, tmp_path):
         (45, signal.SIGKILL),
     ]:
         process = helpers.launch(*command, f"--workdir={workdir}")
-        wait_for(lambda rows=rows: rows_written(workdir) >= rows, process)
+        helpers.wait_for_rows(workdir, rows, process)
         time.sleep(rng.uniform(0, 0.05))
         process.send_signal(how)
         _, err = helpers.finish(process, -how)
@@ -68,11 +57,24 @@ def test_a_second_writer_is_refused(head_config, tmp_path):
     command = ["train", *helpers.flags(config), f"--workdir={tmp_path / 'run'}"]
     first = helpers.launch(*command)
     try:
-        wait_for(lambda: rows_written(tmp_path / "run"), first)
+        helpers.wait_for_rows(tmp_path / "run", 1, first)
         assert "Another process" in helpers.finish(helpers.launch(*command), 2)[1]
     finally:
         first.kill()
         first.communicate()
+
+
+def test_compiled_programs_are_kept_and_give_the_same_bits(head_config, tmp_path, cache):
+    def train(name, **environment):
+        command = ["train", *helpers.flags(head_config), f"--workdir={tmp_path / name}"]
+        return helpers.finish(
+            helpers.launch(*command, JAX_COMPILATION_CACHE_DIR="", **environment)
+        )[1]
+
+    train("a")
+    assert list(cache.glob("compiled/*"))
+    assert "Persistent compilation cache hit" in train("b", JAX_LOG_COMPILES="1")
+    assert helpers.results(tmp_path / "a") == helpers.results(tmp_path / "b")
 
 
 MEMORY = """

@@ -1,0 +1,82 @@
+"""fedjax_dp's side of `speed.py`. It times the real `train`, through a hook on its metrics."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import jax
+import numpy as np
+import safetensors.numpy
+from measuring import Laps, report
+from workloads import WORKLOADS, Workload, settings
+
+import fedjax_dp
+from fedjax_dp import assembly, rundir
+from fedjax_dp.algorithms.local_sgd import shuffled
+from fedjax_dp.models.backbone import flatten
+from fedjax_dp.privacy import randomness
+
+
+def write_for_pfl(work: Workload, config: Any, folder: Path) -> list[list[int]]:
+    """The weights, the cohorts, and the first round's order of examples. Returns the cohorts."""
+    plan = assembly.plan_for(config, len(work.sizes))
+    cohorts = [plan.cohort(config.seed, t).tolist() for t in range(plan.rounds)]
+    orders = {}
+    for user in (user for user in cohorts[0] if work.sizes[user] > work.batch_size):
+        key = jax.random.fold_in(
+            randomness.as_key(randomness.key_data(config.seed, "users", 0)), user
+        )
+        size = int(work.sizes[user])
+        orders[user] = [shuffled(key, e, size, 512).tolist()[:size] for e in range(work.epochs)]
+    shared: dict[str, Any] = {"cohorts": cohorts, "orders": orders}
+    if network := assembly.network_for(config):
+        np.savez(folder / "weights.npz", **flatten(network.backbone.variables))
+        shared |= {
+            "trainable": network.trainable,
+            "mean": network.backbone.mean,
+            "std": network.backbone.std,
+        }
+    (folder / "shared.json").write_text(json.dumps(shared))
+    return cohorts
+
+
+def main(name: str, folder: Path, repeats: int) -> None:
+    work = WORKLOADS[name]
+    rounds = 2 + repeats * work.rounds  # The last one, which saves a checkpoint, is never reached.
+    timed = settings(work, folder / "data.npz") | {"rounds": rounds, "checkpoint_every": rounds}
+    exact = {
+        "rounds": 1,
+        "privacy.noise_multiplier": 0,
+        "server.optimizer": "sgd",
+        "server.learning_rate": 1,
+    }
+
+    compiling: list[float] = []
+
+    def listen(event: str, seconds: float, **_: Any) -> None:
+        if event.startswith("/jax/core/compile/"):
+            compiling.append(seconds)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    started = time.perf_counter()
+    fedjax_dp.train(timed | exact, folder / "check")
+    cold = {"compile_seconds": sum(compiling), "cold_seconds": time.perf_counter() - started}
+    np.savez(folder / "ours.npz", **safetensors.numpy.load_file(folder / "check/model.safetensors"))
+    cohorts = write_for_pfl(work, fedjax_dp.load_config(timed), folder)
+    report(**cold, examples=[int(work.sizes[cohort].sum()) for cohort in cohorts])
+
+    laps, add_metrics = Laps(work.rounds), rundir.RunDir.add_metrics
+
+    def after_round(*arguments: Any, **keywords: Any) -> None:
+        add_metrics(*arguments, **keywords)
+        laps()
+
+    with mock.patch.object(rundir.RunDir, "add_metrics", after_round):
+        fedjax_dp.train(timed, folder / "timed")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))

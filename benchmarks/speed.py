@@ -1,0 +1,157 @@
+"""Times fedjax_dp and Apple's pfl on the same work, taking turns. Run it on an idle machine.
+
+    python benchmarks/speed.py [WORKLOAD ...] [--repeats 5]
+
+On first use it installs pfl and PyTorch into a virtual environment of their own.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from workloads import WORKLOADS, write_data
+
+from fedjax_dp import files
+
+HERE = Path(__file__).parent
+PEER = ("pfl==0.6.0", "torch==2.13.0")
+TOLERANCE = 1e-2  # Relative. Adding a small update to float32 weights rounds it by about 1e-3.
+
+
+def pfl_python() -> str:
+    folder = files.cache_dir("benchmarks") / "-".join(PEER).replace("==", "-")
+    if not (folder / "ready").exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", *PEER], check=True)
+        (folder / "ready").touch()
+    return str(folder / "bin/python")
+
+
+def matmul_rate() -> float:
+    """The best float32 FLOP/s that XLA reaches on this machine."""
+    import jax
+
+    x, product = jax.numpy.ones((2048, 2048)), jax.jit(jax.numpy.matmul)
+    return (
+        2
+        * 2048**3
+        / min(timeit.repeat(lambda: product(x, x).block_until_ready(), number=1, repeat=10))
+    )
+
+
+class Side:
+    """A worker process that computes only between `turn` being called and returning."""
+
+    def __init__(self, command: list[Any], folder: Path) -> None:
+        self._log = folder / f"{Path(command[1]).stem}.log"
+        # An empty cache, so that the compile time is that of a first run.
+        environment = os.environ | {"FEDJAX_DP_CACHE": str(folder / "cache")}
+        with self._log.open("w") as log:
+            self._process: Any = subprocess.Popen(
+                list(map(str, command)),
+                -1,
+                None,
+                subprocess.PIPE,
+                subprocess.PIPE,
+                log,
+                env=environment,
+                text=True,
+            )
+        self.check = self._answer()
+
+    def turn(self) -> dict[str, float]:
+        print(file=self._process.stdin, flush=True)
+        return self._answer()
+
+    def close(self) -> None:
+        self._process.communicate()
+
+    def _answer(self) -> Any:
+        line = self._process.stdout.readline()
+        if not line:
+            sys.exit(self._log.read_text())
+        return json.loads(line)
+
+
+def disagreement(folder: Path) -> float:
+    """Between the two updates: the larger relative error of the head's and the backbone's."""
+    ours, theirs = np.load(folder / "ours.npz"), np.load(folder / "pfl.npz")
+    errors: dict[bool, np.ndarray] = {}
+    for name in ours:
+        short = name.removeprefix("backbone/")
+        start = np.load(folder / "weights.npz")[f"params/{short}"] if short != name else 0
+        squares = [
+            np.square(ours[name] - other, dtype=float).sum() for other in (theirs[short], start)
+        ]
+        errors[short == name] = errors.get(short == name, 0) + np.array(squares)
+    return max(float(np.sqrt(error / size)) for error, size in errors.values())
+
+
+def compare(name: str, repeats: int, python: str, rate: float) -> str:
+    work = WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        write_data(work, folder / "data.npz")
+        ours = Side([sys.executable, HERE / "side_ours.py", name, folder, repeats], folder)
+        theirs = Side([python, HERE / "side_pfl.py", name, folder], folder)
+        error = disagreement(folder)
+        _, *laps = [(ours.turn(), theirs.turn()) for _ in range(1 + repeats)]  # One warms up.
+        ours.close()
+        theirs.close()
+    if not error < TOLERANCE:
+        sys.exit(f"{name}: the two updates differ by {error:.1e}, so the work is not the same.")
+
+    def spread(values: list[float]) -> str:
+        digits = 0 if min(values) >= 100 else 1 if min(values) >= 5 else 2
+        low, middle, high = (f"{f(values):,.{digits}f}" for f in (min, statistics.median, max))
+        return f"{middle} ({low} to {high})"
+
+    seconds = np.array([[side["seconds"] for side in lap] for lap in laps])  # [repeats, 2]
+    examples = sum(ours.check["examples"][1:-1])
+    shares = examples * work.epochs * theirs.check["flops_per_example"] / seconds.sum(axis=0) / rate
+    cells = [
+        name,
+        *(spread((1e3 * side / work.rounds).tolist()) for side in seconds.T),
+        spread((seconds[:, 1] / seconds[:, 0]).tolist()),
+        f"{ours.check['compile_seconds']:.0f}",
+        " / ".join(f"{side['peak_mb']:,.0f}" for side in laps[-1]),
+        " / ".join(f"{share:.0%}" for share in shares),
+        f"{error:.0e}",
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
+    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--pfl_python", help="a Python that has pfl and PyTorch already")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workloads: {', '.join(unknown)}")
+    python = arguments.pfl_python or pfl_python()
+    rate = float(
+        subprocess.check_output(
+            [sys.executable, "-c", "import speed; print(speed.matmul_rate())"], cwd=HERE
+        )
+    )
+    print(f"{len(os.sched_getaffinity(0))} cores; matrix products at {rate / 1e9:.0f} GFLOP/s\n")
+    print(
+        "| Work | Ours, ms a round | pfl, ms a round | Times faster | Our compile, s "
+        "| Peak MB, ours / pfl | Share of matmul rate | Update error |"
+    )
+    print("|---" * 8 + "|")
+    for name in arguments.workloads or WORKLOADS:
+        print(compare(name, arguments.repeats, python, rate), flush=True)
+
+
+if __name__ == "__main__":
+    main()

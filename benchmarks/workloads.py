@@ -1,0 +1,75 @@
+"""The work that the speed benchmark times. All data is synthetic; the weights are the real ones."""
+
+from pathlib import Path
+from statistics import NormalDist
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Workload(NamedTuple):
+    """`rounds` make one timed repetition. `inputs` is the number of features, or the image side."""
+
+    sizes: np.ndarray
+    cohort_size: int
+    epochs: int
+    batch_size: int
+    rounds: int
+    inputs: int
+    classes: int
+    multi_label: bool = False
+    backbone: str = "none"
+    tune: str = "head"
+
+
+def flair_sizes(users: int) -> np.ndarray:
+    """Evenly spaced quantiles of a distribution with FLAIR's median of 2 and mean of about 8."""
+    quantiles = np.array([NormalDist(0.55, 1.75).inv_cdf((i + 0.5) / users) for i in range(users)])
+    sizes = np.clip(np.round(np.exp(quantiles)), 1, 512).astype(int)
+    return np.random.default_rng(0).permutation(sizes)
+
+
+WORKLOADS = {
+    "head_cifar": Workload(np.full(500, 100), 20, 5, 100, 30, 512, 100),
+    "head_flair": Workload(flair_sizes(4000), 200, 2, 16, 15, 768, 17, True),
+    "film_32": Workload(np.full(360, 4), 64, 2, 16, 1, 32, 10, False, "resnet18", "film"),
+    "film_224": Workload(flair_sizes(16), 16, 2, 16, 1, 224, 17, True, "resnet18", "film"),
+    "vit_film": Workload(np.full(20, 3), 2, 2, 16, 1, 224, 10, False, "vit_b16", "film"),
+    "all_64": Workload(np.full(40, 16), 4, 2, 16, 1, 64, 10, False, "resnet18", "all"),
+}
+
+
+def write_data(work: Workload, path: Path) -> None:
+    """An .npz whose rows are in the order of their users."""
+    rng, rows = np.random.default_rng(0), int(work.sizes.sum())
+    x: np.ndarray
+    if work.backbone == "none":
+        x = rng.random((rows, work.inputs), np.float32)
+        x *= 10 / work.inputs**0.5
+    else:
+        x = rng.integers(0, 256, (rows, work.inputs, work.inputs, 3), np.uint8)
+    y = rng.permutation(rows) % work.classes
+    if work.multi_label:
+        y = rng.random((rows, work.classes), np.float32) < 0.2
+    np.savez(
+        path, train_x=x, train_y=y, train_client=np.repeat(np.arange(len(work.sizes)), work.sizes)
+    )
+
+
+def settings(work: Workload, data: Path) -> dict[str, Any]:
+    """Config keys. The pfl side reads its numbers from the same ones."""
+    model = {} if work.backbone == "none" else {"model.image_size": work.inputs}
+    return model | {
+        "data.path": str(data),
+        "model.backbone": work.backbone,
+        "model.tune": work.tune,
+        "cohort_size": work.cohort_size,
+        "client.epochs": work.epochs,
+        "client.batch_size": work.batch_size,
+        "client.learning_rate": 0.01,
+        "server.learning_rate": 0.001,
+        "privacy.sampling": "fixed_as_poisson",
+        "privacy.noise_multiplier": 1.0,
+        "privacy.clip": 0.05,
+        "privacy.clip_quantile": 0.0,
+    }

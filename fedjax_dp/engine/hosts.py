@@ -1,0 +1,83 @@
+"""Several processes as one run, through `jax.distributed`. With one process, all of this is idle.
+
+Process 0 leads: it alone touches the run folder, and tells the others what they need from it.
+"""
+
+import json
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from fedjax_dp.errors import InputError
+
+_PATIENCE_SECONDS = 30  # How long a process may be silent before the others give up.
+
+
+def connect(coordinator: str, num_processes: int, process_id: int) -> None:
+    """Joins the other processes, unless there are none or the program has joined them already."""
+    if not coordinator or jax.distributed.is_initialized():
+        return
+    cluster: dict[str, Any] = {}
+    if coordinator != "auto":
+        cluster = {
+            "coordinator_address": coordinator,
+            "coordinator_bind_address": coordinator,  # Or it would listen on every interface.
+            "num_processes": num_processes,
+            "process_id": process_id,
+            "cluster_detection_method": "deactivate",
+        }
+    # JAX's own handler would swallow SIGTERM, and leave the run going.
+    jax.config.update("jax_enable_preemption_service", False)
+    try:
+        jax.distributed.initialize(
+            heartbeat_timeout_seconds=_PATIENCE_SECONDS,
+            shutdown_timeout_seconds=_PATIENCE_SECONDS,
+            **cluster,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise InputError(f"Cannot join engine.coordinator={coordinator}: {error}") from error
+
+
+def leads() -> bool:
+    return jax.process_index() == 0
+
+
+def own_users(cohort: np.ndarray, process: int | None = None) -> np.ndarray:
+    """A user belongs to one process for the whole run, and no other reads its examples."""
+    process = jax.process_index() if process is None else process
+    return cohort[cohort % jax.process_count() == process]
+
+
+def all_devices(local: list[Any]) -> list[Any]:
+    return local if jax.process_count() == 1 else jax.devices(local[0].platform)
+
+
+def share(value: Any) -> Any:
+    """The leader's `value`, which JSON must be able to hold. The others' is ignored."""
+    if jax.process_count() == 1:
+        return value
+    content = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    length = int(share_arrays(np.int32(len(content))))
+    return json.loads(share_arrays(np.resize(content, length)).astype(np.uint8).tobytes())
+
+
+def share_arrays(tree: Any) -> Any:
+    """The leader's arrays. The others pass arrays of the same shapes."""
+    if jax.process_count() == 1:
+        return tree
+    return multihost_utils.broadcast_one_to_all(jax.device_get(tree))
+
+
+def require_same(facts: dict[str, Any]) -> None:
+    """Processes that disagreed on the data or the settings would break the guarantee."""
+    leaders = share(facts)
+    differing = [key for key in facts if facts[key] != leaders.get(key)]
+    if (
+        jax.process_count() > 1
+        and multihost_utils.process_allgather(np.int32(len(differing))).any()
+    ):
+        raise InputError(
+            f"The processes differ in {', '.join(differing) or 'what another one names'}."
+        )

@@ -1,0 +1,73 @@
+"""A dry run: the privacy plan, and time and memory from a few rounds. It saves no run."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+
+from fedjax_dp import assembly, features
+from fedjax_dp import config as configs
+from fedjax_dp.data.columns import Column
+from fedjax_dp.engine import loop, memory
+from fedjax_dp.engine.forward import Forward
+from fedjax_dp.errors import InputError
+from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.task import make_task
+
+_ROUNDS, _SECONDS = 20, 5.0  # After the first round, timing ends at whichever comes first.
+
+
+def dry_run(config: configs.ConfigSource, *, backbone: Backbone | None = None) -> dict[str, Any]:
+    """What `train` would spend. Data is converted into the cache, but no features are extracted.
+
+    The seconds leave out evaluation and checkpoints.
+    """
+    loaded = configs.for_training(config, own_backbone=backbone is not None)
+    if loaded.engine.coordinator:
+        raise InputError("A dry run uses one process. Leave engine.coordinator empty.")
+    devices = assembly.devices_for(loaded)
+    extraction: list[float] = []
+
+    def sampled_features(x: Column, identity: Any, forward: Callable[[], Forward]) -> np.ndarray:
+        missing = features.rows_missing(x, identity)
+        if missing == 0:
+            return features.cached_features(x, identity, forward)
+        batches = forward()({}, x, np.arange(2 * forward().rows_per_step) % x.shape[0])
+        next(batches)  # It compiles.
+        started = time.monotonic()
+        (sample,) = batches
+        extraction.append((time.monotonic() - started) * missing / len(sample))
+        return np.broadcast_to(sample[0], (x.shape[0], sample.shape[1]))
+
+    with jax.default_device(devices[0]):
+        dataset, plan, network = assembly.inputs_for(loaded, backbone)
+        task = make_task(dataset, network, devices, sampled_features)
+        stages = assembly.stages_for(loaded, task, plan, len(devices))
+        member = loop.Member(plan, assembly.hypers_for(loaded), "dry run")
+        run = loop.Run(stages, [member], loaded.seed, devices)
+        times = [time.monotonic()]
+        with contextlib.closing(
+            loop.run_rounds(run, loop.initial_state(run, task.model.params))
+        ) as steps:
+            for _ in itertools.islice(steps, 1 + _ROUNDS):
+                times.append(time.monotonic())
+                if times[-1] - times[1] > _SECONDS:
+                    break
+    first, *later = np.diff(times).tolist()
+    per_round = float(np.mean(later or [first]))
+    seconds = {
+        "feature_extraction": sum(extraction),
+        "compilation": max(0.0, first - per_round),
+        "rounds": per_round * plan.rounds,
+    }
+    return {
+        "privacy": assembly.privacy_summary(loaded, plan),
+        "seconds": seconds | {"total": sum(seconds.values())},
+        "seconds_per_round": per_round,
+        "rounds_timed": max(1, len(later)),
+        "peak_memory_bytes": memory.peak_bytes(devices[0]),
+    }

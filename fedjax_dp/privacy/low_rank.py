@@ -1,0 +1,49 @@
+"""Norms and sums of matrices that users send as a product X'A, without forming any of them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+_ROUNDOFF = 2.0**-24
+_SHORTEST = 1e-15  # Rows count as at least this long, which covers underflow in XX'.
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class LowRank:
+    """Stands for the matrix x.T @ a, with x [n, d] and a [n, K]. x must be finite."""
+
+    x: jax.Array
+    a: jax.Array
+
+
+def gram(x: jax.Array) -> jax.Array:
+    """[n, d] -> XX' [n, n]. A caller's use of this and the one below compile to one product."""
+    return jnp.matmul(x, x.T, precision="highest")
+
+
+def squared_norm_bound(matrix: LowRank) -> jax.Array:
+    """At least |X'A|^2, whatever the rounding, and for ordinary users within about 1e-4 of it.
+
+    |X'A|^2 = sum(A * XX'A). Where rows nearly cancel, as near-duplicates with different labels do,
+    float32 makes that far too small or negative. Nested sums of m terms in all are off by at most
+    m x roundoff x the same sums of absolute values (Higham 2002, section 3.1), and those are at
+    most |r'|A||^2 for the row lengths r. Twice that error is added; the second half covers the
+    rounding in `weighted_sum`.
+    """
+    (n, d), classes = matrix.x.shape, matrix.a.shape[1]
+    products = gram(matrix.x)
+    estimate = (matrix.a * jnp.matmul(products, matrix.a, precision="highest")).sum(axis=0).sum()
+    lengths = jnp.maximum(jnp.sqrt(jnp.diagonal(products)), _SHORTEST)
+    magnitude = jnp.square((lengths[:, None] * jnp.abs(matrix.a)).sum(axis=0)).sum()
+    return jnp.maximum(estimate, 0) + 2 * (d + 3 * n + classes + 2) * _ROUNDOFF * magnitude
+
+
+def weighted_sum(matrices: LowRank, weights: jax.Array) -> jax.Array:
+    """Over the leading axis of users, as one matrix product."""
+    weights = weights[:, None, None]
+    a = jnp.where(weights > 0, weights * matrices.a, 0)
+    # The barrier has XLA transpose the small factor. Left alone, it transposes the large one.
+    a = jax.lax.optimization_barrier(a.reshape(-1, a.shape[-1]).T)
+    return jnp.matmul(a, matrices.x.reshape(a.shape[1], -1), precision="highest").T

@@ -1,0 +1,36 @@
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+from fedjax_dp.algorithms.linear_sgd import linear_sgd
+from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates, local_sgd
+from fedjax_dp.engine.rounds import User
+from fedjax_dp.privacy.low_rank import LowRank
+
+
+@pytest.mark.parametrize(
+    ("slots", "size", "multi_label", "low_rank"),
+    [(1, 1, True, True), (4, 3, False, True), (12, 9, True, True), (40, 33, False, False)],
+)
+def test_it_equals_plain_local_sgd(slots, size, multi_label, low_rank):
+    rng = np.random.default_rng(0)
+    params = {"head/kernel": rng.normal(size=(20, 5)), "head/bias": rng.normal(size=5)}
+    y = np.uint8(rng.random((slots, 5)) < 0.3) if multi_label else rng.integers(5, size=slots)
+    user = User(rng.normal(size=(slots, 20)), y, size, jax.random.key(0))
+    options, rates = ClientOptions(3, 4, clips_gradients=True), ClientRates(0.2, 0.3, 0.6)
+
+    def logits(frozen, params, x, keys):
+        return x @ params["head/kernel"] + params["head/bias"]
+
+    (delta, loss), (expected, expected_loss) = (
+        jax.jit(functools.partial(train, options))({}, params, rates, user)
+        for train in (linear_sgd, functools.partial(local_sgd, logits))
+    )
+    kernel = delta["head/kernel"]
+    assert isinstance(kernel, LowRank) == low_rank
+    kernel = kernel.x.T @ kernel.a if low_rank else kernel
+    np.testing.assert_allclose(kernel, expected["head/kernel"], atol=1e-6)
+    np.testing.assert_allclose(delta["head/bias"], expected["head/bias"], atol=1e-6)
+    np.testing.assert_allclose(loss, expected_loss, rtol=1e-5)

@@ -1,0 +1,68 @@
+"""Two real processes on loopback, with two devices each."""
+
+import json
+import socket
+
+import numpy as np
+import pytest
+
+import fedjax_dp
+import helpers
+
+pytestmark = pytest.mark.slow
+
+
+def launch_pair(config, workdir, second=None):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        coordinator = f"127.0.0.1:{free.getsockname()[1]}"
+    config = config | {
+        "engine.coordinator": coordinator,
+        "engine.num_processes": 2,
+        "engine.num_devices": 0,
+    }
+    return [
+        helpers.launch(
+            "train",
+            "--json",
+            *helpers.flags(config | {"engine.process_id": i} | changes),
+            f"--workdir={folder}",
+            XLA_FLAGS="--xla_force_host_platform_device_count=2",
+        )
+        for i, (folder, changes) in enumerate([(workdir, {}), (f"{workdir}-second", second or {})])
+    ]
+
+
+def test_two_processes_match_one_and_only_the_first_writes(head_config, tmp_path):
+    config = head_config | {"data.val_clients": 7, "eval_every": 2, "client.batch_size": 3}
+    outputs = [helpers.finish(process)[0] for process in launch_pair(config, tmp_path / "two")]
+    summaries = [json.loads(out[out.index("{") :]) for out in outputs]
+    alone = fedjax_dp.train(config, tmp_path / "one")
+    assert summaries[0] == summaries[1]
+    assert summaries[0]["privacy"] == alone["privacy"]
+    assert len(summaries[0]["system"]["devices"]) == 4
+    assert not (tmp_path / "two-second").exists()
+    one, two = (helpers.flat(helpers.tensors(tmp_path / name)) for name in ("one", "two"))
+    np.testing.assert_allclose(two, one, atol=1e-5)
+
+
+def test_when_one_is_killed_the_other_fails_and_the_run_resumes(head_config, tmp_path):
+    config = head_config | {"rounds": 150, "checkpoint_every": 5}
+    for process in launch_pair(config, tmp_path / "whole"):
+        helpers.finish(process)
+    for victim, rows in ((1, 12), (0, 60)):
+        pair = launch_pair(config, tmp_path / "run")
+        helpers.wait_for_rows(tmp_path / "run", rows, pair[0])
+        pair[victim].kill()
+        for process in pair:
+            process.communicate(timeout=120)
+            assert process.returncode != 0
+    errors = [helpers.finish(process)[1] for process in launch_pair(config, tmp_path / "run")]
+    assert "Resuming after round" in errors[0]
+    assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
+
+
+def test_processes_with_different_settings_refuse_to_train(head_config, tmp_path):
+    first, second = launch_pair(head_config, tmp_path / "run", {"privacy.clip": 5})
+    assert "differ in privacy.clip" in helpers.finish(second, 2)[1]
+    helpers.finish(first, 2)
+    assert not (tmp_path / "run/model.safetensors").exists()
