@@ -2,7 +2,6 @@
 
 import json
 import sys
-import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -11,7 +10,7 @@ import jax
 import numpy as np
 import safetensors.numpy
 from measuring import Laps, report
-from workloads import WORKLOADS, Workload, settings
+from workloads import CHECK_RATE, WORKLOADS, Workload, settings
 
 import fedjax_dp
 from fedjax_dp import assembly, rundir
@@ -51,22 +50,25 @@ def main(name: str, folder: Path, repeats: int) -> None:
         "rounds": 1,
         "privacy.noise_multiplier": 0,
         "server.optimizer": "sgd",
-        "server.learning_rate": 1,
+        "server.learning_rate": CHECK_RATE,
     }
 
     compiling: list[float] = []
 
-    def listen(event: str, seconds: float, **_: Any) -> None:
+    def listen(event: str, duration_secs: float, **kwargs: Any) -> None:
         if event.startswith("/jax/core/compile/"):
-            compiling.append(seconds)
+            compiling.append(duration_secs)
 
     jax.monitoring.register_event_duration_secs_listener(listen)
-    started = time.perf_counter()
     fedjax_dp.train(timed | exact, folder / "check")
-    cold = {"compile_seconds": sum(compiling), "cold_seconds": time.perf_counter() - started}
-    np.savez(folder / "ours.npz", **safetensors.numpy.load_file(folder / "check/model.safetensors"))
+    compile_seconds = sum(compiling)
+    trained: dict[str, Any] = safetensors.numpy.load_file(folder / "check/model.safetensors")
+    np.savez(folder / "ours.npz", **trained)
     cohorts = write_for_pfl(work, fedjax_dp.load_config(timed), folder)
-    report(**cold, examples=[int(work.sizes[cohort].sum()) for cohort in cohorts])
+    report(
+        compile_seconds=compile_seconds,
+        examples=[int(work.sizes[cohort].sum()) for cohort in cohorts],
+    )
 
     laps, add_metrics = Laps(work.rounds), rundir.RunDir.add_metrics
 

@@ -22,7 +22,7 @@ from pfl.model.pytorch import PyTorchModel
 from pfl.privacy import CentrallyAppliedPrivacyMechanism, GaussianMechanism
 from torch.utils.flop_counter import FlopCounterMode
 from torch_models import Classifier, from_torch_layout
-from workloads import WORKLOADS, settings
+from workloads import CHECK_RATE, WORKLOADS, settings
 
 
 class InGivenOrder(Dataset):
@@ -79,10 +79,9 @@ def main(name: str, folder: Path) -> None:
         )
 
     module = classifier()
-    run(module, torch.optim.SGD(module.parameters(), 1.0), 0.0, 1, shared["orders"], [])
-    np.savez(
-        folder / "pfl.npz", **{n: from_torch_layout(p, n) for n, p in module.named_parameters()}
-    )
+    run(module, torch.optim.SGD(module.parameters(), CHECK_RATE), 0.0, 1, shared["orders"], [])
+    trained: dict[str, Any] = {n: from_torch_layout(p, n) for n, p in module.named_parameters()}
+    np.savez(folder / "pfl.npz", **trained)
     with FlopCounterMode(display=False) as counter:
         module.loss(x[:1], y[:1]).backward()
     del module

@@ -1,6 +1,6 @@
 """Times fedjax_dp and Apple's pfl on the same work, taking turns. Run it on an idle machine.
 
-    python benchmarks/speed.py [WORKLOAD ...] [--repeats 5]
+    python benchmarks/speed.py [WORKLOAD ...] [--repeats 3]
 
 On first use it installs pfl and PyTorch into a virtual environment of their own.
 """
@@ -23,7 +23,13 @@ from fedjax_dp import files
 
 HERE = Path(__file__).parent
 PEER = ("pfl==0.6.0", "torch==2.13.0")
-TOLERANCE = 1e-2  # Relative. Adding a small update to float32 weights rounds it by about 1e-3.
+# fedjax_dp tunes glibc's allocator in this way, so pfl gets the same.
+MALLOC = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_ARENA_MAX": "1",
+    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
+}
+TOLERANCE = 1e-2  # Relative. pfl subtracts float32 weights, which rounds a small delta.
 
 
 def pfl_python() -> str:
@@ -48,12 +54,12 @@ def matmul_rate() -> float:
 
 
 class Side:
-    """A worker process that computes only between `turn` being called and returning."""
+    """A worker process that trains only between `turn` being called and returning."""
 
     def __init__(self, command: list[Any], folder: Path) -> None:
         self._log = folder / f"{Path(command[1]).stem}.log"
         # An empty cache, so that the compile time is that of a first run.
-        environment = os.environ | {"FEDJAX_DP_CACHE": str(folder / "cache")}
+        environment = os.environ | {"FEDJAX_DP_CACHE": str(folder / "cache")} | MALLOC
         with self._log.open("w") as log:
             self._process: Any = subprocess.Popen(
                 list(map(str, command)),
@@ -132,7 +138,7 @@ def compare(name: str, repeats: int, python: str, rate: float) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}; default: all")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pfl_python", help="a Python that has pfl and PyTorch already")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -146,7 +152,7 @@ def main() -> None:
     print(f"{len(os.sched_getaffinity(0))} cores; matrix products at {rate / 1e9:.0f} GFLOP/s\n")
     print(
         "| Work | Ours, ms a round | pfl, ms a round | Times faster | Our compile, s "
-        "| Peak MB, ours / pfl | Share of matmul rate | Update error |"
+        "| Peak MB, ours / pfl | Effective share of matmul rate | Update error |"
     )
     print("|---" * 8 + "|")
     for name in arguments.workloads or WORKLOADS:

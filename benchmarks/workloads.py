@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+CHECK_RATE = 100.0  # The server's in the checked round, so that the update is far above rounding.
+
 
 class Workload(NamedTuple):
     """`rounds` make one timed repetition. `inputs` is the number of features, or the image side."""
@@ -34,7 +36,7 @@ WORKLOADS = {
     "head_flair": Workload(flair_sizes(4000), 200, 2, 16, 15, 768, 17, True),
     "film_32": Workload(np.full(360, 4), 64, 2, 16, 1, 32, 10, False, "resnet18", "film"),
     "film_224": Workload(flair_sizes(16), 16, 2, 16, 1, 224, 17, True, "resnet18", "film"),
-    "vit_film": Workload(np.full(20, 3), 2, 2, 16, 1, 224, 10, False, "vit_b16", "film"),
+    "vit_film": Workload(np.full(20, 2), 2, 2, 16, 1, 224, 10, False, "vit_b16", "film"),
     "all_64": Workload(np.full(40, 16), 4, 2, 16, 1, 64, 10, False, "resnet18", "all"),
 }
 
@@ -48,7 +50,7 @@ def write_data(work: Workload, path: Path) -> None:
         x *= 10 / work.inputs**0.5
     else:
         x = rng.integers(0, 256, (rows, work.inputs, work.inputs, 3), np.uint8)
-    y = rng.permutation(rows) % work.classes
+    y: np.ndarray = rng.permutation(rows) % work.classes
     if work.multi_label:
         y = rng.random((rows, work.classes), np.float32) < 0.2
     np.savez(
@@ -66,7 +68,7 @@ def settings(work: Workload, data: Path) -> dict[str, Any]:
         "cohort_size": work.cohort_size,
         "client.epochs": work.epochs,
         "client.batch_size": work.batch_size,
-        "client.learning_rate": 0.01,
+        "client.learning_rate": 0.2 if work.multi_label else 0.01,
         "server.learning_rate": 0.001,
         "privacy.sampling": "fixed_as_poisson",
         "privacy.noise_multiplier": 1.0,

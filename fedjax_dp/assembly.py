@@ -108,16 +108,20 @@ def network_for(config: Any, own: str | Backbone | None = None) -> Network | Non
     ) == "cpu"
     options = _fill(Options, model, fast=on_cpu, remat=config.engine.remat)
     backbone, digest = registry.load_backbone(own or model.backbone, model.weights, options)
-    name = model.backbone
-    if name not in registry.BACKBONES:
-        name = files.digest(registry.program(backbone, model.image_size))
+    built_in = model.backbone in registry.BACKBONES
+    name = (
+        model.backbone
+        if built_in
+        else files.digest([registry.program(backbone, model.image_size), backbone.film])
+    )
     center_crop = backbone.center_crop if model.resize == "auto" else model.resize == "center_crop"
     mean, std = (tuple(map(float, values)) for values in (backbone.mean, backbone.std))
     preprocessing = Preprocessing(
         model.image_size, mean, std, backbone.interpolation, center_crop, **config.augment
     )
     trainable = tuning.trainable_pattern(backbone, model.tune, model.trainable)
-    return Network(name, backbone, digest, trainable, preprocessing, model.dtype)
+    dtype = "float32" if model.tune == "head" else model.dtype  # As the feature cache is.
+    return Network(name, backbone, digest, trainable, preprocessing, dtype, built_in)
 
 
 def stages_for(config: Any, task: Task, plan: Plan, devices: int) -> list[Stage]:
@@ -126,7 +130,7 @@ def stages_for(config: Any, task: Task, plan: Plan, devices: int) -> list[Stage]
         task.train_locally,
         _fill(ClientOptions, client, clips_gradients=client.clip_norm > 0),
         _fill(ServerOptions, config.server, rounds=config.rounds),
-    )
+    )._replace(precompute=task.precompute)
     limits = task.limits
     if block_size := config.engine.block_size:
         limits = packing.Limits(block_size, max(limits.examples, block_size * client.batch_size))

@@ -90,8 +90,9 @@ def _parser() -> argparse.ArgumentParser:
     predict.add_argument("inputs", nargs="+", help="image files, folders of them, or a .npy array")
     evaluate.add_argument("data", help="anything that data.path takes")
     evaluate.add_argument("--split", default="", help="by default the test split, or the only one")
-    for name in ("input_column", "label_column"):
-        evaluate.add_argument(f"--{name}", default="", help=SETTINGS[f"data.{name}"].meaning)
+    for name in ("input_column", "label_column", "client_column", "label_separators"):
+        setting = SETTINGS[f"data.{name}"]
+        evaluate.add_argument(f"--{name}", default=setting.default, help=setting.meaning)
     privacy = add("privacy", _privacy, "Find the noise for an epsilon, or the reverse.")
     privacy.add_argument("--population", required=True, help="the number of training users")
     for name in ("cohort_size", "rounds"):

@@ -21,6 +21,7 @@ from fedjax_dp.rundir import RunDir, open_run
 from fedjax_dp.task import Network, make_task
 from fedjax_dp.training import Cadence, Outcome, follow, run_to_end
 
+_SCORED = ("the val data", "the test data")
 _UNPROTECTED = ("val", "test", "dropped_users", "throughput")
 
 
@@ -44,11 +45,12 @@ def train(
     """
     loaded = configs.for_training(config, own_backbone=backbone is not None)
     devices = assembly.devices_for(loaded)
-    writing = open_run(workdir) if hosts.leads() else contextlib.nullcontext()
-    with writing as folder, jax.default_device(devices[0]):
+    with contextlib.ExitStack() as stack, jax.default_device(devices[0]):
         hosts.require_same(configs.defining_settings(loaded))
-        if folder:
-            folder.require_same("settings", configs.defining_settings(loaded))
+        with hosts.together():
+            folder = stack.enter_context(open_run(workdir)) if hosts.leads() else None
+            if folder:
+                folder.require_same("settings", configs.defining_settings(loaded))
         _train(loaded, backbone, folder, devices)
         return hosts.share(folder and folder.summary())
 
@@ -58,12 +60,16 @@ def _train(
 ) -> None:
     """Only the leading process has a `folder`."""
     earlier = hosts.share(folder and folder.record)
-    dataset, plan, network = assembly.inputs_for(config, backbone, earlier.get("noise_multipliers"))
-    contents = {f"the {name} data": digest for name, digest in dataset.digests.items()}
-    contents["the weights"] = network.digest if network else ""
+    with hosts.together():
+        dataset, plan, network = assembly.inputs_for(
+            config, backbone, earlier.get("noise_multipliers")
+        )
+        contents = {f"the {name} data": digest for name, digest in dataset.digests.items()}
+        contents["the weights"] = network.digest if network else ""
+        contents["the backbone's code"] = network.name if network else ""
+        if folder:
+            folder.require_same("contents", contents)
     hosts.require_same(contents)
-    if folder:
-        folder.require_same("contents", contents)
     if hosts.share(folder and folder.finished):
         log.info("The run is finished already.")
         return
@@ -71,7 +77,8 @@ def _train(
     if "test" not in dataset.splits:
         log.warning("The data has no test split. data.test_clients=N holds out users as one.")
 
-    task = make_task(dataset, network, devices)
+    with hosts.together():
+        task = make_task(dataset, network, devices)
     stages = assembly.stages_for(config, task, plan, len(devices))
     placement = {
         "devices": len(devices),
@@ -86,9 +93,8 @@ def _train(
     )
     multipliers = [stage.noise_multiplier for stage in plan.stages]
     hosts.require_same({"the noise multipliers": multipliers})
-    fingerprint = configs.fingerprint(
-        config, [dataset.digests["train"], contents["the weights"], multipliers]
-    )
+    trained_on = {key: value for key, value in contents.items() if key not in _SCORED}
+    fingerprint = configs.fingerprint(config, [trained_on, multipliers])
     run = loop.Run(
         stages, [loop.Member(plan, assembly.hypers_for(config), fingerprint)], seed, devices
     )

@@ -83,6 +83,8 @@ def evaluate(
     split: str = "",
     input_column: str = "",
     label_column: str = "",
+    client_column: str = "",
+    label_separators: str = "|;,",
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
 ) -> dict[str, Any]:
@@ -93,7 +95,9 @@ def evaluate(
     """
     devices = select_devices()
     saved = _load(model, weights, backbone)
-    store = load_store("", os.fspath(data), Columns(input_column, label_column))
+    store = load_store(
+        "", os.fspath(data), Columns(input_column, label_column, client_column, label_separators)
+    )
     dataset = for_scoring(store, split, saved.class_names, saved.multi_label)
     _check_kind(saved, dataset.holds_images)
     scorer = task.make_task(dataset, saved.network, devices)
@@ -119,8 +123,8 @@ def _load(model: PathLike, weights: PathLike, backbone: str | Backbone | None) -
     network = assembly.network_for(config, backbone if own else None)
     if network and network.digest != description["weights_digest"]:
         raise InputError(
-            f"{file} was trained on other pretrained weights than these. Pass --weights with the "
-            f"ones it used ({description['model']['weights'] or 'the default'})."
+            f"{file} was trained on other pretrained weights (or mean and std) than these. Pass "
+            f"--weights with its own ({description['model']['weights'] or 'the default'})."
         )
     return _Saved(file, params, network, description["class_names"], description["multi_label"])
 

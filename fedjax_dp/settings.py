@@ -95,7 +95,7 @@ SETTINGS: dict[str, Setting] = {
     "model.trainable": Setting("", Rule(str, _is_pattern, "a regular expression"), "Under `model.tune=custom`: the paths of the backbone parameters to train."),
     "model.lora_rank": Setting(4, _integer(1, 256), "Of the adapter on each attention projection."),
     "model.pre_logits": Setting(False, _FLAG, "Keep ViT-B's last dense layer and tanh, as the paper does."),
-    "model.dtype": Setting("float32", _one_of("float32", "bfloat16"), "What the backbone computes in. Deltas, norms, noise and cached features are always float32."),
+    "model.dtype": Setting("float32", _one_of("float32", "bfloat16"), "What the backbone computes in, except under `head`. Deltas, norms and noise are always float32."),
     "model.resize": Setting("auto", _one_of("auto", "whole", "center_crop"), "Use the whole image or its centre. `auto`: as the backbone expects."),
 
     "client.learning_rate": Setting(0.1, _NON_NEGATIVE, "Of local SGD."),

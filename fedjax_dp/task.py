@@ -8,15 +8,16 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_dp import features
+from fedjax_dp import features, files
 from fedjax_dp.algorithms.fedopt import LocalTraining
-from fedjax_dp.algorithms.linear_sgd import linear_sgd
+from fedjax_dp.algorithms.linear_sgd import gram_matrices, linear_sgd
 from fedjax_dp.algorithms.local_sgd import local_sgd
-from fedjax_dp.data.columns import Column, fitted
+from fedjax_dp.data.columns import Column, Reindexed, fitted
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import memory
+from fedjax_dp.engine import hosts, memory
+from fedjax_dp.engine.constants import Precompute
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.packing import Limits
 from fedjax_dp.models import tuning
@@ -43,6 +44,7 @@ class Network(NamedTuple):
     trainable: str
     preprocessing: Preprocessing
     dtype: str
+    built_in: bool = True
 
 
 class Task(NamedTuple):
@@ -52,6 +54,7 @@ class Task(NamedTuple):
     model: tuning.Model
     train_locally: LocalTraining
     limits: Limits
+    precompute: Precompute | None = None
 
     def forward(self, devices: list[Any]) -> Forward:
         return Forward(self.model.apply, self.model.frozen, devices, self.limits.examples)
@@ -76,7 +79,7 @@ def on_features(
     splits: dict[str, ClientData], width: int, num_classes: int, devices: list[Any]
 ) -> Task:
     model = tuning.linear_head(width, num_classes)
-    return Task(splits, model, linear_sgd, _limits(model, (width,), devices))
+    return Task(splits, model, linear_sgd, _limits(model, (width,), devices), gram_matrices)
 
 
 def on_images(
@@ -104,7 +107,10 @@ def on_images(
 def _extracted(
     splits: dict[str, ClientData], network: Network, devices: list[Any], extract: Extract
 ) -> dict[str, ClientData]:
-    """The splits with cached features in place of their images."""
+    """The splits with cached features in place of their images.
+
+    Each of several processes extracts its own users, and the leader what it will evaluate on.
+    """
     steps = network.preprocessing
 
     @functools.cache
@@ -113,18 +119,37 @@ def _extracted(
 
         def apply(frozen: Any, params: Any, x: jax.Array) -> jax.Array:
             with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
-                return body.apply(frozen, params, steps.plain(x))
+                if network.built_in:
+                    return body.apply(frozen, params, steps.plain(x))
+                # A batch spans users, so a module that mixed rows would get around the clipping.
+                return jax.vmap(lambda image: body.apply(frozen, params, image[None])[0])(
+                    steps.plain(x)
+                )
 
         rows = _limits(body, (steps.size, steps.size, 3), devices).examples
         return Forward(apply, body.frozen, devices, rows)
 
-    def extracted(data: ClientData) -> ClientData:
+    def extracted(name: str, data: ClientData) -> ClientData:
         how = [steps.size, steps.mean, steps.std, steps.interpolation, steps.center_crop]
         identity = [data.x_digest, network.name, network.digest, how]
         images = fitted(data.x, steps.fit())
-        return dataclasses.replace(data, x=extract(images, identity, forward))
+        if jax.process_count() == 1 or features.rows_missing(images, identity) == 0:
+            return dataclasses.replace(data, x=extract(images, identity, forward))
+        rows = data.rows
+        if name == "train":
+            users = np.arange(data.num_clients)
+            rows = data.select(np.isin(users, hosts.own_users(users))).rows
+        rows = rows if len(rows) else data.rows[:1]
+        own = extract(Reindexed(images, rows), [identity, files.digest(rows.tolist())], forward)
+        position = np.zeros(images.shape[0], np.int64)
+        position[rows] = np.arange(len(rows))
+        return dataclasses.replace(data, x=Reindexed(own, position))
 
-    return {name: extracted(data) for name, data in splits.items()}
+    return {
+        name: extracted(name, data)
+        for name, data in splits.items()
+        if name == "train" or hosts.leads()
+    }
 
 
 def _limits(model: tuning.Model, row: tuple[int, ...], devices: list[Any]) -> Limits:

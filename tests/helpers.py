@@ -17,7 +17,7 @@ import safetensors.numpy
 from PIL import Image
 
 from fedjax_dp.algorithms.fedopt import Hyper, fedopt
-from fedjax_dp.algorithms.linear_sgd import linear_sgd
+from fedjax_dp.algorithms.linear_sgd import gram_matrices, linear_sgd
 from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates
 from fedjax_dp.algorithms.server import ServerOptions, ServerRates
 from fedjax_dp.data.catalog import load_store
@@ -89,7 +89,9 @@ def client_data(sizes, width=5, classes=3, seed=0):
 
 def head_algorithm(epochs=1, batch_size=4, clips_gradients=False, optimizer="sgd"):
     client = ClientOptions(epochs, batch_size, clips_gradients)
-    return fedopt(linear_sgd, client, ServerOptions(optimizer, rounds=1))
+    return fedopt(linear_sgd, client, ServerOptions(optimizer, rounds=1))._replace(
+        precompute=gram_matrices
+    )
 
 
 def head_hyper(learning_rate=0.3, **client):
@@ -103,7 +105,7 @@ def plan_for(data, rounds=1, cohort_size=None, noise=None, **stage):
 
 
 def stage_for(algorithm, data, plan, devices=1, lanes=4, batch_size=4, cap=512):
-    limits = packing.Limits(lanes, 10**6)
+    limits = packing.Limits(lanes, lanes * batch_size)
     sizes = np.minimum(data.sizes, cap)
     layout = packing.choose_layout(sizes, [plan.cohort(0, 0)], batch_size, devices, limits)
     return loop.Stage(algorithm, {}, data, cap, layout)

@@ -266,6 +266,7 @@ def tfds_builder(as_arrays=False):
         features = {
             "photo": tfds.features.Image(),
             "colour": tfds.features.ClassLabel(names=COLOURS),
+            "dark": tfds.features.Tensor(shape=(3,), dtype=np.int64),
             "user_id": tfds.features.Text(),
         }
         return tfds.core.DatasetInfo(builder=self, features=tfds.features.FeaturesDict(features))
@@ -274,7 +275,15 @@ def tfds_builder(as_arrays=False):
         for e in examples():
             if e.split == split:
                 photo = e.pixels if as_arrays else io.BytesIO(encoded(e.pixels))
-                yield e.name, {"photo": photo, "colour": e.label, "user_id": e.user}
+                yield (
+                    e.name,
+                    {
+                        "photo": photo,
+                        "colour": e.label,
+                        "dark": np.int64(e.pixels[0, 0] < 100),
+                        "user_id": e.user,
+                    },
+                )
 
     members = {
         "__module__": __name__,

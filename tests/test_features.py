@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +7,7 @@ import safetensors.numpy
 
 import fedjax_dp
 import helpers
-from fedjax_dp import features, task
+from fedjax_dp import experiment, features, task
 from fedjax_dp.engine.forward import Forward
 from oracles import resnet
 
@@ -54,7 +56,7 @@ def test_the_cache_follows_pixels_weights_and_preprocessing_only(
     def record(x, identity, forward):
         raise LookupError(repr(identity))
 
-    monkeypatch.setattr(task.features, "cached_features", record)
+    monkeypatch.setattr(experiment, "make_task", functools.partial(task.make_task, extract=record))
 
     def identity(changes, arrays=None, name="a.npz"):
         path = helpers.save_npz(tmp_path / name, arrays or helpers.image_arrays())

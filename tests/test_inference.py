@@ -1,8 +1,10 @@
 """Training on every format with a user's own backbone, and using the result."""
 
+import dataclasses
 import json
 import shutil
 
+import flax.linen as nn
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -96,6 +98,9 @@ def test_mistakes_in_using_a_model(trained, tmp_path):
     for model, inputs, own, message in [
         (run, images, None, "Pass --backbone"),
         (run, images, other, "other pretrained weights"),
+        (run, images, dataclasses.replace(backbone, mean=(0, 0, 0)), "mean and std"),
+        (run, np.zeros((8, 8, 3)), backbone, "looks like one image"),
+        (run, [np.zeros((8, 8, 3))], backbone, "one NumPy array"),
         (run, np.zeros((2, 12)), backbone, "takes images"),
         (run, run / "config.json", backbone, "config.json: it is not an image"),
         (run, tmp_path / "gone.png", backbone, "gone.png"),
@@ -148,3 +153,13 @@ def test_editing_a_backbones_code_rebuilds_its_features(tmp_path, cache):
     for i, (gain, entries) in enumerate([(1.0, 2), (1.0, 2), (2.0, 4)]):
         fedjax_dp.train(config, tmp_path / str(i), backbone=tiny.make(gain=gain))
         assert len(list(cache.glob("features/*/"))) == entries
+    with pytest.raises(InputError, match="the backbone's code changed"):
+        fedjax_dp.train(config, tmp_path / "0", backbone=tiny.make(gain=2.0))
+
+
+def test_a_module_that_mixes_its_batch_cannot_mix_users(tmp_path, cache):
+    centred = nn.Sequential([lambda x: x.mean(axis=(1, 2)) - x.mean()])
+    config = tiny.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 1}
+    fedjax_dp.train(config, tmp_path / "run", backbone=fedjax_dp.Backbone(centred, {}))
+    features = np.concatenate([np.load(path) for path in cache.glob("features/*/*.npy")])
+    assert np.abs(features.mean(axis=1)).max() < 1e-5 < np.abs(features).max()

@@ -9,21 +9,30 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fedjax_dp.algorithms import local_sgd as plain
 from fedjax_dp.engine.rounds import User
-from fedjax_dp.privacy import low_rank
+from fedjax_dp.privacy.low_rank import LowRank
 
-_MAX_BATCHES = 4  # Forming XX' costs a user of many batches more than it saves.
+_MAX_BATCHES = 2  # For a larger user, forming XX' in each round costs more than it saves.
+
+
+def gram_matrices(x: np.ndarray) -> np.ndarray | None:
+    """XX' for users [U, n, d]. It is the same in every round, so the engine may keep it."""
+    with np.errstate(over="ignore", invalid="ignore"):  # Such users are dropped in the round.
+        return x @ x.swapaxes(1, 2) if x.shape[1] <= x.shape[2] else None
 
 
 def linear_sgd(
     options: plain.ClientOptions, frozen: Any, params: Any, rates: plain.ClientRates, user: User
 ) -> tuple[Any, jax.Array]:
-    x = user.x
-    if len(x) > min(_MAX_BATCHES * options.batch_size, x.shape[1]):
-        return _with_own_weights(options, params, rates, user)
-    gram, first_logits = low_rank.gram(x), x @ params["head/kernel"] + params["head/bias"]
+    x, gram = user.x, user.constant
+    if gram is None:
+        if len(x) > min(_MAX_BATCHES * options.batch_size, x.shape[1]):
+            return _with_own_weights(options, params, rates, user)
+        gram = jnp.matmul(x, x.T, precision="highest")
+    first_logits = x @ params["head/kernel"] + params["head/bias"]
 
     def step(delta: tuple[jax.Array, jax.Array], batch: plain.Batch) -> tuple[Any, jax.Array]:
         a, bias = delta
@@ -37,7 +46,7 @@ def linear_sgd(
 
     start = jnp.zeros_like(first_logits), jnp.zeros_like(params["head/bias"])
     (a, bias), loss = plain.over_batches(step, start, options, user)
-    return {"head/kernel": low_rank.LowRank(x, a), "head/bias": bias}, loss
+    return {"head/kernel": LowRank(x, a, gram), "head/bias": bias}, loss
 
 
 def _with_own_weights(

@@ -88,7 +88,8 @@ def over_batches(
         epoch, index = jnp.divmod(t, jnp.maximum(batches, 1))
         positions = index * width + jnp.arange(width)
         rows = order[epoch, positions] if several else positions
-        keys = _example_keys(user.key, "augment", epoch, rows)
+        epoch_key = jax.random.fold_in(user.key, 2 * epoch + 1)  # Even numbers shuffle.
+        keys = jax.vmap(jax.random.fold_in, (None, 0))(epoch_key, rows)
         state, loss = step(
             carry[0], Batch(rows if several else np.s_[:], positions < user.size, keys)
         )
@@ -114,7 +115,9 @@ def step_size(options: ClientOptions, rates: ClientRates, squared_norm: jax.Arra
 def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
     """Losses [N]: softmax for class indices [N], or the mean sigmoid loss for multi-hot [N, K]."""
     if y.ndim == 2:
-        return optax.sigmoid_binary_cross_entropy(logits, y.astype(logits.dtype)).mean(axis=-1)
+        # Written out, because optax's goes through log1p, which XLA does not vectorise on a CPU.
+        softplus = jnp.maximum(logits, 0) - jnp.log(jax.nn.sigmoid(jnp.abs(logits)))
+        return (softplus - logits * y).mean(axis=-1)
     return optax.softmax_cross_entropy_with_integer_labels(logits, y)
 
 
@@ -131,11 +134,11 @@ def _probabilities_minus_labels(primals: Any, tangents: Any) -> tuple[jax.Array,
 
 def shuffled(key: jax.Array, epoch: Any, size: Any, slots: int) -> jax.Array:
     """A random order of range(size), then the padding. The order does not depend on `slots`."""
-    rows = jnp.arange(slots)
-    ranks = jax.vmap(jax.random.uniform)(_example_keys(key, "shuffle", epoch, rows))
-    return jnp.argsort(jnp.where(rows < size, ranks, 2.0))
-
-
-def _example_keys(key: jax.Array, purpose: str, epoch: Any, rows: jax.Array) -> jax.Array:
-    key = jax.random.fold_in(key, 2 * epoch + ("shuffle", "augment").index(purpose))
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, rows)
+    # Sorting one array is six times as fast as argsort, so each row rides in its rank's low bits.
+    rows = jnp.arange(slots, dtype=jnp.uint32)
+    low_bits = jnp.uint32(2**32 - 1) >> jax.lax.clz(jnp.uint32(size) | 1)
+    ranks = jax.random.bits(jax.random.fold_in(key, 2 * epoch), (slots,), jnp.uint32)
+    ranked = jnp.sort(
+        jnp.where(rows < size, ranks & ~low_bits | rows, ~jnp.uint32(0)), stable=False
+    )
+    return jnp.where(rows < size, ranked & low_bits, rows).astype(jnp.int32)

@@ -9,7 +9,7 @@ from fedjax_dp import files
 from fedjax_dp.data import convert, download, images, store
 from fedjax_dp.data.readers import digits, flair, folders, hdf5, manifest, npz, parquet, tff
 from fedjax_dp.data.source import Columns, Source
-from fedjax_dp.errors import InputError, some
+from fedjax_dp.errors import InputError, log, some
 
 _CONVERTER_VERSION = 2  # Raise it when the same files would convert to something else.
 
@@ -35,8 +35,8 @@ def load_store(name: str, path: str, columns: Columns) -> store.Store:
     """The data at `path` or, if that is empty, the data set `name`."""
     identity: object
     if path:
-        paths, read = _at_path(path, columns)
-        identity = [os.path.realpath(path), *map(_stamp, paths)]
+        root, paths, read = _at_path(path, columns)
+        identity = [os.path.normpath(root), *map(_stamp, paths)]
     elif name:
         identity, read = name, lambda scratch: _named(name, columns, scratch)
     else:
@@ -68,18 +68,24 @@ def _stamp(file: Path) -> list[object]:
     return [os.path.normpath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _at_path(path: str, columns: Columns) -> tuple[list[Path], Reader]:
-    """The files that hold the data, and the function that reads them."""
+def _at_path(path: str, columns: Columns) -> tuple[Path, list[Path], Reader]:
+    """Where the data is, the files that hold it, and the function that reads them."""
     root = files.user_path(path)
     if path.startswith("tfds:") or (root / "features.json").is_file():
         from fedjax_dp.data.readers import tfds  # Slow to import.
 
         builder = tfds.prepare(path.removeprefix("tfds:") if path.startswith("tfds:") else root)
-        return folders.visible_files(Path(builder.data_dir)), lambda _: tfds.read(builder, columns)
+        root = Path(builder.data_dir)
+        return root, folders.visible_files(root), lambda _: tfds.read(builder, columns)
     if not root.exists():
         raise InputError(f"data.path: {root} does not exist.")
     root = root.parent if root.name == flair.METADATA else root
-    return _detect(root, folders.visible_files(root) if root.is_dir() else [root], columns)
+    paths = folders.visible_files(root) if root.is_dir() else [root]
+    used, read = _detect(root, paths, columns)
+    unused = set(paths) - set(used)
+    if pictures := sorted(path for path in unused if path.suffix.lower() in images.SUFFIXES):
+        log.warning("The data is read from %s, so these are not used: %s.", used[0], some(pictures))
+    return root, used, read
 
 
 def _detect(root: Path, paths: list[Path], columns: Columns) -> tuple[list[Path], Reader]:
@@ -91,20 +97,25 @@ def _detect(root: Path, paths: list[Path], columns: Columns) -> tuple[list[Path]
             raise InputError(f"data.path: {root} holds {some(found)}. Name the one to use.")
         return found[0]
 
+    def fixed(found: list[Path], read: Reader) -> tuple[list[Path], Reader]:
+        if columns.input or columns.label or columns.client:
+            raise InputError(f"{root} has no columns to choose from. Leave data.*_column empty.")
+        return found, read
+
     if found := ending(".parquet", ".pq"):
         return found, lambda _: parquet.read(root, found, columns)
     if found := ending(flair.METADATA):
         return paths, lambda _: flair.read_raw(only(found), paths, columns.label)
     if (found := ending(*hdf5.SUFFIXES)) and hdf5.is_tff(found[0]):
-        return found, lambda _: tff.read_hdf5(found)
+        return fixed(found, lambda _: tff.read_hdf5(found))
     if found:
         return found, lambda _: flair.read_hdf5(only(found), columns.label)
     if found := ending(".sqlite") or ending(".sqlite.lzma"):
-        return found, lambda scratch: tff.read_sqlite(only(found), scratch)
+        return fixed(found, lambda scratch: tff.read_sqlite(only(found), scratch))
     if found := ending(".tar.bz2"):
-        return found, lambda scratch: tff.read_archive(only(found), scratch)
+        return fixed(found, lambda scratch: tff.read_archive(only(found), scratch))
     if found := ending(".npz"):
-        return found, lambda _: npz.read(only(found))
+        return fixed(found, lambda _: npz.read(only(found)))
     tables = [path for path in ending(*manifest.SUFFIXES) if root in (path, path.parent)]
     manifests = {
         path: rows for path in tables if (rows := manifest.entries(path, columns)) is not None
@@ -115,7 +126,7 @@ def _detect(root: Path, paths: list[Path], columns: Columns) -> tuple[list[Path]
         return [table, *(entry.image for entry in listed)], lambda _: manifest.read(table, listed)
     if root.is_dir() and ending(*images.SUFFIXES):
         found = folders.images_among(paths)
-        return found, lambda _: folders.read(root, found)
+        return fixed(found, lambda _: folders.read(root, found))
     if tables:
         raise InputError(f"{tables[0]} needs a header row with the columns path and label.")
     raise InputError(

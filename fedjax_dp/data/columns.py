@@ -61,6 +61,21 @@ class MultiHot:
         return np.unpackbits(self.bits[rows], axis=-1, count=self.width)
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Reindexed:
+    """Row i is row `index[i]` of `column`."""
+
+    column: Column
+    index: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.index), *self.column.shape[1:])
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.column[self.index[rows]]
+
+
 def fitted(column: Column, fit: images.Fit) -> Column:
     """Sets how encoded images are brought to one size. Arrays are resized on the device."""
     return dataclasses.replace(column, fit=fit) if isinstance(column, EncodedImages) else column

@@ -69,11 +69,19 @@ class _SplitWriter:
         self._uniform = self._keeps_arrays = True
         self._values, self._shapes = hashlib.sha256(), hashlib.sha256()
         self._rows = 0
+        self._anonymous = False
         self._numberings = {"client": labels.Numbering(), "coarse": labels.Numbering()}
         self._columns: dict[str, list[np.ndarray]] = {}
 
     def add(self, chunk: Chunk) -> None:
         ids = {"client": chunk.client, "coarse": chunk.coarse}
+        if chunk.split != "train":  # Scoring needs no users, so blank ids are no error there.
+            self._anonymous |= chunk.client is None or any(
+                id_ in (None, "") for id_ in chunk.client
+            )
+            if self._anonymous:
+                ids["client"] = None
+                self._columns.pop("client", None)
         present = {name: values for name, values in ids.items() if values is not None}
         encoded = isinstance(chunk.x, list)
         if self._rows and (set(present) != set(self._columns) or encoded != bool(self._lengths)):

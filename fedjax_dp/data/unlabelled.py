@@ -1,6 +1,7 @@
 """Inputs to predict on: image files, folders of them, or an array."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ def read_inputs(inputs: Any) -> tuple[list[Any], Any]:
     """Each input's name, and a list of image files or the checked array."""
     if not hasattr(inputs, "shape"):
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
+        if not isinstance(given, Sequence) or not all(
+            isinstance(p, str | os.PathLike) for p in given
+        ):
+            raise InputError("The inputs must be paths, or one NumPy array that holds a batch.")
         paths = [files.user_path(path) for path in given]
         if [path.suffix for path in paths] != [".npy"]:
             found = [file for path in paths for file in _image_files(path)]
@@ -29,6 +34,8 @@ def read_inputs(inputs: Any) -> tuple[list[Any], Any]:
     x = np.asarray(inputs)
     if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
         raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
+    if x.ndim == 3 and x.shape[2] in (1, 3, 4):
+        raise InputError(f"The array {x.shape} looks like one image. Pass a batch: image[None].")
     if x.ndim > 2:
         x = images.to_uint8(
             images.channels_last(x, "The array"), images.pixel_scale([x], "The array")

@@ -19,12 +19,14 @@ class Block(NamedTuple):
             holds nothing of any other user.
         size: the number of real examples.
         user: the user's index in the population, from which its random key derives.
+        constant: see `constants`.
     """
 
     x: Any
     y: Any
     size: Any
     user: Any
+    constant: Any = None
 
 
 def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:
@@ -39,10 +41,10 @@ def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int,
         rng = randomness.generator(seed, "cap", t, int(users[lane]))
         positions[lane][:cap] = rng.choice(owned[lane], cap, replace=False)
     rows = data.rows[starts[..., None] + positions]
-    return Block(_take(data.x, rows), data.y[rows], size.astype(np.int32), users.astype(np.int32))
+    return Block(take(data.x, rows), data.y[rows], size.astype(np.int32), users.astype(np.int32))
 
 
-def _take(column: Column, rows: np.ndarray) -> np.ndarray:
+def take(column: Column, rows: np.ndarray) -> np.ndarray:
     """`column[rows]`, aligned so that XLA on a CPU uses it where it lies instead of copying it."""
     if not isinstance(column, np.ndarray) or not column.flags.c_contiguous:
         return column[rows]

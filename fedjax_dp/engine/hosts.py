@@ -3,7 +3,9 @@
 Process 0 leads: it alone touches the run folder, and tells the others what they need from it.
 """
 
+import contextlib
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -45,7 +47,7 @@ def leads() -> bool:
 
 
 def own_users(cohort: np.ndarray, process: int | None = None) -> np.ndarray:
-    """A user belongs to one process for the whole run, and no other reads its examples."""
+    """A user belongs to one process for the whole run, and no other trains on its examples."""
     process = jax.process_index() if process is None else process
     return cohort[cohort % jax.process_count() == process]
 
@@ -70,14 +72,27 @@ def share_arrays(tree: Any) -> Any:
     return multihost_utils.broadcast_one_to_all(jax.device_get(tree))
 
 
+@contextlib.contextmanager
+def together() -> Iterator[None]:
+    """An InputError in one process becomes one in all. Nothing inside may talk to the others."""
+    try:
+        yield
+    except InputError:
+        _failures(True)
+        raise
+    if failed := _failures(False):
+        raise InputError(f"Process {failed[0]} cannot go on. Its output says why.")
+
+
+def _failures(failed: bool) -> list[int]:
+    if jax.process_count() == 1:
+        return []
+    return np.flatnonzero(multihost_utils.process_allgather(np.int32(failed))).tolist()
+
+
 def require_same(facts: dict[str, Any]) -> None:
     """Processes that disagreed on the data or the settings would break the guarantee."""
     leaders = share(facts)
-    differing = [key for key in facts if facts[key] != leaders.get(key)]
-    if (
-        jax.process_count() > 1
-        and multihost_utils.process_allgather(np.int32(len(differing))).any()
-    ):
-        raise InputError(
-            f"The processes differ in {', '.join(differing) or 'what another one names'}."
-        )
+    with together():
+        if differing := [key for key in facts if facts[key] != leaders.get(key)]:
+            raise InputError(f"This process and process 0 differ in {', '.join(differing)}.")

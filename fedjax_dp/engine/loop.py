@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import blocks, hosts, packing
+from fedjax_dp.engine import blocks, hosts, memory, packing
+from fedjax_dp.engine.constants import Constants
 from fedjax_dp.engine.devices import replicate, send
 from fedjax_dp.engine.feeding import prefetch
 from fedjax_dp.engine.rounds import Algorithm, Engine, Knobs, Report, State
@@ -90,14 +91,21 @@ def _run_stage(run: Run, index: int, rounds: range, state: State) -> Iterator[St
         if job is None:
             return None
         t, users, slots = job
-        return send(gather(users, slots, t), devices)
+        block = gather(users, slots, t)
+        if constants:
+            block = constants.attach(block, (users >= 0) & resampled[users])
+        return send(block, devices)
 
-    def gather(users: np.ndarray, slots: int, t: int) -> blocks.Block:
+    def gather(users: np.ndarray, slots: int, t: int = 0) -> blocks.Block:
         return blocks.gather(stage.data, users, slots, stage.max_examples, run.seed, t)
 
+    constants, resampled = None, stage.data.sizes > stage.max_examples
+    if stage.algorithm.precompute and devices[0].platform == "cpu":  # Accelerators are faster anew.
+        own, room = hosts.own_users(np.arange(len(sizes))), memory.capacity(devices[:1]) // 8
+        constants = Constants(stage.algorithm.precompute, gather, own, sizes, stage.layout, room)
     engine = Engine(stage.algorithm, plan.clips, stage.frozen, devices)
     state, knobs = replicate((state, _knobs(run, index)), devices)
-    nobody = [gather(np.full((len(devices), lanes), -1), slots, 0) for lanes, slots in stage.layout]
+    nobody: Any = [load((0, np.full((len(devices), n), -1), slots)) for n, slots in stage.layout]
     sums = engine.start(state, knobs, nobody)
     del nobody
     with contextlib.closing(prefetch(load, jobs())) as stream:

@@ -16,6 +16,7 @@ import numpy as np
 
 from fedjax_dp.engine import hosts
 from fedjax_dp.engine.blocks import Block
+from fedjax_dp.engine.constants import Precompute
 from fedjax_dp.engine.devices import AXIS, replicate, send, shard
 from fedjax_dp.privacy import mechanism, randomness
 
@@ -23,16 +24,20 @@ _BLOCKS_IN_FLIGHT = 2
 
 
 class User(NamedTuple):
-    """One lane of a block: x and y [slots, ...], of which the first `size` are real."""
+    """One lane of a block: x and y [slots, ...], of which the first `size` are real.
+
+    `constant` is `Algorithm.precompute` of x, or None if the engine did not keep that.
+    """
 
     x: jax.Array
     y: jax.Array
     size: jax.Array
     key: jax.Array
+    constant: Any = None
 
 
 class Algorithm(NamedTuple):
-    """Three pure functions. `hyper` is any tree of numbers, which may differ between members.
+    """Pure functions. `hyper` is any tree of numbers, which may differ between members.
 
     Attributes:
         init: (params, hyper) -> server state.
@@ -40,11 +45,13 @@ class Algorithm(NamedTuple):
             arrays and `LowRank` matrices.
         update: (params, server state, hyper, mean) -> (params, server state). In a private run
             it never sees anything but the noised mean.
+        precompute: optionally, in NumPy, a part of `client` that needs only a user's own inputs.
     """
 
     init: Callable[[Any, Any], Any]
     client: Callable[[Any, Any, Any, User], tuple[Any, jax.Array]]
     update: Callable[[Any, Any, Any, Any], tuple[Any, Any]]
+    precompute: Precompute | None = None
 
 
 class State(NamedTuple):
@@ -101,7 +108,7 @@ def _sum_block(
     """One member's sums over the users of one device's block."""
     keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(key_data), block.user)
     client = functools.partial(algorithm.client, frozen, params, hyper)
-    vectors, losses = jax.vmap(client)(User(block.x, block.y, block.size, keys))
+    vectors, losses = jax.vmap(client)(User(block.x, block.y, block.size, keys, block.constant))
 
     norm = mechanism.norms(vectors)
     present = block.size > 0

@@ -39,7 +39,9 @@ def load_backbone(source: str | Backbone, weights: str, options: Options) -> Loa
         with running_users_code(f"model.backbone={source}"):
             source = _function(source)(weights, options.image_size)
     backbone = _checked(source, options.image_size)
-    return Loaded(backbone, weights_digest(backbone.variables))
+    statistics = np.array([backbone.mean, backbone.std], float).tolist()
+    inputs = f"{statistics} {backbone.interpolation} {backbone.center_crop}"
+    return Loaded(backbone, weights_digest(backbone.variables, inputs))
 
 
 def program(backbone: Backbone, image_size: int) -> str:

@@ -67,7 +67,8 @@ def feature_extractor(
     def apply(frozen: Any, params: Params, images: jax.Array) -> Any:
         trained = {path: params[name] for path, name in names.items()}
         variables = unflatten(frozen | _cast(trained, dtype))
-        return backbone.module.apply(variables, images.astype(dtype)).astype(jnp.float32)
+        features: Any = backbone.module.apply(variables, images.astype(dtype))
+        return features.astype(jnp.float32)
 
     return Model(frozen, params, apply)
 

@@ -12,19 +12,18 @@ _SHORTEST = 1e-15  # Rows count as at least this long, which covers underflow in
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class LowRank:
-    """Stands for the matrix x.T @ a, with x [n, d] and a [n, K]. x must be finite."""
+    """Stands for the matrix x.T @ a, with x [n, d] and a [n, K].
+
+    x must be finite, and `gram` must be x @ x.T in full float32 precision.
+    """
 
     x: jax.Array
     a: jax.Array
-
-
-def gram(x: jax.Array) -> jax.Array:
-    """[n, d] -> XX' [n, n]. A caller's use of this and the one below compile to one product."""
-    return jnp.matmul(x, x.T, precision="highest")
+    gram: jax.Array
 
 
 def squared_norm_bound(matrix: LowRank) -> jax.Array:
-    """At least |X'A|^2, whatever the rounding, and for ordinary users within about 1e-4 of it.
+    """At least |X'A|^2, whatever the rounding, and for ordinary users within about 0.1% of it.
 
     |X'A|^2 = sum(A * XX'A). Where rows nearly cancel, as near-duplicates with different labels do,
     float32 makes that far too small or negative. Nested sums of m terms in all are off by at most
@@ -33,7 +32,7 @@ def squared_norm_bound(matrix: LowRank) -> jax.Array:
     rounding in `weighted_sum`.
     """
     (n, d), classes = matrix.x.shape, matrix.a.shape[1]
-    products = gram(matrix.x)
+    products = matrix.gram
     estimate = (matrix.a * jnp.matmul(products, matrix.a, precision="highest")).sum(axis=0).sum()
     lengths = jnp.maximum(jnp.sqrt(jnp.diagonal(products)), _SHORTEST)
     magnitude = jnp.square((lengths[:, None] * jnp.abs(matrix.a)).sum(axis=0)).sum()

@@ -25,5 +25,5 @@ def key_data(seed: int, *context: object) -> np.ndarray:
     return _words(seed, *context)[:2]
 
 
-def as_key(data: jax.Array) -> jax.Array:
+def as_key(data: jax.Array | np.ndarray) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")

@@ -12,7 +12,13 @@ from fedjax_dp.privacy.low_rank import LowRank
 
 @pytest.mark.parametrize(
     ("slots", "size", "multi_label", "low_rank"),
-    [(1, 1, True, True), (4, 3, False, True), (12, 9, True, True), (40, 33, False, False)],
+    [
+        (1, 1, True, True),
+        (4, 3, False, True),
+        (2, 2, False, True),
+        (8, 7, True, True),
+        (40, 33, False, False),
+    ],
 )
 def test_it_equals_plain_local_sgd(slots, size, multi_label, low_rank):
     rng = np.random.default_rng(0)

@@ -26,6 +26,7 @@ def test_folders_with_stray_files_and_other_formats(tmp_path, clean, capsys):
         Image.open(path).convert("RGBA").save(path.with_suffix(suffix))
         path.unlink()
     (root / "test").rename(root / "Testing")
+    (root / "train").rename(root / "training_set")
     assert helpers.content(helpers.store_at(root)) == clean
     warning = capsys.readouterr().err
     assert "notes.csv" in warning
@@ -35,11 +36,11 @@ def test_folders_with_stray_files_and_other_formats(tmp_path, clean, capsys):
 def test_folders_without_users_or_splits(tmp_path):
     for e in layouts.examples():
         put(
-            tmp_path / "data" / ("007", "7", "NA")[e.label] / f"{e.name}.png",
+            tmp_path / "data" / ("007", "7", "train")[e.label] / f"{e.name}.png",
             helpers.encoded(e.pixels),
         )
     store = helpers.store_at(tmp_path / "data")
-    assert (list(store.splits), store.labels.names) == (["train"], ["007", "7", "NA"])
+    assert (list(store.splits), store.labels.names) == (["train"], ["007", "7", "train"])
     assert store.splits["train"].client is None
 
 
@@ -58,6 +59,15 @@ def test_bad_folders_name_the_file(tmp_path, name, content, message):
     put(root / name, content or helpers.encoded(np.zeros((8, 8, 3), np.uint8)))
     with pytest.raises(InputError, match=message):
         helpers.dataset_at(root)
+
+
+def test_a_data_file_among_images_is_not_taken_silently(tmp_path, capsys):
+    root = layouts.folders(tmp_path / "data")
+    with pytest.raises(InputError, match="no columns to choose"):
+        helpers.store_at(root, label="coarse_label")
+    helpers.save_npz(root / "old.npz", helpers.image_arrays())
+    helpers.store_at(root)
+    assert "old.npz, so these are not used" in capsys.readouterr().err
 
 
 def test_a_link_that_loops_is_refused(tmp_path):
@@ -109,6 +119,25 @@ def test_several_labels_in_a_cell(tmp_path, cell):
     store = helpers.store_at(with_cells(tmp_path / "data", 1, [cell, "", "green"]))
     assert store.labels.names == list(layouts.COLOURS)
     assert store.splits["train"].y[np.arange(3)].tolist() == [[1, 0, 1], [0, 0, 0], [0, 1, 0]]
+
+
+def test_multi_hot_cells_blank_test_ids_and_a_user_column_named_partition(tmp_path):
+    rows = layouts.manifest_rows(tmp_path / "data")
+    rows[0][2] = "partition"
+    for row in rows[1:]:
+        row[1:3] = f"[1, 0, {int(row[1] == 'red')}]", row[2] if row[3] == "train" else ""
+    store = helpers.store_at(
+        put(tmp_path / "data/a.csv", csv_text(rows).encode()), client="partition"
+    )
+    assert store.splits["train"].y[np.array([0, 3])].tolist() == [[1, 0, 0], [1, 0, 1]]
+    assert (store.splits["train"].client.max(), store.splits["test"].client) == (5, None)
+
+
+def test_an_unclosed_quote_in_an_unused_column_cannot_swallow_rows(tmp_path):
+    text = csv_text([[*row, "note"] for row in layouts.manifest_rows(tmp_path / "data")])
+    path = put(tmp_path / "data/a.csv", text.replace("train,note", 'train,"blurry', 1).encode())
+    with pytest.raises(InputError, match="line 2: a cell takes in later rows"):
+        helpers.store_at(path)
 
 
 def test_ids_and_labels_stay_text(tmp_path):
@@ -167,6 +196,13 @@ def test_prepared_tfds_data(tmp_path, file_format):
     assert_holds_the_examples(
         helpers.store_at(layouts.tfds_prepared(tmp_path / "tfds", file_format))
     )
+
+
+def test_multi_hot_tensors_in_tfds(tmp_path):
+    store = helpers.store_at(layouts.tfds_prepared(tmp_path / "tfds"), label="dark")
+    assert (store.labels.names, store.labels.multi_label) == (["0", "1", "2"], True)
+    train = store.splits["train"]
+    np.testing.assert_array_equal(train.y[np.arange(12)], train.x[:, 0, 0] < 100)
 
 
 def test_tfds_builders_by_name(tmp_path, monkeypatch):

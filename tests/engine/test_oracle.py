@@ -13,9 +13,9 @@ from fedjax_dp.privacy import randomness
 from oracles import fedavg
 
 SIZES = [1, 1, 3, 4, 3, 4, 1, 9, 11, 13, 4, 3, 1, 30, 10, 4]
-EPOCHS, BATCH, CAP = 2, 4, 14
+EPOCHS, BATCH, CAP, WIDTH = 2, 4, 14, 16
 START = {
-    "head/kernel": np.random.default_rng(1).normal(size=(5, 3)),
+    "head/kernel": np.random.default_rng(1).normal(size=(WIDTH, 3)),
     "head/bias": np.array([0.1, 0.0, -0.3]),
 }
 
@@ -41,9 +41,10 @@ def oracle_deltas(data, params, cohort, t, **rates):
     return deltas
 
 
-@pytest.mark.parametrize(("devices", "lanes"), [(1, 3), (4, 2)])
-def test_rounds_without_privacy_weight_users_by_examples(devices, lanes):
-    data = helpers.client_data(SIZES)
+@pytest.mark.parametrize(("devices", "lanes", "room"), [(1, 3, 10**9), (4, 2, 10**9), (1, 3, 0)])
+def test_rounds_without_privacy_weight_users_by_examples(monkeypatch, devices, lanes, room):
+    monkeypatch.setattr(loop.memory, "capacity", lambda devices: room)  # For the Gram matrices.
+    data = helpers.client_data(SIZES, WIDTH)
     plan = helpers.plan_for(data, rounds=3, cohort_size=10)
     rates = {"learning_rate": 0.3, "proximal": 0.2, "clip_norm": 0.5}
     algorithm = helpers.head_algorithm(EPOCHS, BATCH, clips_gradients=True)
@@ -61,7 +62,7 @@ def test_rounds_without_privacy_weight_users_by_examples(devices, lanes):
 
 @pytest.mark.parametrize(("devices", "lanes"), [(1, 16), (4, 1)])
 def test_clipped_rounds_of_two_members(devices, lanes):
-    data = helpers.client_data(SIZES)
+    data = helpers.client_data(SIZES, WIDTH)
     settings = [(0.3, 0.7, 0.2), (0.05, 0.1, 0.8)]  # Learning rate, first bound, quantile.
     members = [
         loop.Member(
@@ -91,7 +92,7 @@ def test_clipped_rounds_of_two_members(devices, lanes):
 
 
 def test_a_single_step_matches():
-    data = helpers.client_data([3, 4, 4])
+    data = helpers.client_data([3, 4, 4], WIDTH)
     plan = helpers.plan_for(data)
     stage = helpers.stage_for(helpers.head_algorithm(), data, plan)
     (step,) = helpers.run_steps([stage], [loop.Member(plan, [helpers.head_hyper()], "")], START)

@@ -8,6 +8,7 @@ import pytest
 
 import fedjax_dp
 import helpers
+import tiny
 
 pytestmark = pytest.mark.slow
 
@@ -32,10 +33,21 @@ def launch_pair(config, workdir, second=None):
     ]
 
 
-def test_two_processes_match_one_and_only_the_first_writes(head_config, tmp_path):
-    config = head_config | {"data.val_clients": 7, "eval_every": 2, "client.batch_size": 3}
+def test_two_processes_match_one_and_only_the_first_writes(tmp_path, cache):
+    config = {
+        "data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=23)),
+        "data.val_clients": 2,
+        "model.backbone": tiny.SPEC,
+        "model.image_size": 8,
+        "client.batch_size": 1,
+        "rounds": 6,
+        "cohort_size": 10,
+        "eval_every": 2,
+    }
     outputs = [helpers.finish(process)[0] for process in launch_pair(config, tmp_path / "two")]
     summaries = [json.loads(out[out.index("{") :]) for out in outputs]
+    # Each extracted its own users' images, and the first also those for validation and test.
+    assert sorted(len(np.load(path)) for path in cache.glob("features/*/*.npy")) == [4, 6, 20, 22]
     alone = fedjax_dp.train(config, tmp_path / "one")
     assert summaries[0] == summaries[1]
     assert summaries[0]["privacy"] == alone["privacy"]
@@ -64,5 +76,5 @@ def test_when_one_is_killed_the_other_fails_and_the_run_resumes(head_config, tmp
 def test_processes_with_different_settings_refuse_to_train(head_config, tmp_path):
     first, second = launch_pair(head_config, tmp_path / "run", {"privacy.clip": 5})
     assert "differ in privacy.clip" in helpers.finish(second, 2)[1]
-    helpers.finish(first, 2)
+    assert "Process 1 cannot go on" in helpers.finish(first, 2)[1]
     assert not (tmp_path / "run/model.safetensors").exists()

@@ -74,6 +74,10 @@ def _rows(
                     f"{where} has {len(cells)} cells and the header has {len(header)}. "
                     f"Put quotes around any cell that holds {delimiter!r}."
                 )
+            if any("\n" in cell and cell.count(delimiter) >= len(header) - 1 for cell in cells):
+                raise InputError(
+                    f"{where}: a cell takes in later rows. Look for an unclosed quote."
+                )
             if any(cells) and cells != header:
                 yield line, cells + [""] * (len(header) - len(cells))
             line = offset + reader.line_num + 1

@@ -6,7 +6,7 @@ import unicodedata
 from pathlib import Path
 
 from fedjax_dp.data import images
-from fedjax_dp.data.source import Row, Source, chunked, require_split, split_named
+from fedjax_dp.data.source import Row, Source, chunked, require_split, split_named, splits_mentioned
 from fedjax_dp.errors import InputError, log, some
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
@@ -41,7 +41,13 @@ def images_among(paths: list[Path]) -> list[Path]:
 
 def read(root: Path, paths: list[Path]) -> Source:
     places = [path.relative_to(root).parts[:-1] for path in paths]
-    if not any(parts and split_named(parts[0]) for parts in places):
+    tops = {parts[0] for parts in places if parts}
+    mentioned = {top: splits_mentioned(top) for top in tops}
+    if all(len(found) == 1 for found in mentioned.values()):  # Such as training_set and test_set.
+        places = [(min(mentioned[parts[0]]), *parts[1:]) if parts else () for parts in places]
+    elif not any(
+        len(parts) > 1 and split_named(parts[0]) for parts in places
+    ):  # A class may be "train".
         places = [("train", *parts) for parts in places]
     splits = [
         require_split(p[0] if p else "", str(path)) for p, path in zip(places, paths, strict=True)

@@ -1,10 +1,13 @@
 """A CSV manifest with the columns path, label, and optionally client and split."""
 
 import collections
+import itertools
 import re
 import unicodedata
 from pathlib import Path
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from fedjax_dp.data import images
 from fedjax_dp.data.readers import csv_table
@@ -45,8 +48,8 @@ def entries(path: Path, columns: Columns) -> list[Entry] | None:
         find_column("input", header, path, path_name),
         find_column("label", header, path, columns.label),
         find_column("client", header, path, columns.client),
-        find_column("split", header, path),
     ]
+    names.append(find_column("split", [name for name in header if name not in names], path))
     if twice := [name for name in names if name and header.count(name) > 1]:
         raise InputError(f"{path} has two columns named {twice[0]!r}. Remove one.")
     indices = [None if name is None else header.index(name) for name in names]
@@ -71,7 +74,9 @@ def read(path: Path, listed: list[Entry]) -> Source:
         Row(e.split, images.read_file(e.image), e.label, f"{e.where} ({e.image.name})", e.client)
         for e in listed
     )
-    return Source(str(path), chunked(rows), rows=len(listed))
+    vectors = listed and isinstance(listed[0].label, np.ndarray)
+    names = [str(i) for i in range(len(listed[0].label))] if vectors else None
+    return Source(str(path), chunked(rows), names, len(listed))
 
 
 def _existing(folder: Path, text: str, where: str) -> Path:
@@ -87,7 +92,10 @@ def _existing(folder: Path, text: str, where: str) -> Path:
 
 
 def _with_label_lists(listed: list[Entry], separators: str) -> list[Entry]:
-    """If any cell has several labels, every cell becomes a list, and an empty one means none."""
+    """If any cell has several labels, every cell becomes a list, and an empty one means none.
+
+    Cells that all hold the same number of zeros and ones are multi-hot vectors.
+    """
 
     def labels(cell: str) -> list[str]:
         if not separators:
@@ -97,6 +105,14 @@ def _with_label_lists(listed: list[Entry], separators: str) -> list[Entry]:
         return [name for part in parts if (name := part.strip(" '\"") if listed else part.strip())]
 
     lists = [labels(entry.label) for entry in listed]
+    if (
+        len({*map(len, lists)}) == 1
+        and len(lists[0]) > 1
+        and {*itertools.chain(*lists)} <= {"0", "1"}
+    ):
+        return [
+            e._replace(label=np.array(cells, int)) for e, cells in zip(listed, lists, strict=True)
+        ]
     several = next((e for e, names in zip(listed, lists, strict=True) if len(names) > 1), None)
     if several:
         log.info(

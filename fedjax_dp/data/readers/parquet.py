@@ -146,8 +146,8 @@ def _roles(path: Path, schema: pa.Schema, columns: Columns) -> dict[str, str]:
         "label": find_column("label", names, path, columns.label, list(_class_names(schema))),
         "client": find_column("client", names, path, columns.client),
         "coarse": find_column("coarse", names, path),
-        "split": find_column("split", names, path),
     }
+    found["split"] = find_column("split", [n for n in names if n not in found.values()], path)
     roles = {role: name for role, name in found.items() if name is not None}
     for role, name in roles.items():
         kind = schema.field(name).type

@@ -35,7 +35,11 @@ def find_column(
         missing = repr(chosen) if chosen else role
         problem = f"there is no {missing} column among {some(map(repr, names), 20)}"
     settable = role in ("input", "label", "client")
-    fix = f"Name it with --config.data.{role}_column=NAME." if settable else "Remove one."
+    fix = (
+        f"Name it with data.{role}_column (for evaluate, --{role}_column)."
+        if settable
+        else "Remove one."
+    )
     raise InputError(f"{table}: {problem}. {fix}")
 
 

@@ -49,8 +49,11 @@ def read(builder: Any, columns: Columns) -> Source:
             "%s: the splits %s are not train, val or test, and are not used.", name, some(unused)
         )
     rows = sum(builder.info.splits[key].num_examples for key in splits)
-    chunks = chunked(_rows(builder, splits, roles, pictures))
-    return Source(name, chunks, classes.get(roles[1]), rows)
+    examples, names = _rows(builder, splits, roles, pictures), classes.get(roles[1])
+    if names is None and len(shape := features[roles[1]].shape) == 1 and shape[0]:  # Multi-hot.
+        examples = (row._replace(y=np.array(row.y)) for row in examples)
+        names = [str(i) for i in range(shape[0])]
+    return Source(name, chunked(examples), names, rows)
 
 
 def _rows(
