@@ -66,7 +66,9 @@ class Block(nn.Module):
             heads(query(y[:, : self.outputs])), heads(key(y)), heads(value(y))
         )
         x += scaled(out(y.reshape(x.shape)), "gain1")
-        y = nn.gelu(nn.Dense(4 * shape.width, name="fc1")(norm(name="norm2")(x)), shape.tanh_gelu)
+        y = nn.Dense(4 * shape.width, name="fc1")(norm(name="norm2")(x))
+        # JAX's exact GELU goes through erfc, which XLA expands into far more work than erf.
+        y = nn.gelu(y) if shape.tanh_gelu else 0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))
         return x + scaled(nn.Dense(shape.width, name="fc2")(y), "gain2")
 
 

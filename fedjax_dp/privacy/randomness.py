@@ -5,6 +5,7 @@ The seed goes through SHA-256, so all of its bits count. `jax.random.key` would 
 
 import hashlib
 import json
+from typing import Any
 
 import jax
 import numpy as np
@@ -25,5 +26,5 @@ def key_data(seed: int, *context: object) -> np.ndarray:
     return _words(seed, *context)[:2]
 
 
-def as_key(data: jax.Array | np.ndarray) -> jax.Array:
+def as_key(data: Any) -> jax.Array:
     return jax.random.wrap_key_data(data, impl="threefry2x32")

@@ -63,7 +63,7 @@ def test_rounds_without_privacy_weight_users_by_examples(monkeypatch, devices, l
 @pytest.mark.parametrize(("devices", "lanes"), [(1, 16), (4, 1)])
 def test_clipped_rounds_of_two_members(devices, lanes):
     data = helpers.client_data(SIZES, WIDTH)
-    settings = [(0.3, 0.7, 0.2), (0.05, 0.1, 0.8)]  # Learning rate, first bound, quantile.
+    settings = [(0.3, 1.5, 0.2), (0.05, 0.3, 0.8)]  # Learning rate, first bound, quantile.
     members = [
         loop.Member(
             helpers.plan_for(data, 3, 10, noise=0.0, clip=clip, clip_quantile=quantile),
