@@ -94,7 +94,7 @@ def _parser() -> argparse.ArgumentParser:
     report = add("report", _report, "Compare runs and sweeps in one page.")
     report.add_argument("folders", nargs="+", metavar="DIR", help="run folders and sweep folders")
     report.add_argument("--out", help="where to write; by default the one DIR, or else ./report")
-    audit = add("audit", _audit, "Test a config's guarantee with canary users.", keys="")
+    audit = add("audit", _audit, "Test a config's guarantee with canaries and neighbours.", keys="")
     audit.add_argument("--workdir", required=True, help="the folder for audit.json")
     add("data", _data, "Convert and describe a config's data.", keys="data.")
     predict = add("predict", _predict, "Label new images with a trained model.")
@@ -226,6 +226,14 @@ def _audit(config: Any, workdir: str, json: bool) -> int:
             f"{found['confidence']:.0%} confidence ({found['canaries']:,} canaries, "
             f"{found['controls']:,} controls; it could show {found['highest_detectable']:.2f})"
         )
+        if found["neighbours"]:
+            worst = max(found["neighbours"], key=lambda move: move["ratio"])
+            print(
+                f"sensitivity: one user moved a round's sum by at most {worst['ratio']:.4f} x the "
+                f"clip bound ({len(found['neighbours'])} trials; the most to {worst['change']})"
+            )
+        else:
+            print("sensitivity: not measured")
         print("THE CLAIM IS VIOLATED." if found["violation"] else "No violation was found.")
     return int(found["violation"])
 

@@ -41,12 +41,18 @@ def in_plain_words(privacy: dict[str, Any]) -> str:
         return privacy["statement"]
     epsilon = rounded_up(privacy["epsilon"])
     factor = f"e^{epsilon:g}" + (f" (about {math.exp(epsilon):,.1f})" if epsilon < 20 else "")
-    seed = (
-        "" if privacy["secret_seed"] else " This run's is in its config: see privacy.secret_seed."
-    )
     return (
         f"{privacy['statement']} {_CHANGES[privacy['adjacency']]} multiplies the chance of any "
         f"outcome by at most {factor}, and adds at most {privacy['delta']:.3g} to it. That holds "
-        "for the exported model, not for this page or for the choice of settings. Whoever knows "
-        f"the seed can remove the noise.{seed}"
+        "for the exported model, not for this page or for the choice of settings."
+    )
+
+
+def seed_warning(privacy: dict[str, Any]) -> str:
+    """One line for a private run whose seed is public, or else nothing."""
+    if privacy["guarantee"] == "none" or privacy.get("secret_seed", True):
+        return ""
+    return (
+        "The seed is public, and whoever knows it can remove the noise: set privacy.secret_seed "
+        "for a model that you will release."
     )

@@ -88,7 +88,7 @@ def client_data(sizes, width=5, classes=3, seed=0):
     rows = int(np.sum(sizes))
     x = rng.normal(size=(rows, width)).astype(np.float32)
     y = rng.integers(classes, size=rows).astype(np.int32)
-    return ClientData(x, y, rng.permutation(rows), np.cumsum([0, *sizes]))
+    return ClientData(x, y, rng.permutation(rows), np.cumsum([0, *sizes]), np.arange(len(sizes)))
 
 
 def head_algorithm(epochs=1, batch_size=4, clips_gradients=False, optimizer="sgd"):

@@ -42,9 +42,8 @@ def plant(population: int, controls: int, clip: float) -> Canaries:
     x[dense:count, 1:3] = np.stack(np.divmod(np.arange(count - dense), side), axis=1)
     x[:count, 3] = _SPIKE * clip
     x[count:, 3] = clip * np.geomspace(0.5, 2, population - count)
-    users = ClientData(
-        x, np.zeros(population, np.int32), np.arange(population), np.arange(population + 1)
-    )
+    y, rows = np.zeros(population, np.int32), np.arange(population)
+    users = ClientData(x, y, rows, np.arange(population + 1), rows.astype(np.uint64))
     planted = {
         "array": np.arange(2 * dense + 1) < dense,
         "product": np.arange(side**2).reshape(side, side) < count - dense,
@@ -58,7 +57,7 @@ def _send(frozen: Any, params: Any, hyper: Any, user: User) -> tuple[Any, jax.Ar
     x, a = jax.nn.one_hot(jnp.stack([row, column]), len(params["product"]))[:, None]
     vector = {
         "array": length * jax.nn.one_hot(place, len(params["array"])),
-        "product": LowRank(x, length * a, x @ x.T),
+        "product": LowRank(x, length * a, x @ x.T, user.size),
         "spare": jnp.where((place < 0) & (row < 0), length, 0)[None],
     }
     return vector, jnp.float32(0)

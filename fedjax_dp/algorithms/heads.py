@@ -34,7 +34,7 @@ def class_statistics(multi_label: bool) -> Algorithm:
         y = _targets(params, user)
         # With several labels, a last one that every example has gives the negatives too.
         a = jnp.hstack([y, real_rows(user)]) if multi_label else y * _balance(y)
-        return _with_bias(whitening.whitened(params, user.x), a), jnp.float32(jnp.nan)  # No loss.
+        return _with_bias(whitening.whitened(params, user.x), a, user.size), jnp.float32(jnp.nan)
 
     def update(params: Any, state: Any, hyper: Hyper, mean: Any) -> tuple[Any, Any]:
         solve = _each_label if multi_label else _one_of_many
@@ -81,7 +81,7 @@ def descent(rounds: int, multi_label: bool) -> Algorithm:
             real_rows(user) * (y - jax.nn.sigmoid(logits)) if multi_label else _errors(logits, y)
         )
         loss = cross_entropy(logits, user.y) @ real_rows(user)[:, 0] / jnp.maximum(user.size, 1)
-        return _with_bias(x, _GAIN * error), loss
+        return _with_bias(x, _GAIN * error, user.size), loss
 
     def update(params: Any, state: Any, hyper: Hyper, mean: Any) -> tuple[Any, Any]:
         kernel, bias = params["head/kernel"], params["head/bias"]
@@ -118,5 +118,5 @@ def _balance(y: jax.Array) -> jax.Array:
     return jax.lax.rsqrt(jnp.maximum(y.sum(axis=0), 1))
 
 
-def _with_bias(x: jax.Array, a: jax.Array) -> dict[str, Any]:
-    return {"head/kernel": product(x, a), "head/bias": _CONSTANT * a.sum(axis=0)}
+def _with_bias(x: jax.Array, a: jax.Array, size: jax.Array) -> dict[str, Any]:
+    return {"head/kernel": product(x, a, size), "head/bias": _CONSTANT * a.sum(axis=0)}

@@ -15,8 +15,6 @@ from fedjax_dp.algorithms import local_sgd as plain
 from fedjax_dp.engine.rounds import User
 from fedjax_dp.privacy.low_rank import LowRank
 
-_MAX_BATCHES = 2  # For a larger user, forming XX' in each round costs more than it saves.
-
 
 def gram_matrices(x: np.ndarray) -> np.ndarray | None:
     """XX' for users [U, n, d]. It is the same in every round, so the engine may keep it."""
@@ -28,9 +26,9 @@ def linear_sgd(
     options: plain.ClientOptions, frozen: Any, params: Any, rates: plain.ClientRates, user: User
 ) -> tuple[Any, jax.Array]:
     x, gram = user.x, user.constant
+    if len(x) > x.shape[1]:  # The layout keeps users on their own side of this.
+        return _with_own_weights(options, params, rates, user)
     if gram is None:
-        if len(x) > min(_MAX_BATCHES * options.batch_size, x.shape[1]):
-            return _with_own_weights(options, params, rates, user)
         gram = jnp.matmul(x, x.T, precision="highest")
     first_logits = x @ params["head/kernel"] + params["head/bias"]
 
@@ -46,7 +44,7 @@ def linear_sgd(
 
     start = jnp.zeros_like(first_logits), jnp.zeros_like(params["head/bias"])
     (a, bias), loss = plain.over_batches(step, start, options, user)
-    return {"head/kernel": LowRank(x, a, gram), "head/bias": bias}, loss
+    return {"head/kernel": LowRank(x, a, gram, user.size), "head/bias": bias}, loss
 
 
 def _with_own_weights(

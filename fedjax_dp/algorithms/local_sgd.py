@@ -137,7 +137,8 @@ def shuffled(key: jax.Array, epoch: Any, size: Any, slots: int) -> jax.Array:
     # Sorting one array is six times as fast as argsort, so each row rides in its rank's low bits.
     rows = jnp.arange(slots, dtype=jnp.uint32)
     low_bits = jnp.uint32(2**32 - 1) >> jax.lax.clz(jnp.uint32(size) | 1)
-    ranks = jax.random.bits(jax.random.fold_in(key, 2 * epoch), (slots,), jnp.uint32)
+    with jax.threefry_partitionable(True):  # Or else a longer draw would begin differently.
+        ranks = jax.random.bits(jax.random.fold_in(key, 2 * epoch), (slots,), jnp.uint32)
     ranked = jnp.sort(
         jnp.where(rows < size, ranks & ~low_bits | rows, ~jnp.uint32(0)), stable=False
     )

@@ -29,11 +29,11 @@ def real_rows(user: User) -> jax.Array:
     return (jnp.arange(len(user.x)) < user.size)[:, None].astype(jnp.float32)
 
 
-def product(x: jax.Array, a: jax.Array) -> LowRank | jax.Array:
+def product(x: jax.Array, a: jax.Array, size: jax.Array) -> LowRank | jax.Array:
     """X'A in its smaller form. For 2,048 features, each user's covariance would take 17 MB."""
     if len(x) > x.shape[1]:
         return jnp.matmul(x.T, a, precision="highest")
-    return LowRank(x, a, jnp.matmul(x, x.T, precision="highest"))
+    return LowRank(x, a, jnp.matmul(x, x.T, precision="highest"), size)
 
 
 def stateless(params: Any, hyper: Hyper) -> tuple[()]:
@@ -54,7 +54,7 @@ def _set_mean(params: Any, state: Any, hyper: Hyper, mean: jax.Array) -> tuple[A
 
 def _users_products(frozen: Any, params: Any, hyper: Hyper, user: User) -> tuple[Any, jax.Array]:
     x = whitening.centred(params, user.x)
-    return product(x, real_rows(user) * x), jnp.float32(jnp.nan)
+    return product(x, real_rows(user) * x, user.size), jnp.float32(jnp.nan)
 
 
 def _set_matrix(params: Any, state: Any, hyper: Hyper, mean: jax.Array) -> tuple[Any, Any]:

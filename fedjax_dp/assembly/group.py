@@ -16,6 +16,7 @@ from fedjax_dp.engine.packing import Shape
 from fedjax_dp.evaluation import evaluate
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.plan import Plan
+from fedjax_dp.storage.rundir import FORMAT_VERSION
 
 _SCORED = ("the val data", "the test data")
 
@@ -29,7 +30,9 @@ class Group:
         backbone: Backbone | None,
         devices: list[Any],
         extract: Extract = features.cached_features,
+        format_version: int = FORMAT_VERSION,
     ) -> None:
+        self.format_version = format_version
         self._config, self._backbone, self._extract = config, backbone, extract
         self._stages: dict[Any, list[loop.Stage]] = {}
         self._prepared: dict[Any, Any] = {}
@@ -42,7 +45,7 @@ class Group:
 
     @functools.cached_property
     def dataset(self) -> Dataset:
-        dataset = parts.dataset_for(self._config)
+        dataset = parts.dataset_for(self._config, self.format_version == 1)
         parts.check_inputs(self._config, dataset)
         return dataset
 
@@ -81,7 +84,7 @@ class Group:
     @property
     def contents(self) -> dict[str, str]:
         """Digests of what the paths in the config led to."""
-        contents = {f"the {name} data": digest for name, digest in self.dataset.digests.items()}
+        contents = dict(self.dataset.digests)
         contents["the weights"] = self.network.digest if self.network else ""
         contents["the backbone's code"] = self.network.name if self.network else ""
         return contents | ({"the algorithm's code": self.own.digest} if self.own else {})

@@ -10,6 +10,7 @@ from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.dataset import Dataset, Partitioning, federate
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.data.source import Columns
+from fedjax_dp.data.store import Store
 from fedjax_dp.engine import hosts
 from fedjax_dp.engine.devices import cache_compilations, select_devices
 from fedjax_dp.errors import InputError, log
@@ -31,12 +32,16 @@ def devices_for(config: Any) -> list[Any]:
     return devices
 
 
-def dataset_for(config: Any) -> Dataset:
+def store_for(config: Any) -> Store:
     data = config.data
     columns = Columns(
         data.input_column, data.label_column, data.client_column, data.label_separators
     )
-    return federate(load_store(data.name, data.path, columns), fill(Partitioning, data))
+    return load_store(data.name, data.path, columns)
+
+
+def dataset_for(config: Any, format_1: bool = False) -> Dataset:
+    return federate(store_for(config), fill(Partitioning, config.data), format_1)
 
 
 def privacy_summary(config: Any, plan: Plan) -> dict[str, Any]:

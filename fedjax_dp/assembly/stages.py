@@ -95,8 +95,8 @@ def stages_for(
     """`layouts` are those of a run that resumes. Other shapes would round differently."""
     stages = []
     for index, task in enumerate(tasks):
-        algorithm = own or _algorithm(config, task, plan.stages[index])
-        layout = layouts[index] if layouts else _layout(config, task, plan, index, devices)
+        algorithm = own or algorithm_for(config, task, plan.stages[index])
+        layout = layouts[index] if layouts else layout_for(config, task, plan, index, devices)
         users, cap = task.splits["train"], config.client.max_examples
         stages.append(Stage(algorithm, task.model.frozen, users, cap, layout))
     return stages
@@ -116,7 +116,7 @@ def hypers_for(config: Any, plan: Plan) -> list[Any]:
     ]
 
 
-def _algorithm(config: Any, task: Task, stage: StagePlan) -> Algorithm:
+def algorithm_for(config: Any, task: Task, stage: StagePlan) -> Algorithm:
     match stage.name:
         case "mean":
             return moments.MEAN
@@ -135,7 +135,7 @@ def _algorithm(config: Any, task: Task, stage: StagePlan) -> Algorithm:
     return holding(whitening.TENSORS, algorithm) if whitens(config) else algorithm
 
 
-def _layout(config: Any, task: Task, plan: Plan, index: int, devices: int) -> packing.Layout:
+def layout_for(config: Any, task: Task, plan: Plan, index: int, devices: int) -> packing.Layout:
     stage, limits = plan.stages[index], task.limits
     sizes = np.minimum(task.splits["train"].sizes, config.client.max_examples)
     # All stages but fedopt take a user's examples as one batch.
@@ -146,6 +146,8 @@ def _layout(config: Any, task: Task, plan: Plan, index: int, devices: int) -> pa
     first, count = plan.first_round(index), 1 if stage.sampling == "full" else _SAMPLE_COHORTS
     rounds = range(first, first + min(stage.rounds, count))
     cohorts = [hosts.own_users(plan.cohort(0, t), 0) for t in rounds]
+    _, *row = task.splits["train"].x.shape
+    boundary = row[0] if len(row) == 1 else 0  # Up to the feature width, a vector is `LowRank`.
     return packing.choose_layout(
-        sizes, cohorts, batch_size, devices, limits, stage.name == "custom"
+        sizes, cohorts, batch_size, devices, limits, stage.name == "custom", boundary
     )

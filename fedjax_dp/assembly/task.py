@@ -119,7 +119,13 @@ def on_images(
 ) -> Task:
     steps = network.preprocessing
     model = tuning.classifier(
-        network.backbone, network.trainable, steps.size, num_classes, network.dtype, whitens
+        network.backbone,
+        network.trainable,
+        steps.size,
+        num_classes,
+        network.dtype,
+        whitens,
+        network.built_in,
     )
 
     def logits(frozen: Any, params: Any, x: jax.Array, keys: jax.Array) -> jax.Array:
@@ -148,16 +154,13 @@ def _extracted(
 
     @functools.cache
     def forward() -> Forward:
-        body = tuning.feature_extractor(network.backbone, tuning.NOTHING, steps.size)
+        body = tuning.feature_extractor(
+            network.backbone, tuning.NOTHING, steps.size, trusted=network.built_in
+        )
 
         def apply(frozen: Any, params: Any, x: jax.Array) -> jax.Array:
             with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
-                if network.built_in:
-                    return body.apply(frozen, params, steps.plain(x))
-                # A batch spans users, so a module that mixed rows would get around the clipping.
-                return jax.vmap(lambda image: body.apply(frozen, params, image[None])[0])(
-                    steps.plain(x)
-                )
+                return body.apply(frozen, params, steps.plain(x))
 
         rows = _limits(body, (steps.size, steps.size, 3), devices).examples
         if devices[0].platform == "cpu" and isinstance(network.backbone.module, VisionTransformer):

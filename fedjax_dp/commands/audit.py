@@ -11,24 +11,33 @@ from fedjax_dp import config as configs
 from fedjax_dp import files
 from fedjax_dp.algorithms import canaries
 from fedjax_dp.assembly import parts, stages
+from fedjax_dp.assembly.group import Group
+from fedjax_dp.commands.sensitivity import sensitivities
 from fedjax_dp.engine import loop, packing
 from fedjax_dp.errors import InputError, log
+from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.empirical import epsilon_lower_bound
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.progress import progress_bar
 from fedjax_dp.storage.rundir import FORMAT_VERSION, open_run, read_versioned
 
 CONFIDENCE = 0.95
+MAX_RATIO = 1.01
 _CONTROLS = 2**14, 2**20  # Showing more than epsilon takes about 30 e^epsilon of them.
 _LANES = 1024
 
 
-def audit(config: configs.ConfigSource, workdir: str | os.PathLike[str]) -> dict[str, Any]:
+def audit(
+    config: configs.ConfigSource,
+    workdir: str | os.PathLike[str],
+    *,
+    backbone: Backbone | None = None,
+) -> dict[str, Any]:
     """Runs the config's sampler, clipper and noise, and returns what it writes to audit.json.
 
-    The data gives only the number of users, and no model is loaded.
+    Canaries test the noise. Neighbouring data sets test the bound, on the config's model and data.
     """
-    loaded = configs.for_training(config, own_backbone=False)
+    loaded = configs.for_training(config, own_backbone=backbone is not None)
     if loaded.engine.coordinator:
         raise InputError("An audit uses one process. Leave engine.coordinator empty.")
     devices = parts.devices_for(loaded)
@@ -49,18 +58,35 @@ def audit(config: configs.ConfigSource, workdir: str | os.PathLike[str]) -> dict
         )
         if ceiling <= claimed:
             log.warning("This audit cannot fail: the most it can show is epsilon %.3g.", ceiling)
+        moves = _moves(loaded, backbone, devices)
+        ratio = max((move["ratio"] for move in moves), default=None)
         result = {
             "format_version": FORMAT_VERSION,
             "epsilon_lower_bound": found,
             "confidence": CONFIDENCE,
             "highest_detectable": ceiling,
-            "violation": found > claimed,
+            "violation": found > claimed or (ratio or 0) > MAX_RATIO,
+            "sensitivity_ratio": ratio,
+            "neighbours": moves,
             "canaries": len(present),
             "controls": len(absent),
             "privacy": plan.executed.summary(),
         }
         files.write_json(path, result)
     return result
+
+
+def _moves(config: Any, backbone: Backbone | None, devices: list[Any]) -> list[dict[str, Any]]:
+    """Nothing if the model cannot be loaded, since the canaries need none."""
+    if not parts.dataset_for(config).holds_images:
+        config = configs.load_config(config, {"model.backbone": "none", "model.tune": "head"})
+    group = Group(config, backbone, devices)
+    try:
+        _ = group.dataset, group.network
+    except InputError as error:
+        log.warning("sensitivity_ratio is not measured: %s", error)
+        return []
+    return sensitivities(group, config)
 
 
 def _sampled_share(plan: Plan, seed: int) -> float:

@@ -119,6 +119,8 @@ class _Sweep:
         self._config = functools.partial(grids.member_config, base)
         self._latest: tuple[str, Group] | None = None
         self.devices = parts.devices_for(base)
+        # All members need the same held-out users, so a folder of format 1 stays one.
+        self._version = runs.index_version(folder)
 
     def check(self, members: list[Point], chooses: bool) -> None:
         """Refuses a grid with an impossible member before any is trained."""
@@ -148,14 +150,14 @@ class _Sweep:
             if (self._folder / runs.INDEX).exists():
                 runs.read_index(self._folder)  # It may be of a newer format.
             else:
-                runs.write_index(self._folder, None)
+                runs.write_index(self._folder, None, self._version)
 
     def train(self, members: list[Point], wait: bool) -> bool:
         """Returns whether all have ended. Those held by others are left until last."""
         log.info("Sweeping %d members.", len(members))
         with files.locked(self._folder / ".sweep"):
             if not set(map(grids.folder_name, members)) <= set(runs.read_index(self._folder) or ()):
-                runs.write_index(self._folder, None)  # The results are out of date.
+                runs.write_index(self._folder, None, self._version)  # The results are out of date.
         busy = []
         for points in results.grouped(members, lambda point: grids.program(self._config(point))):
             width = self._group(self._config(points[0])).members_at_once
@@ -183,7 +185,7 @@ class _Sweep:
             for point, held_out in members
         }
         with files.locked(self._folder / ".sweep"):
-            runs.write_index(self._folder, index)
+            runs.write_index(self._folder, index, self._version)
             return pages.write_comparison(runs.find_runs([self._folder]), self._folder)
 
     def _train_batch(self, batch: list[Point], wait: bool) -> None:
@@ -207,7 +209,8 @@ class _Sweep:
     def _group(self, config: Any) -> Group:
         """Only the latest is kept, since each may hold a backbone."""
         if not self._latest or self._latest[0] != grids.program(config):
-            self._latest = grids.program(config), Group(config, self._backbone, self.devices)
+            group = Group(config, self._backbone, self.devices, format_version=self._version)
+            self._latest = grids.program(config), group
         return self._latest[1]
 
 

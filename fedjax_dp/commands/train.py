@@ -15,18 +15,19 @@ from fedjax_dp.assembly.communication import communication
 from fedjax_dp.assembly.group import Group
 from fedjax_dp.assembly.task import Network
 from fedjax_dp.commands.driver import Cadence, follow, run_to_end
-from fedjax_dp.data.dataset import Dataset, describe
+from fedjax_dp.data.dataset import Dataset, describe, rare_classes
 from fedjax_dp.engine import hosts
-from fedjax_dp.errors import DivergedError, log
-from fedjax_dp.guarantee import one_line
+from fedjax_dp.errors import DivergedError, log, some
+from fedjax_dp.guarantee import one_line, seed_warning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.reporting.pages import write_run_page
-from fedjax_dp.storage import export
+from fedjax_dp.storage import export, format_1
 from fedjax_dp.storage.journal import Journal
-from fedjax_dp.storage.rundir import RunDir, open_run
+from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir, open_run
 
+_FEW_USERS = 5
 _UNPROTECTED = ("val", "test", "dropped_users", "throughput")
 
 
@@ -56,7 +57,9 @@ def train(
             folder = stack.enter_context(open_run(workdir)) if hosts.leads() else None
             if folder:
                 folder.require_same("settings", configs.defining_settings(loaded))
-        train_together(Group(loaded, backbone, devices), [loaded], [folder])
+        version = hosts.share(folder and folder.record.get("format_version", FORMAT_VERSION))
+        group = Group(loaded, backbone, devices, format_version=version)
+        train_together(group, [loaded], [folder])
         if folder and folder.diverged:
             raise DivergedError(folder.diverged)
         return hosts.share(folder and folder.summary())
@@ -69,8 +72,20 @@ def train_together(group: Group, members: Sequence[Any], folders: Sequence[RunDi
     if not hosts.share(bool(wanted)):
         log.info("The run is finished already.")
         return
-    for line in dict.fromkeys(one_line(plan.summary()) for plan in plans):
+    claims = [_privacy(group, config, plan) for config, plan in zip(members, plans, strict=True)]
+    for line in dict.fromkeys(map(one_line, claims)):
         log.info("%s users; %s.", f"{plans[0].population:,}", line)
+    if line := seed_warning(claims[0]):
+        log.warning("%s", line)
+    if "faults" in claims[0]:
+        log.warning("%s", claims[0]["statement"])
+    if claims[0]["guarantee"] != "none" and (rare := rare_classes(group.dataset, _FEW_USERS)):
+        log.warning(
+            "Fewer than %d training users hold the class %s. The model file names every class, and "
+            "no epsilon hides that one exists. Merge or remove any that could give a user away.",
+            _FEW_USERS,
+            some(map(repr, rare)),
+        )
     if "test" not in group.dataset.splits:
         log.warning("The data has no test split. data.test_clients=N holds out users as one.")
 
@@ -90,6 +105,7 @@ def train_together(group: Group, members: Sequence[Any], folders: Sequence[RunDi
         journals = {}
         for i, folder in wanted.items():
             record = {
+                "format_version": group.format_version,
                 "settings": configs.defining_settings(members[i]),
                 "contents": group.contents,
                 "noise_multipliers": plans[i].noise_multipliers,
@@ -129,7 +145,9 @@ def _checked_plans(
 
 def _finish(group: Group, config: Any, journal: Journal, params: Any) -> None:
     folder = journal.folder
-    description = _description(config, group.dataset, group.network, journal.plan)
+    description = _description(
+        config, group.dataset, group.network, _privacy(group, config, journal.plan)
+    )
     export.save_model(folder.path / "model.safetensors", params, description)
     summary: dict[str, Any] = {"privacy": description["privacy"]}
     if "test" in group.dataset.splits:
@@ -161,8 +179,13 @@ def _costs(group: Group, journal: Journal, params: Any) -> dict[str, Any]:
     }
 
 
+def _privacy(group: Group, config: Any, plan: Plan) -> dict[str, Any]:
+    faults = format_1.faults(configs.defining_settings(config)) * (group.format_version == 1)
+    return format_1.corrected(parts.privacy_summary(config, plan), faults)
+
+
 def _description(
-    config: Any, dataset: Dataset, network: Network | None, plan: Plan
+    config: Any, dataset: Dataset, network: Network | None, privacy: dict[str, Any]
 ) -> dict[str, Any]:
     """What it takes to use the trained tensors. All of it counts as public."""
     model = config.model.to_dict() | {"backbone": configs.backbone_name(config)}
@@ -173,5 +196,5 @@ def _description(
         "weights_digest": network.digest if network else "",
         "class_names": dataset.class_names,
         "multi_label": dataset.multi_label,
-        "privacy": parts.privacy_summary(config, plan),
+        "privacy": privacy,
     }

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from fedjax_dp import files
-from fedjax_dp.data import images, labels, store
+from fedjax_dp.data import images, labels, store, users
 from fedjax_dp.data.source import SPLITS, Chunk, Source
 from fedjax_dp.errors import InputError
 from fedjax_dp.progress import progress_bar
@@ -68,6 +69,7 @@ class _SplitWriter:
         self._row_type: tuple[str, tuple[int, ...]] | None = None
         self._uniform = self._keeps_arrays = True
         self._values, self._shapes = hashlib.sha256(), hashlib.sha256()
+        self._checksums: list[int] = []
         self._rows = 0
         self._anonymous = False
         self._numberings = {"client": labels.Numbering(), "coarse": labels.Numbering()}
@@ -106,6 +108,7 @@ class _SplitWriter:
             self._lengths.append(len(content))
             self._row_type = self._row_type or ("uint8", pixels.shape)
             self._values.update(pixels.data)
+            self._checksums.append(zlib.crc32(pixels.data))
             self._shapes.update(str(pixels.shape).encode())
             self._uniform &= (
                 pixels.shape == self._row_type[1] and pixels.size <= 3 * _MAX_NATIVE_PIXELS
@@ -132,6 +135,7 @@ class _SplitWriter:
             )
         x = np.ascontiguousarray(x)
         self._values.update(x.data)
+        self._checksums += [zlib.crc32(row.data) for row in x] if "client" in self._columns else []
         self._arrays.write(x.data)
 
     def finish(self, y: np.ndarray) -> dict[str, Any]:
@@ -152,6 +156,20 @@ class _SplitWriter:
         digests = {name: files.file_digest(self._folder / f"{name}.npy") for name in columns}
         return info | {
             "columns": sorted(columns),
+            "identities": self._write_identities(y) if "client" in columns else [],
             "x_digest": x_digest,
             "digest": files.digest([x_digest, digests]),
         }
+
+    def _write_identities(self, y: np.ndarray) -> list[str]:
+        """What tells users and rows apart, wherever in the file they stand. Returns its names."""
+        of_labels = y if y.ndim == 1 else [zlib.crc32(row.data) for row in y]
+        identities = {
+            "user_ids": users.hashed(
+                text.encode(errors="surrogatepass") for text in self._numberings["client"].index
+            ),
+            "row_keys": np.array(self._checksums, "u8") << 32 | np.array(of_labels, "u8"),
+        }
+        for name, values in identities.items():
+            np.save(self._folder / f"{name}.npy", values)
+        return list(identities)

@@ -1,14 +1,18 @@
 """A stored data set -> training users, validation data and test data."""
 
 import dataclasses
+import hashlib
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fedjax_dp.data import partitions
+from fedjax_dp import files
+from fedjax_dp.data import partitions, users
 from fedjax_dp.data.source import split_named
 from fedjax_dp.data.store import ClientData, Split, Store
 from fedjax_dp.errors import InputError, log, some
+
+_ROWS_AT_ONCE = 8192
 
 
 class Partitioning(NamedTuple):
@@ -26,7 +30,7 @@ class Partitioning(NamedTuple):
 class Dataset(NamedTuple):
     """`splits` has "train", and "val" and "test" where they exist.
 
-    `digests` names the content of each stored split.
+    `digests` names the content of each stored split, the classes and the users' ids.
     """
 
     splits: dict[str, ClientData]
@@ -39,28 +43,68 @@ class Dataset(NamedTuple):
         return any(len(data.x.shape) > 2 for data in self.splits.values())
 
 
-def federate(store: Store, how: Partitioning) -> Dataset:
-    """Partitions the training split, and holds out users where that is asked for."""
+def federate(store: Store, how: Partitioning, format_1: bool = False) -> Dataset:
+    """Partitions the training split, and holds out users where that is asked for.
+
+    `format_1` goes by the order of the file, as the run folders of that format did.
+    """
     _check_trainable(store)
-    splits = {name: _as_stored(split) for name, split in store.splits.items()}
-    users = store.splits["train"].grouped(_owners(store, how))
-    if how.test_clients and "test" in splits:
+    if how.test_clients and "test" in store.splits:
         raise InputError("The data has a test split of its own. Set data.test_clients=0.")
-    if how.val_clients + how.test_clients >= users.num_clients:
-        raise InputError(
-            f"data.val_clients and data.test_clients hold out {how.val_clients + how.test_clients}"
-            f" of {users.num_clients} users, which leaves none to train on. Lower them."
-        )
-    # Test users come first, so that they stay the same when validation users return to training.
-    rank = np.random.default_rng([how.partition_seed, 1]).permutation(users.num_clients)
-    held = how.test_clients + how.val_clients
-    splits["train"] = users.select(rank >= held)
-    if how.test_clients:
-        splits["test"] = users.select(rank < how.test_clients)
-    if how.val_clients:
-        splits["val"] = users.select((rank >= how.test_clients) & (rank < held))
-    digests = {name: split.digest for name, split in store.splits.items()}
+    train = with_users(store, how)
+    everyone = users.grouped(train._replace(user_ids=None) if format_1 else train)
+    splits = {name: _as_stored(split) for name, split in store.splits.items() if name != "train"}
+    splits = {"train": everyone} | splits | hold_out(everyone, how, format_1)
+    digests = {f"the {name} data": split.digest for name, split in store.splits.items()}
+    if format_1:  # Random keys went by a user's place among those who train.
+        places = np.arange(splits["train"].num_clients, dtype=np.uint64)
+        splits["train"] = dataclasses.replace(splits["train"], ids=places)
+    else:
+        digests["the classes"] = files.digest([store.labels.names, store.labels.multi_label])
+        digests["the user ids"] = hashlib.sha256(everyone.ids.tobytes()).hexdigest()
     return Dataset(splits, store.labels.names, store.labels.multi_label, digests)
+
+
+def with_users(store: Store, how: Partitioning) -> Split:
+    """The training split with the data's own users, or with simulated ones."""
+    train, owners = store.splits["train"], _owners(store, how)
+    if how.partition == "natural":
+        return train
+    return train._replace(client=owners, user_ids=None, row_keys=None)
+
+
+def hold_out(
+    everyone: ClientData, how: Partitioning, format_1: bool = False
+) -> dict[str, ClientData]:
+    """The users for "train", and for "test" and "val" where `how` asks for any."""
+    held = how.test_clients + how.val_clients
+    if held >= everyone.num_clients:
+        raise InputError(
+            f"data.val_clients and data.test_clients hold out {held} of {everyone.num_clients} "
+            "users, which leaves none to train on. Lower them."
+        )
+    if not held:
+        return {"train": everyone}
+    # Test users come first, so that they stay the same when validation users return to training.
+    ranking = users.format_1_rank if format_1 else users.holdout_rank
+    rank = ranking(everyone.ids, how.partition_seed)
+    tested = rank < how.test_clients
+    masks = {"train": rank >= held, "test": tested, "val": (rank < held) & ~tested}
+    return {name: everyone.select(mask) for name, mask in masks.items() if mask.any()}
+
+
+def rare_classes(dataset: Dataset, fewer_than: int) -> list[str]:
+    """The classes that so few training users hold."""
+    train, holders = dataset.splits["train"], np.zeros(len(dataset.class_names), np.int64)
+    owners = np.repeat(np.arange(train.num_clients), train.sizes)
+    # In parts that end between users, since 0/1 rows for many labels are large.
+    cuts = np.unique(train.offsets[owners[::_ROWS_AT_ONCE]])[1:]
+    for rows, owner in zip(np.split(train.rows, cuts), np.split(owners, cuts), strict=True):
+        y = train.y[rows]
+        examples, labels = np.nonzero(y) if y.ndim == 2 else (np.arange(len(y)), y)
+        held = np.unique(owner[examples] * len(holders) + labels) % len(holders)
+        holders += np.bincount(held, minlength=len(holders))
+    return [dataset.class_names[label] for label in np.flatnonzero(holders < fewer_than)]
 
 
 def for_scoring(store: Store, split: str, class_names: list[str], multi_label: bool) -> Dataset:
@@ -98,7 +142,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     }
     for name, data in dataset.splits.items():
         counts = np.zeros(num_classes, np.int64)
-        for rows in np.array_split(data.rows, 1 + len(data.rows) // 8192):
+        for rows in np.array_split(data.rows, 1 + len(data.rows) // _ROWS_AT_ONCE):
             y = data.y[rows]
             counts += y.sum(0, np.int64) if y.ndim == 2 else np.bincount(y, minlength=num_classes)
         result[name] = {"clients": data.num_clients, "examples": len(data.rows)}
@@ -128,9 +172,9 @@ def _check_trainable(store: Store) -> None:
 def _as_stored(split: Split) -> ClientData:
     """With the split's own users, or with none if it has no ids."""
     if split.client is not None:
-        return split.grouped(split.client)
-    nobody = np.zeros(1, np.int64)
-    return ClientData(split.x, split.y, np.arange(split.x.shape[0]), nobody, split.x_digest)
+        return users.grouped(split)
+    rows, offsets, ids = np.arange(split.x.shape[0]), np.zeros(1, np.int64), np.zeros(0, np.uint64)
+    return ClientData(split.x, split.y, rows, offsets, ids, split.x_digest)
 
 
 def _owners(store: Store, how: Partitioning) -> np.ndarray:

@@ -6,6 +6,8 @@
     SPLIT/y.npy        class indices [N], or a multi-hot matrix packed into bits
     SPLIT/client.npy   optional: each row's user, numbered by first appearance
     SPLIT/coarse.npy   optional: each row's coarse label
+    SPLIT/user_ids.npy with client.npy, from format 2: a 64-bit hash of each user's id
+    SPLIT/row_keys.npy with client.npy, from format 2: a 64-bit checksum of each row's content
 
 Rows keep the order of the source and users are an index over them. Every partition of a data set
 therefore shares one store and one feature cache.
@@ -22,20 +24,22 @@ from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
 from fedjax_dp.data.labels import Labels
 from fedjax_dp.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ClientData:
     """Examples grouped by user: user i owns the rows `rows[offsets[i]:offsets[i + 1]]` of x and y.
 
-    `x_digest` names the content of the whole column x.
+    `ids` is uint64 [users], and stays with a user whoever else there is. `x_digest` names the
+    content of the whole column x.
     """
 
     x: Column
     y: Column
     rows: np.ndarray
     offsets: np.ndarray
+    ids: np.ndarray
     x_digest: str = ""
 
     @property
@@ -49,13 +53,12 @@ class ClientData:
     def select(self, keep: np.ndarray) -> "ClientData":
         """The users for whom the mask `keep` [num_clients] is true."""
         offsets = np.concatenate([[0], np.cumsum(self.sizes[keep])])
-        return dataclasses.replace(
-            self, rows=self.rows[np.repeat(keep, self.sizes)], offsets=offsets
-        )
+        rows = self.rows[np.repeat(keep, self.sizes)]
+        return dataclasses.replace(self, rows=rows, offsets=offsets, ids=self.ids[keep])
 
 
 class Split(NamedTuple):
-    """A split as it is stored. `digest` names all of its content."""
+    """A split as it is stored. `digest` names all of its content but the users' ids."""
 
     x: Column
     y: Column
@@ -63,11 +66,8 @@ class Split(NamedTuple):
     coarse: np.ndarray | None
     x_digest: str
     digest: str
-
-    def grouped(self, owner: np.ndarray) -> ClientData:
-        """Gives row r to the user `owner[r]`. Users are numbered from 0 without gaps."""
-        offsets = np.concatenate([[0], np.cumsum(np.bincount(owner))])
-        return ClientData(self.x, self.y, np.argsort(owner, kind="stable"), offsets, self.x_digest)
+    user_ids: np.ndarray | None = None
+    row_keys: np.ndarray | None = None
 
 
 class Store(NamedTuple):
@@ -103,4 +103,5 @@ def _open_split(folder: Path, info: dict[str, Any], labels: Labels) -> Split:
         x = np.asarray(np.memmap(folder / "x.bin", info["dtype"], "r", shape=tuple(info["shape"])))
     y = MultiHot(column("y"), len(labels.names)) if labels.multi_label else column("y")
     client, coarse = (column(n) if n in info["columns"] else None for n in ("client", "coarse"))
-    return Split(x, y, client, coarse, info["x_digest"], info["digest"])
+    identities = map(column, info.get("identities", ()))
+    return Split(x, y, client, coarse, info["x_digest"], info["digest"], *identities)

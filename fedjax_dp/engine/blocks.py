@@ -18,7 +18,8 @@ class Block(NamedTuple):
         x, y: [..., slots, ...]. Slots past a user's size repeat its first example, so that a lane
             holds nothing of any other user.
         size: the number of real examples.
-        user: the user's index in the population, from which its random key derives.
+        user: the user's index in the population.
+        id: the low 32 bits of the user's id, from which its random key derives.
         constant: see `constants`.
     """
 
@@ -26,6 +27,7 @@ class Block(NamedTuple):
     y: Any
     size: Any
     user: Any
+    id: Any
     constant: Any = None
 
 
@@ -38,10 +40,11 @@ def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int,
     size = np.minimum(owned, cap)
     positions = np.where(np.arange(slots) < size[..., None], np.arange(slots), 0)
     for lane in zip(*np.nonzero(owned > cap), strict=True):
-        rng = randomness.generator(seed, "cap", t, int(users[lane]))
+        rng = randomness.generator(seed, "cap", t, int(data.ids[users[lane]]))
         positions[lane][:cap] = rng.choice(owned[lane], cap, replace=False)
     rows = data.rows[starts[..., None] + positions]
-    return Block(take(data.x, rows), data.y[rows], size.astype(np.int32), users.astype(np.int32))
+    x, ids = take(data.x, rows), data.ids[users].astype(np.uint32)
+    return Block(x, data.y[rows], size.astype(np.int32), users.astype(np.int32), ids)
 
 
 def take(column: Column, rows: np.ndarray) -> np.ndarray:

@@ -39,11 +39,15 @@ def choose_layout(
     devices: int,
     limits: Limits,
     by_own_size: bool = False,
+    boundary: int = 0,
 ) -> Layout:
     """The shapes for users with `sizes` examples, with lanes that suit the sample `cohorts`.
 
     With `by_own_size` a user gets `padded(size)` slots, whoever else there is. Then not even an
     algorithm that fails to mask the padding can make one user's vector depend on another.
+
+    An algorithm may treat blocks of over `boundary` slots in another way. Whether a user is in
+    such a block then depends on its own size alone.
     """
     largest_first = [np.sort(sizes[cohort])[::-1] for cohort in cohorts]
 
@@ -68,9 +72,14 @@ def choose_layout(
         counts = sorted(set(map(padded, np.unique(sizes).tolist())))
         return tuple(cheapest(slots // 2, slots)[1] for slots in counts)
     best: dict[int, tuple[float, Layout]] = {0: (0.0, ())}  # For all users up to each size.
-    for slots in _slot_counts(sizes, batch_size):
+    if boundary > batch_size:
+        boundary -= boundary % batch_size  # A user of several batches is padded to whole ones.
+    below = _slot_counts(sizes[sizes <= boundary], batch_size)
+    for slots in below + _slot_counts(sizes[sizes > boundary], batch_size):
         options = []
         for fewer, (total, layout) in best.items():
+            if slots > boundary and fewer < max(below, default=0):
+                continue
             added, shape = cheapest(fewer, slots)
             options.append((total + added, (*layout, shape)))
         best[slots] = min(options, key=lambda option: option[0])

@@ -107,7 +107,7 @@ def _sum_block(
     hyper: Any,
 ) -> _Sums:
     """One member's sums over the users of one device's block."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(key_data), block.user)
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(key_data), block.id)
     client = functools.partial(algorithm.client, frozen, params, hyper)
     vectors, losses = jax.vmap(client)(User(block.x, block.y, block.size, keys, block.constant))
 

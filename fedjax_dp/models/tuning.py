@@ -64,11 +64,18 @@ def trainable_pattern(backbone: Backbone, tune: str, custom: str = "") -> str:
 
 
 def feature_extractor(
-    backbone: Backbone, trainable: str, image_size: int, dtype: str = "float32"
+    backbone: Backbone,
+    trainable: str,
+    image_size: int,
+    dtype: str = "float32",
+    trusted: bool = True,
 ) -> Model:
     """Normalised images [N, S, S, 3] -> features [N, D], training what matches `trainable`.
 
     The backbone computes in `dtype`. Parameters, their gradients and the features are float32.
+
+    A module that is not `trusted` sees one image at a time. A batch has other users' images, or as
+    much padding as their sizes call for, so mixing its rows would let one user move the others.
     """
     names = {
         p: f"backbone/{n}" for p, n in _candidates(backbone).items() if re.fullmatch(trainable, n)
@@ -81,8 +88,12 @@ def feature_extractor(
     def apply(frozen: Any, params: Params, images: jax.Array) -> Any:
         trained = {path: params[name] for path, name in names.items()}
         variables = unflatten(frozen | _cast(trained, dtype))
-        features: Any = backbone.module.apply(variables, images.astype(dtype))
-        return features.astype(jnp.float32)
+
+        def features(images: jax.Array) -> Any:
+            found: Any = backbone.module.apply(variables, images.astype(dtype))
+            return found.astype(jnp.float32)
+
+        return features(images) if trusted else jax.vmap(features)(images[:, None])[:, 0]
 
     return Model(frozen, params, apply)
 
@@ -94,9 +105,10 @@ def classifier(
     num_classes: int,
     dtype: str = "float32",
     whitens: bool = False,
+    trusted: bool = True,
 ) -> Model:
     """Normalised images [N, S, S, 3] -> logits [N, num_classes]."""
-    body = feature_extractor(backbone, trainable, image_size, dtype)
+    body = feature_extractor(backbone, trainable, image_size, dtype, trusted)
     width = jax.eval_shape(
         backbone.module.apply, backbone.variables, blank_images(image_size)
     ).shape[-1]

@@ -15,12 +15,14 @@ _SHORTEST = 1e-15  # Rows count as at least this long, which covers underflow in
 class LowRank:
     """Stands for the matrix x.T @ a, with x [n, d] and a [n, K].
 
-    x must be finite, and `gram` must be x @ x.T in full float32 precision.
+    x must be finite, and `gram` must be x @ x.T in full float32 precision. Only the first `size`
+    rows of a may differ from zero.
     """
 
     x: jax.Array
     a: jax.Array
     gram: jax.Array
+    size: jax.Array
 
 
 def squared_norm_bound(matrix: LowRank) -> jax.Array:
@@ -30,9 +32,10 @@ def squared_norm_bound(matrix: LowRank) -> jax.Array:
     float32 makes that far too small or negative. Nested sums of m terms in all are off by at most
     m x roundoff x the same sums of absolute values (Higham 2002, section 3.1), and those are at
     most |r'|A||^2 for the row lengths r. Twice that error is added; the second half covers the
-    rounding in `weighted_sum`.
+    rounding in `weighted_sum`. Padding adds exact zeros and is not counted: its amount depends on
+    other users, who must have no say in how this one is clipped.
     """
-    (n, d), classes = matrix.x.shape, matrix.a.shape[1]
+    n, d, classes = matrix.size, matrix.x.shape[1], matrix.a.shape[1]
     products = matrix.gram
     estimate = (matrix.a * jnp.matmul(products, matrix.a, precision="highest")).sum(axis=0).sum()
     lengths = jnp.maximum(jnp.sqrt(jnp.diagonal(products)), _SHORTEST)

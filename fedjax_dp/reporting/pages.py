@@ -97,6 +97,10 @@ def write_comparison(found: Sequence[runs.Run], folder: Path) -> list[dict[str, 
     kinds = dict.fromkeys(record["guarantee"] for record in records if record["guarantee"])
     parts.append("<h2>Guarantees</h2>")
     parts += [f"<p><b>{kind}</b>: {guarantee.STATEMENTS[kind]}</p>" for kind in kinds]
+    claims = [run.summary["privacy"] for run in found if run.summary]
+    warnings = [each["statement"] for each in claims if "faults" in each]
+    warnings += map(guarantee.seed_warning, claims)
+    parts += [_note(line, warning=True) for line in dict.fromkeys(warnings) if line]
     _write_page(folder, f"Comparison of {len(found)} runs", parts)
 
     formats = {"csv": Table.csv, "md": Table.markdown, "tex": Table.latex}
@@ -133,6 +137,7 @@ def _outcome(summary: dict[str, Any]) -> list[str]:
     return [
         "<h2>Privacy</h2>",
         _note(guarantee.in_plain_words(privacy), warning=privacy["guarantee"] != "formal"),
+        *(_note(line, warning=True) for line in filter(None, [guarantee.seed_warning(privacy)])),
         Table("", guarantee.one_line(privacy), list(stage_keys), stages).html(),
         "<h2>Scores</h2>",
         Table("", "These are outside the guarantee.", ["", *splits], scores).html(),

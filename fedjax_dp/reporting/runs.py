@@ -32,15 +32,20 @@ class Run(NamedTuple):
     diverged: str = ""
     tuned_without: int | None = None
     contents: str = ""
+    faults: tuple[str, ...] = ()
 
     def metrics(self) -> list[dict[str, Any]]:
         """The complete rows, since the run may be writing one."""
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
         try:
-            return [json.loads(line) for line in lines]
+            rows = [json.loads(line) for line in lines]
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}") from error
+        void = [self.faults and row["guarantee"] == "formal" for row in rows]
+        return [
+            r | {"guarantee": "approximate"} if v else r for r, v in zip(rows, void, strict=True)
+        ]
 
 
 def load_run(path: Path, tuned_without: int | None = None) -> Run:
@@ -67,7 +72,9 @@ def load_run(path: Path, tuned_without: int | None = None) -> Run:
         settings |= dict.fromkeys(unset, DERIVED)
     summary = folder.summary() if folder.finished else {}
     contents = files.digest(folder.record["contents"])
-    return Run(path, settings, summary, folder.diverged, tuned_without, contents)
+    return Run(
+        path, settings, summary, folder.diverged, tuned_without, contents, tuple(folder.faults)
+    )
 
 
 def find_runs(folders: Iterable[str | os.PathLike[str]]) -> list[Run]:
@@ -91,9 +98,14 @@ def find_runs(folders: Iterable[str | os.PathLike[str]]) -> list[Run]:
     return [load_run(path, tuned_without) for path, tuned_without in found.items()]
 
 
-def write_index(folder: Path, members: dict[str, dict[str, Any]] | None) -> None:
+def write_index(folder: Path, members: dict[str, dict[str, Any]] | None, version: int) -> None:
     """`members` is None until the sweep has finished, since its search decides on some of them."""
-    files.write_json(folder / INDEX, {"format_version": FORMAT_VERSION, "members": members})
+    files.write_json(folder / INDEX, {"format_version": version, "members": members})
+
+
+def index_version(folder: Path) -> int:
+    path = folder / INDEX
+    return read_versioned(path, ())["format_version"] if path.exists() else FORMAT_VERSION
 
 
 def read_index(folder: Path) -> dict[str, dict[str, Any]] | None:

@@ -14,7 +14,7 @@ import safetensors.numpy
 from fedjax_dp import files
 from fedjax_dp.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The layout is that of 1, whose epsilon may be wrong: see `format_1`.
 _FIELDS = {"model": dict, "class_names": list, "multi_label": bool, "weights_digest": str}
 
 

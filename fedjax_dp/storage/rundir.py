@@ -14,6 +14,7 @@ summary.json        written last, so it marks the run as finished
 import contextlib
 import json
 import os
+import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
@@ -24,8 +25,9 @@ import filelock
 from fedjax_dp import files
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.settings import SETTINGS
+from fedjax_dp.storage import format_1
 
-FORMAT_VERSION = 1  # Also of sweep.json and audit.json.
+FORMAT_VERSION = 2  # Also of sweep.json and audit.json.
 _RECORD = ("settings", "contents", "noise_multipliers", "placement", "layouts")
 _OUTPUTS = (
     "config.json",
@@ -79,9 +81,21 @@ class RunDir:
         if not self.record:
             files.write_atomically(path, secrets.token_hex(32).encode(), mode=0o600)
         try:
-            return int(path.read_text(), 16)
+            digits = path.read_text().strip()
+            if not re.fullmatch("[0-9a-fA-F]{64}", digits):  # A shorter one could be guessed.
+                raise ValueError("it is cut short or damaged, and must be 64 hexadecimal digits")
         except (OSError, ValueError) as error:
-            raise InputError(f"The run cannot resume without its {path}: {error}") from error
+            raise InputError(
+                f"The run cannot resume without its {path}: {error}. Restore the file, or use a "
+                "new --workdir."
+            ) from error
+        return int(digits, 16)
+
+    @property
+    def faults(self) -> list[str]:
+        """Why the run may not have its epsilon."""
+        old = self.record.get("format_version") == 1
+        return format_1.faults(self.record["settings"]) if old else []
 
     def keep_metrics(self, rounds: int) -> list[dict[str, Any]]:
         """Cuts metrics.jsonl back to a checkpoint, and returns the rows that remain."""
@@ -98,13 +112,18 @@ class RunDir:
                 f"{path} lacks some of the {rounds} rounds that are checkpointed. Restore it, or "
                 f"move {self.path / 'checkpoints'} away to train again from the start."
             )
-        files.write_atomically(path, b"".join(lines))
+        rows = [self._labelled(row) for row in rows]
+        files.write_atomically(path, "".join(f"{files.to_json(row)}\n" for row in rows).encode())
         return rows
+
+    def _labelled(self, row: dict[str, Any]) -> dict[str, Any]:
+        void = self.faults and row["guarantee"] == "formal"
+        return row | {"guarantee": "approximate"} if void else row
 
     def add_metrics(self, row: dict[str, Any]) -> None:
         path = self.path / "metrics.jsonl"
         with files.writing(path), path.open("a") as file:
-            file.write(files.to_json(row) + "\n")
+            file.write(files.to_json(self._labelled(row)) + "\n")
 
     def sync_metrics(self) -> None:
         with (self.path / "metrics.jsonl").open("a") as file:
@@ -130,7 +149,7 @@ class RunDir:
     def summary(self) -> dict[str, Any]:
         summary = read_versioned(self.path / "summary.json", ("privacy",))
         summary["privacy"]["epsilon"] = float(summary["privacy"]["epsilon"])  # It may be "inf".
-        return summary
+        return summary | {"privacy": format_1.corrected(summary["privacy"], self.faults)}
 
 
 @contextlib.contextmanager

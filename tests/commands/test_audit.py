@@ -73,3 +73,12 @@ def test_canaries_that_never_take_part_lower_what_can_be_shown(config, tmp_path,
     found = fedjax_dp.audit(config | {"cohort_size": 4, "privacy.epsilon": 7}, tmp_path)
     assert found["violation"]
     assert found["epsilon_lower_bound"] == pytest.approx(found["highest_detectable"], abs=0.1)
+
+
+def test_without_its_model_the_canaries_still_run(tmp_path, capsys):
+    data = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=40))
+    config = {"data.path": data, "model.backbone": "custom", "rounds": 2, "cohort_size": 20}
+    assert main(["audit", *helpers.flags(config), f"--workdir={tmp_path}/a"]) == 0
+    out, err = capsys.readouterr()
+    assert "sensitivity: not measured" in out and "model.backbone=custom needs" in err
+    assert json.loads((tmp_path / "a/audit.json").read_text())["sensitivity_ratio"] is None

@@ -18,7 +18,7 @@ def test_a_private_run_and_its_folder(head_config, tmp_path):
     config = head_config | {"rounds": 20, "seed": 918273645, "data.val_clients": 10}
     summary = fedjax_dp.train(config, tmp_path / "run")
     assert summary == json.loads((tmp_path / "run/summary.json").read_text())
-    assert summary["format_version"] == 1
+    assert summary["format_version"] == 2
     assert summary["test"]["accuracy"] > 0.9
     assert summary["parameters"] == {"backbone": 0, "adapter": 0, "head": 27, "trainable": 27}
     assert summary["communication"] == {
@@ -157,7 +157,7 @@ def test_folders_that_are_busy_foreign_or_newer_are_refused(head_config, tmp_pat
     (tmp_path / "model.safetensors").write_text("precious")
     with pytest.raises(InputError, match=r"would overwrite its model\.safetensors"):
         fedjax_dp.train(head_config, tmp_path)
-    (tmp_path / "run.json").write_text('{"format_version": 2}')
+    (tmp_path / "run.json").write_text('{"format_version": 3}')
     with pytest.raises(InputError, match="Upgrade"):
         fedjax_dp.train(head_config, tmp_path)
 

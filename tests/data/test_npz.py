@@ -4,6 +4,7 @@ import pytest
 import helpers
 from fedjax_dp import InputError, files
 from fedjax_dp.data.readers import npz
+from fedjax_dp.data.users import grouped
 
 IMAGES, FEATURES = helpers.image_arrays(), helpers.feature_arrays()
 
@@ -21,7 +22,7 @@ def test_the_store_holds_what_the_file_did(tmp_path):
     train = store.splits["train"]
     np.testing.assert_array_equal(train.x, FEATURES["train_x"])
     np.testing.assert_array_equal(train.y, FEATURES["train_y"])
-    users = train.grouped(train.client)
+    users = grouped(train)
     ids = FEATURES["train_client"][users.rows].reshape(60, 4)
     assert (ids == ids[:, :1]).all()
     assert store.labels.names == ["0", "1", "2"]

@@ -13,7 +13,7 @@ def clipped(x, a, clip):
     """Each user's norm, and each user's contribution as the engine would add it."""
 
     def one_user(x, a, clip):
-        vectors = {"kernel": LowRank(x[None], a[None], (x @ x.T)[None])}
+        vectors = {"kernel": LowRank(x[None], a[None], (x @ x.T)[None], np.array([len(x)]))}
         norm = mechanism.norms(vectors)
         return norm[0], mechanism.weighted_sum(vectors, mechanism.clip_factors(norm, clip))[
             "kernel"
@@ -56,6 +56,6 @@ def test_near_duplicates_with_opposite_errors_stay_within_the_bound(rows, width)
 def test_a_user_whose_errors_are_nan_adds_nothing():
     x, a = np.ones((2, 2, 4), np.float32), np.ones((2, 2, 3), np.float32)
     a[0, 1, 2] = np.nan
-    vectors = {"kernel": LowRank(x, a, x @ x.swapaxes(1, 2))}
+    vectors = {"kernel": LowRank(x, a, x @ x.swapaxes(1, 2), np.array([2, 2]))}
     total = mechanism.weighted_sum(vectors, mechanism.clip_factors(mechanism.norms(vectors), 99.0))
     np.testing.assert_array_equal(total["kernel"], np.full((4, 3), 2))

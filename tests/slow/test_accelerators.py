@@ -60,7 +60,11 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
 
     lanes = np.zeros((2, 3), np.int32)
     block = Block(
-        np.broadcast_to(row, (2, 3, 4, *row.shape)), np.zeros((2, 3, 4), np.int32), lanes, lanes
+        np.broadcast_to(row, (2, 3, 4, *row.shape)),
+        np.zeros((2, 3, 4), np.int32),
+        lanes,
+        lanes,
+        lanes,
     )
     state = jax.eval_shape(lambda: loop._begin(run, 0, loop._stack([work.model.params])))
     arguments = work.model.frozen, block, state, loop._knobs(run, 0), np.zeros((1, 2), np.uint32)

@@ -9,6 +9,8 @@ import pytest
 
 import fedjax_dp
 import helpers
+from fedjax_dp.cli import main
+from fedjax_dp.storage import export, format_1
 
 KINDS = ["fedopt", "blt", "secret_seed", "whitened", "own_algorithm", "film"]
 
@@ -70,3 +72,29 @@ def test_a_stopped_sweep_ends_as_it_did_in_the_release():
         for pair in zip(row.pop("runs"), then.pop("runs"), strict=True):
             assert_ended_alike(*pair)
         assert row == pytest.approx(then)
+
+
+@pytest.mark.parametrize("state", ["stopped", "finished"])
+@pytest.mark.parametrize(
+    ("kind", "faults"),
+    [("fedopt", 2), ("blt", 1), ("whitened", 1), ("own_algorithm", 0), ("film", 0)],
+)
+def test_a_run_that_a_fault_may_have_touched_is_not_called_formal(kind, faults, state, capsys):
+    folder, label = f"{kind}_{state}", "approximate" if faults else "formal"
+    assert main(["train", f"--config={folder}/config.json", f"--workdir={folder}"]) == 0
+    out, err = capsys.readouterr()
+    assert ("formal" in out + err, "Train it again" in out) == (not faults, bool(faults))
+    privacy = fedjax_dp.train(f"{folder}/config.json", folder)["privacy"]
+    assert (privacy["guarantee"], len(privacy.get("faults", ()))) == (label, faults)
+    assert fedjax_dp.report(folder)[0]["guarantee"] == label
+    assert ("formal" in Path(folder, "report.html").read_text()) == (not faults)
+    if state == "stopped":
+        assert export.load_model(Path(folder, "model.safetensors"))[1]["privacy"] == privacy
+        assert {row["guarantee"] for row in helpers.metrics(folder)} == {label}
+
+
+def test_a_simulated_cohorts_executed_epsilon_is_not_called_formal():
+    question = {"population": 99, "cohort_size": 9, "rounds": 9, "noise_multiplier": 2}
+    privacy = format_1.corrected(fedjax_dp.plan_privacy(**question, noise_cohort_size=20), ["x"])
+    assert (privacy["guarantee"], privacy["executed"]["guarantee"]) == ("simulated", "approximate")
+    assert "Train it again" in privacy["statement"]

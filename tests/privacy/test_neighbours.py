@@ -1,0 +1,178 @@
+"""One user who comes, goes or moves shifts a round's noise-free sum by at most the clip bound.
+
+Every way for data to reach the model belongs in `PATHS`. All data is synthetic.
+"""
+
+import dataclasses
+
+import flax.linen as nn
+import jax
+import numpy as np
+import pytest
+
+import fedjax_dp
+import helpers
+import tiny
+from fedjax_dp.cli import main
+from fedjax_dp.data import users
+from fedjax_dp.engine import packing
+from fedjax_dp.models import transformer, vit
+from fedjax_dp.privacy import low_rank
+
+CLIP = 1e-3
+ONE_SUM = {
+    "model.backbone": "none",
+    "rounds": 1,
+    "privacy": {"sampling": "full", "noise_multiplier": 0, "clip": CLIP, "clip_quantile": 0},
+    "server": {"optimizer": "sgd", "learning_rate": 1},
+    "engine.num_devices": 1,
+}
+
+
+def rows_for(sizes, row, classes=10, seed=0):
+    """Rows that have much in common, as real features do. Users' shifts then add up."""
+    rng = np.random.default_rng(seed)
+    owners = np.repeat(np.arange(len(sizes)), sizes)
+    y = rng.integers(classes, size=len(owners))
+    x = rng.random((classes, *row), np.float32)[y] + rng.random((len(y), *row), np.float32)
+    return {"train_x": x if len(row) == 1 else x / 2, "train_y": y, "train_client": owners}
+
+
+def round_sum(arrays, folder, changes):
+    """Through the file and `train`, so with nothing of the audit's own measuring."""
+    config = ONE_SUM | changes | {"data.path": helpers.save_npz(f"{folder}.npz", arrays)}
+    population = fedjax_dp.train(config, folder)["privacy"]["population"]
+    return helpers.flat(helpers.tensors(folder)).astype(float) * population / CLIP
+
+
+def only(arrays, rows):
+    return {name: array[rows] for name, array in arrays.items()}
+
+
+def test_a_larger_user_does_not_change_how_the_others_are_clipped(tmp_path):
+    arrays = rows_for([260] * 600 + [400], (384,))
+    without = round_sum(only(arrays, np.s_[:-400]), tmp_path / "without", {})
+    assert 0.99 < np.linalg.norm(round_sum(arrays, tmp_path / "with", {}) - without) <= 1.001
+
+
+def test_who_is_held_out_does_not_depend_on_the_others(tmp_path):
+    arrays = rows_for([20] * 600, (24,))
+    held, owners = {"data.val_clients": 40, "data.test_clients": 20}, arrays["train_client"]
+    whole = round_sum(arrays, tmp_path / "whole", held)
+    moved = round_sum(only(arrays, np.roll(np.arange(len(owners)), -1)), tmp_path / "moved", held)
+    np.testing.assert_array_equal(moved, whole)
+    fewer = round_sum(only(arrays, owners != 3), tmp_path / "fewer", held)
+    assert 0.99 < np.linalg.norm(fewer - whole) <= 1.001
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_one_user_changes_the_training_users_by_exactly_one(seed):
+    rng = np.random.default_rng(seed)
+    ids, held = rng.integers(2**64, size=30, dtype=np.uint64), rng.integers(1, 25)
+
+    def training(ids):
+        return set(ids[users.holdout_rank(ids, seed) >= held].tolist())
+
+    assert training(rng.permutation(ids)) == training(ids)
+    assert {len(training(np.delete(ids, i)) ^ training(ids)) for i in range(30)} == {1}
+    assert (users.holdout_rank(ids, seed) != users.holdout_rank(ids, seed + 1)).any()
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_users_side_of_the_boundary_follows_from_its_own_size(seed):
+    rng = np.random.default_rng(seed)
+    batch, boundary = rng.integers(1, 40, 2).tolist()
+    limits = packing.Limits(int(rng.integers(1, 50)), int(rng.integers(1, 4000)))
+    sides = {}
+    for _ in range(8):
+        sizes = rng.integers(1, rng.integers(2, 80), rng.integers(1, 30))
+        everyone = np.arange(len(sizes))
+        layout = packing.choose_layout(sizes, [everyone], batch, 1, limits, boundary=boundary)
+        for block, slots in packing.pack(everyone, sizes, layout, 1):
+            for size in sizes[block[block >= 0]]:
+                assert sides.setdefault(size, slots > boundary) == (slots > boundary)
+
+
+def small_vit():
+    shape = transformer.Architecture(width=8, heads=2, patch=4, depth=1)
+    module = transformer.VisionTransformer(shape)
+    variables = jax.jit(module.init)(jax.random.key(0), np.zeros((1, 8, 8, 3)))
+    return fedjax_dp.Backbone(module, variables | {"lora": vit._lora(shape, 2)})
+
+
+def batch_mixing():
+    module = nn.Sequential([lambda x: x.mean(axis=(1, 2)) - x.mean(), nn.LayerNorm()])
+    return fedjax_dp.Backbone(module, module.init(jax.random.key(0), np.zeros((1, 8, 8, 3))), ".*")
+
+
+FEATURES, IMAGES = (10,), (8, 8, 3)
+# Batches have 4 examples, heads change their form past 8 or 10, and users are capped at 14.
+SMALL, ANY_SIZE = [1, 2, 3, 4, 5, 7], [1, 4, 5, 8, 9, 10, 11, 14, 15, 20]
+FILM = {"model.tune": "film", "augment.crop": True, "augment.flip": "both"}
+PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a backbone.
+    "small head": ({}, FEATURES, SMALL, 3000, None),
+    "both heads": ({"client.clip_norm": 1, "client.proximal": 0.1}, FEATURES, ANY_SIZE, 3000, None),
+    "devices": ({"engine.num_devices": 4, "client.epochs": 2}, FEATURES, ANY_SIZE, 2000, None),
+    "sampled": ({"privacy.sampling": "poisson", "cohort_size": 1000}, FEATURES, SMALL, 3000, None),
+    "whitened": ({"algorithm": "whitened"}, FEATURES, SMALL, 3000, None),
+    "closed_form": ({"algorithm": "closed_form"}, FEATURES, ANY_SIZE, 3000, None),
+    "own algorithm": ({"algorithm": "signum.py:SIGNUM"}, FEATURES, SMALL, 2000, None),
+    "extracted": ({}, IMAGES, SMALL, 200, tiny.make),
+    "film": (FILM, IMAGES, ANY_SIZE, 60, tiny.make),
+    "all": ({"model.tune": "all", "engine.num_devices": 2}, IMAGES, ANY_SIZE, 60, tiny.make),
+    "lora": ({"model.tune": "custom", "model.trainable": ".*lora_."}, IMAGES, SMALL, 60, small_vit),
+    "mixing backbone": ({"model.tune": "film"}, IMAGES, [2], 300, batch_mixing),
+}
+QUICK = ("small head", "film")
+
+
+def audited(tmp_path, changes, row, sizes, count):
+    arrays = rows_for(np.random.default_rng(0).choice(sizes, count), row, classes=3)
+    config = {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "data.val_clients": 20}
+    config |= {"rounds": 1, "head.rounds": 1, "privacy.sampling": "full", "model.image_size": 8}
+    config |= {"client.batch_size": 4, "client.max_examples": 14, "engine.num_devices": 1}
+    return config | changes
+
+
+@pytest.mark.parametrize(
+    "path", [p if p in QUICK else pytest.param(p, marks=pytest.mark.slow) for p in PATHS]
+)
+def test_no_neighbour_moves_the_sum_past_the_bound(tmp_path, monkeypatch, path):
+    monkeypatch.chdir(helpers.doc_example("signum.py", tmp_path).parent)
+    *data, backbone = PATHS[path]
+    found = fedjax_dp.audit(audited(tmp_path, *data), tmp_path, backbone=backbone and backbone())
+    stages = [stage["name"] for stage in found["privacy"]["stages"]]
+    for stage in stages:
+        ratios = {m["change"]: m["ratio"] for m in found["neighbours"] if m["stage"] == stage}
+        assert {change.split()[0] for change in ratios} == {"add", "remove", "move"}
+        assert ratios["move a user to the end"] == 0
+        assert 0.9 < max(ratios.values()) <= 1.001, (stage, ratios)
+
+
+def counting_the_padding(matrix, real=low_rank.squared_norm_bound):
+    return real(dataclasses.replace(matrix, size=len(matrix.x)))
+
+
+def without_a_boundary(*arguments, real=packing.choose_layout, **options):
+    return real(*arguments[:6])
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "fault", "data"),
+    [
+        (users, "holdout_rank", users.format_1_rank, (FEATURES, [4], 600)),
+        (low_rank, "squared_norm_bound", counting_the_padding, ((512,), [140], 1500)),
+        (packing, "choose_layout", without_a_boundary, ((200,), [140], 3000)),
+    ],
+    ids=["held out by position", "padding in the norm", "form by others' sizes"],
+)
+def test_the_audit_catches_a_planted_fault(
+    tmp_path, monkeypatch, capsys, module, name, fault, data
+):
+    monkeypatch.setattr(module, name, fault)
+    changes = {"client.batch_size": 512, "client.max_examples": 512}
+    command = ["audit", *helpers.flags(audited(tmp_path, changes, *data)), f"--workdir={tmp_path}"]
+    assert main(command) == 1
+    assert "VIOLATED" in capsys.readouterr().out
+    found = fedjax_dp.files.read_json(tmp_path / "audit.json")
+    assert found["sensitivity_ratio"] > 1.01 and found["epsilon_lower_bound"] < 8
