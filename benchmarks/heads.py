@@ -14,8 +14,8 @@ import numpy as np
 from workloads import flair_sizes
 
 import fedjax_dp
-from fedjax_dp.assembly import parts
-from fedjax_dp.assembly.group import Group
+from fedjax_dp.experiment import parts
+from fedjax_dp.experiment.group import Group
 
 Arrays = dict[str, Any]
 

@@ -13,8 +13,8 @@ from measuring import Laps, report
 from workloads import CHECK_RATE, WORKLOADS, Workload, settings
 
 import fedjax_dp
-from fedjax_dp.algorithms.local_sgd import shuffled
-from fedjax_dp.assembly import parts, stages
+from fedjax_dp.experiment import parts, stages
+from fedjax_dp.methods.local_sgd import shuffled
 from fedjax_dp.models.backbone import flatten
 from fedjax_dp.privacy import randomness
 from fedjax_dp.storage import rundir

@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 from fedjax_dp.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
-    from fedjax_dp.algorithms.custom import Algorithm
-    from fedjax_dp.commands.audit import audit
-    from fedjax_dp.commands.dry_run import dry_run
-    from fedjax_dp.commands.inference import evaluate, predict
-    from fedjax_dp.commands.planning import plan_privacy
-    from fedjax_dp.commands.sweep import sweep
-    from fedjax_dp.commands.train import describe_data, train
     from fedjax_dp.config import load_config
+    from fedjax_dp.experiment.audit import audit
+    from fedjax_dp.experiment.dry_run import dry_run
+    from fedjax_dp.experiment.inference import evaluate, predict
+    from fedjax_dp.experiment.planning import plan_privacy
+    from fedjax_dp.experiment.train import describe_data, train
+    from fedjax_dp.methods.custom import Algorithm
     from fedjax_dp.models.backbone import Backbone
     from fedjax_dp.reporting.pages import report
+    from fedjax_dp.sweeps.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -43,18 +43,18 @@ __all__ = [
 
 # Imported on first use, since JAX and the accountant take seconds to load.
 _HOMES = {
-    "Algorithm": "algorithms.custom",
+    "Algorithm": "methods.custom",
     "Backbone": "models.backbone",
-    "audit": "commands.audit",
-    "describe_data": "commands.train",
-    "dry_run": "commands.dry_run",
-    "evaluate": "commands.inference",
+    "audit": "experiment.audit",
+    "describe_data": "experiment.train",
+    "dry_run": "experiment.dry_run",
+    "evaluate": "experiment.inference",
     "load_config": "config",
-    "plan_privacy": "commands.planning",
-    "predict": "commands.inference",
+    "plan_privacy": "experiment.planning",
+    "predict": "experiment.inference",
     "report": "reporting.pages",
-    "sweep": "commands.sweep",
-    "train": "commands.train",
+    "sweep": "sweeps.sweep",
+    "train": "experiment.train",
 }
 
 

@@ -189,7 +189,7 @@ def _sweep(
     config: Any, workdir: str, grid: list[str], no_wait: bool, dry_run: bool, json: bool
 ) -> None:
     if dry_run:
-        from fedjax_dp.commands.grid import (
+        from fedjax_dp.sweeps.grid import (
             checked_axes,  # Here, so that --help loads no ml_collections.
         )
 

@@ -18,15 +18,15 @@ import safetensors.numpy
 from PIL import Image
 
 import fedjax_dp
-from fedjax_dp.algorithms.fedopt import Hyper, fedopt
-from fedjax_dp.algorithms.linear_sgd import gram_matrices, linear_sgd
-from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates
-from fedjax_dp.algorithms.server import ServerOptions, ServerRates
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.dataset import Partitioning, federate
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import loop, packing
+from fedjax_dp.methods.fedopt import Hyper, fedopt
+from fedjax_dp.methods.linear_sgd import gram_matrices, linear_sgd
+from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates
+from fedjax_dp.methods.server import ServerOptions, ServerRates
 from fedjax_dp.privacy.plan import Budget, StagePlan, make_plan
 from fedjax_dp.storage import rundir
 

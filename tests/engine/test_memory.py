@@ -1,10 +1,10 @@
 import numpy as np
 
 import fedjax_dp
-from fedjax_dp.assembly import parts
-from fedjax_dp.assembly.group import Group
 from fedjax_dp.engine import memory
 from fedjax_dp.engine.packing import Limits
+from fedjax_dp.experiment import parts
+from fedjax_dp.experiment.group import Group
 from fedjax_dp.models import resnet, tuning
 from fedjax_dp.models.backbone import Options
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.algorithms.local_sgd import shuffled
 from fedjax_dp.engine import blocks, loop
+from fedjax_dp.methods.local_sgd import shuffled
 from fedjax_dp.privacy import randomness
 from oracles import fedavg
 

@@ -8,11 +8,11 @@ import pytest
 
 import fedjax_dp
 import helpers
-from fedjax_dp.assembly import task
-from fedjax_dp.assembly.stages import hypers_for, stages_for
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.engine import loop, rounds
 from fedjax_dp.engine.blocks import Block
+from fedjax_dp.experiment import task
+from fedjax_dp.experiment.stages import hypers_for, stages_for
 from fedjax_dp.models import bit, resnet, transformer, vit
 from fedjax_dp.models.backbone import Backbone, unflatten, variable_shapes
 

@@ -12,7 +12,7 @@ import fedjax_dp
 import helpers
 import layouts
 import tiny
-from fedjax_dp.assembly import features
+from fedjax_dp.experiment import features
 
 pytestmark = pytest.mark.slow
 
@@ -59,7 +59,7 @@ def test_thirty_kills_change_nothing(tmp_path, monkeypatch):
     # Forked from a process that has imported everything, which saves seconds at each start.
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(helpers.ROOT), f"{helpers.ROOT}/tests"]))
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["fedjax_dp.commands.sweep", "helpers"])
+    context.set_forkserver_preload(["fedjax_dp.sweeps.sweep", "helpers"])
 
     def start(folder, stay=False):
         process = context.Process(target=sweep, args=(config, folder, stay), daemon=True)

@@ -12,7 +12,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-from fedjax_dp.commands import grid
+from fedjax_dp.sweeps import grid
 
 pytestmark = pytest.mark.slow
 

@@ -13,8 +13,8 @@ import pytest
 
 import fedjax_dp
 import helpers
-from fedjax_dp.assembly import features
 from fedjax_dp.data.store import open_store
+from fedjax_dp.experiment import features
 
 
 @pytest.fixture(autouse=True)

@@ -11,9 +11,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_dp.algorithms.local_sgd import cross_entropy
-from fedjax_dp.algorithms.moments import Hyper, product, real_rows, stateless
 from fedjax_dp.engine.rounds import Algorithm, User
+from fedjax_dp.methods.local_sgd import cross_entropy
+from fedjax_dp.methods.moments import Hyper, product, real_rows, stateless
 from fedjax_dp.models import whitening
 
 _CONSTANT = 0.1  # The bias's feature, beside rows of length 1.

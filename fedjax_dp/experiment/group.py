@@ -7,13 +7,13 @@ from typing import Any
 import jax
 
 from fedjax_dp import config as configs
-from fedjax_dp.assembly import features, own_algorithm, parts, stages
-from fedjax_dp.assembly.task import Extract, Network, Task, make_task, members_at_once
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.engine import loop
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.packing import Shape
-from fedjax_dp.evaluation import evaluate
+from fedjax_dp.experiment import features, own_algorithm, parts, stages
+from fedjax_dp.experiment.evaluation import evaluate
+from fedjax_dp.experiment.task import Extract, Network, Task, make_task, members_at_once
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage.rundir import FORMAT_VERSION

@@ -13,13 +13,13 @@ import fedjax_dp
 import helpers
 import tiny
 from fedjax_dp import InputError
-from fedjax_dp.assembly import stages
 from fedjax_dp.cli import main
-from fedjax_dp.commands import grid
 from fedjax_dp.config import check_combination
 from fedjax_dp.engine import loop
+from fedjax_dp.experiment import stages
+from fedjax_dp.experiment.journal import Journal
 from fedjax_dp.storage import rundir
-from fedjax_dp.storage.journal import Journal
+from fedjax_dp.sweeps import grid
 
 RATE = "server.learning_rate"
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.algorithms import heads, moments
 from fedjax_dp.engine import loop
+from fedjax_dp.methods import heads, moments
 from fedjax_dp.models import tuning, whitening
 
 STAGES = {

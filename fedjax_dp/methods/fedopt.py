@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates
-from fedjax_dp.algorithms.server import ServerOptions, ServerRates, server_optimizer
 from fedjax_dp.engine.constants import Precompute
 from fedjax_dp.engine.rounds import Algorithm, User
+from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates
+from fedjax_dp.methods.server import ServerOptions, ServerRates, server_optimizer
 
 # (options, frozen, params, rates, user) -> (delta, loss)
 LocalTraining = Callable[[ClientOptions, Any, Any, ClientRates, User], tuple[Any, jax.Array]]

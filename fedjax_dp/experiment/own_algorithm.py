@@ -6,11 +6,11 @@ import numpy as np
 
 from fedjax_dp import config as configs
 from fedjax_dp import files, plugins
-from fedjax_dp.algorithms import custom
-from fedjax_dp.assembly.task import Task
 from fedjax_dp.engine.packing import padded
 from fedjax_dp.engine.rounds import Algorithm
 from fedjax_dp.errors import InputError
+from fedjax_dp.experiment.task import Task
+from fedjax_dp.methods import custom
 from fedjax_dp.settings import TRACED
 
 

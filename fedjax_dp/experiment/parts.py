@@ -5,7 +5,6 @@ from typing import Any, TypeVar
 import jax
 
 from fedjax_dp import files
-from fedjax_dp.assembly.task import Network
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.dataset import Dataset, Partitioning, federate
 from fedjax_dp.data.preprocess import Preprocessing
@@ -14,6 +13,7 @@ from fedjax_dp.data.store import Store
 from fedjax_dp.engine import hosts
 from fedjax_dp.engine.devices import cache_compilations, select_devices
 from fedjax_dp.errors import InputError, log
+from fedjax_dp.experiment.task import Network
 from fedjax_dp.models import registry, tuning
 from fedjax_dp.models.backbone import Backbone, Options
 from fedjax_dp.privacy.plan import Plan

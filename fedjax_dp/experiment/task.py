@@ -9,10 +9,6 @@ import jax
 import numpy as np
 
 from fedjax_dp import files
-from fedjax_dp.algorithms.fedopt import LocalTraining
-from fedjax_dp.algorithms.linear_sgd import gram_matrices, linear_sgd
-from fedjax_dp.algorithms.local_sgd import Logits, local_sgd
-from fedjax_dp.assembly import features
 from fedjax_dp.data.columns import Column, Reindexed, fitted
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.preprocess import Preprocessing
@@ -21,6 +17,10 @@ from fedjax_dp.engine import hosts, memory
 from fedjax_dp.engine.constants import Precompute
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.packing import Limits
+from fedjax_dp.experiment import features
+from fedjax_dp.methods.fedopt import LocalTraining
+from fedjax_dp.methods.linear_sgd import gram_matrices, linear_sgd
+from fedjax_dp.methods.local_sgd import Logits, local_sgd
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.models.transformer import VisionTransformer

@@ -10,21 +10,21 @@ import jax
 
 from fedjax_dp import __version__, files
 from fedjax_dp import config as configs
-from fedjax_dp.assembly import parts
-from fedjax_dp.assembly.communication import communication
-from fedjax_dp.assembly.group import Group
-from fedjax_dp.assembly.task import Network
-from fedjax_dp.commands.driver import Cadence, follow, run_to_end
 from fedjax_dp.data.dataset import Dataset, describe, rare_classes
 from fedjax_dp.engine import hosts
 from fedjax_dp.errors import DivergedError, log, some
+from fedjax_dp.experiment import parts
+from fedjax_dp.experiment.communication import communication
+from fedjax_dp.experiment.driver import Cadence, follow, run_to_end
+from fedjax_dp.experiment.group import Group
+from fedjax_dp.experiment.journal import Journal
+from fedjax_dp.experiment.task import Network
 from fedjax_dp.guarantee import one_line, seed_warning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.reporting.pages import write_run_page
 from fedjax_dp.storage import export, format_1
-from fedjax_dp.storage.journal import Journal
 from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir, open_run
 
 _FEW_USERS = 5

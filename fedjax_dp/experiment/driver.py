@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_dp.commands.signals import held_signals
 from fedjax_dp.engine import hosts, loop
 from fedjax_dp.engine.rounds import State
 from fedjax_dp.errors import log
+from fedjax_dp.experiment.journal import Journal
+from fedjax_dp.experiment.signals import held_signals
 from fedjax_dp.progress import progress_bar
-from fedjax_dp.storage.journal import Journal
 
 _CHECKPOINT_SECONDS = 30.0
 

@@ -10,12 +10,12 @@ import jax
 import numpy as np
 
 from fedjax_dp import config as configs
-from fedjax_dp.assembly import features, parts
-from fedjax_dp.assembly.group import Group
 from fedjax_dp.data.columns import Column
 from fedjax_dp.engine import loop, memory
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.errors import InputError
+from fedjax_dp.experiment import features, parts
+from fedjax_dp.experiment.group import Group
 from fedjax_dp.models.backbone import Backbone
 
 _ROUNDS, _SECONDS = 20, 5.0  # After the first round, timing ends at whichever comes first.

@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import special
 
-from fedjax_dp import evaluation, files
-from fedjax_dp.assembly import parts, task
+from fedjax_dp import files
 from fedjax_dp.config import backbone_name, check_combination, load_config
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.columns import Column
@@ -19,6 +18,7 @@ from fedjax_dp.data.unlabelled import ImageFiles, read_inputs
 from fedjax_dp.engine.devices import select_devices
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.errors import InputError
+from fedjax_dp.experiment import evaluation, parts, task
 from fedjax_dp.models import tuning, whitening
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.progress import progress_bar

@@ -9,12 +9,11 @@ import numpy as np
 
 from fedjax_dp import config as configs
 from fedjax_dp import files
-from fedjax_dp.algorithms import canaries
-from fedjax_dp.assembly import parts, stages
-from fedjax_dp.assembly.group import Group
-from fedjax_dp.commands.sensitivity import sensitivities
 from fedjax_dp.engine import loop, packing
 from fedjax_dp.errors import InputError, log
+from fedjax_dp.experiment import canaries, parts, stages
+from fedjax_dp.experiment.group import Group
+from fedjax_dp.experiment.sensitivity import sensitivities
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.empirical import epsilon_lower_bound
 from fedjax_dp.privacy.plan import Plan

@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from fedjax_dp.assembly import parts, stages
-from fedjax_dp.assembly.group import Group
 from fedjax_dp.data import dataset, users
 from fedjax_dp.data.columns import Reindexed
 from fedjax_dp.data.neighbours import neighbours
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import loop
+from fedjax_dp.experiment import parts, stages
+from fedjax_dp.experiment.group import Group
 from fedjax_dp.privacy.plan import Plan
 
 _MOST_USERS = 20_000  # In a larger cohort, the sum's own float32 rounding would show.

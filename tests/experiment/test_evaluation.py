@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 from sklearn import metrics
 
-from fedjax_dp import evaluation
+from fedjax_dp.experiment import evaluation
 
 
 def test_single_label_metrics_match_scikit_learn():

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from fedjax_dp.algorithms.fedopt import Hyper, fedopt
-from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates, cross_entropy
-from fedjax_dp.algorithms.server import ServerOptions, ServerRates
+from fedjax_dp.methods.fedopt import Hyper, fedopt
+from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates, cross_entropy
+from fedjax_dp.methods.server import ServerOptions, ServerRates
 
 DELTAS = np.array([[0.02, -0.001], [0.01, 0.003], [-0.03, 0.002]])
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_dp.algorithms.local_sgd import Logits
 from fedjax_dp.engine import rounds
 from fedjax_dp.errors import InputError
+from fedjax_dp.methods.local_sgd import Logits
 
 Settings = Mapping[str, Any]
 

@@ -14,17 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_dp.algorithms import heads, moments
-from fedjax_dp.algorithms.fedopt import Hyper, fedopt, holding
-from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates
-from fedjax_dp.algorithms.server import ServerOptions, ServerRates
-from fedjax_dp.assembly import own_algorithm
-from fedjax_dp.assembly.parts import fill
-from fedjax_dp.assembly.task import Task
 from fedjax_dp.config import has_own_algorithm, whitens
 from fedjax_dp.engine import hosts, packing
 from fedjax_dp.engine.loop import Stage
 from fedjax_dp.engine.rounds import Algorithm
+from fedjax_dp.experiment import own_algorithm
+from fedjax_dp.experiment.parts import fill
+from fedjax_dp.experiment.task import Task
+from fedjax_dp.methods import heads, moments
+from fedjax_dp.methods.fedopt import Hyper, fedopt, holding
+from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates
+from fedjax_dp.methods.server import ServerOptions, ServerRates
 from fedjax_dp.models import whitening
 from fedjax_dp.privacy.correlated import Correlation
 from fedjax_dp.privacy.mechanism import MAX_CLIP

@@ -4,9 +4,9 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_dp.algorithms.linear_sgd import linear_sgd
-from fedjax_dp.algorithms.local_sgd import ClientOptions, ClientRates, local_sgd
 from fedjax_dp.engine.rounds import User
+from fedjax_dp.methods.linear_sgd import linear_sgd
+from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates, local_sgd
 from fedjax_dp.privacy.low_rank import LowRank
 
 

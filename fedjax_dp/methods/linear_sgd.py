@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_dp.algorithms import local_sgd as plain
 from fedjax_dp.engine.rounds import User
+from fedjax_dp.methods import local_sgd as plain
 from fedjax_dp.privacy.low_rank import LowRank
 
 

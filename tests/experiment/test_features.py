@@ -5,8 +5,8 @@ import safetensors.numpy
 
 import fedjax_dp
 import helpers
-from fedjax_dp.assembly import features, group, task
 from fedjax_dp.engine.forward import Forward
+from fedjax_dp.experiment import features, group, task
 from oracles import resnet
 
 X = np.arange(46, dtype=np.float32).reshape(23, 2)

@@ -18,17 +18,17 @@ import jax
 
 from fedjax_dp import config as configs
 from fedjax_dp import files
-from fedjax_dp.assembly import own_algorithm, parts
-from fedjax_dp.assembly.group import Group
-from fedjax_dp.commands import grid as grids
-from fedjax_dp.commands.grid import Point
-from fedjax_dp.commands.train import train_together
 from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.experiment import own_algorithm, parts
+from fedjax_dp.experiment.group import Group
+from fedjax_dp.experiment.train import train_together
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.reporting import pages, results, runs
 from fedjax_dp.settings import is_tuned
 from fedjax_dp.storage.checkpoints import saved_rounds
 from fedjax_dp.storage.rundir import BusyError, RunDir, open_run
+from fedjax_dp.sweeps import grid as grids
+from fedjax_dp.sweeps.grid import Point
 
 _RATE, _HELD_OUT = "server.learning_rate", "data.val_clients"
 

@@ -1,1 +1,0 @@
-"""Config -> data, model and stages. No ConfigDict travels below this package."""

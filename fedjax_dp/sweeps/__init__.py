@@ -1,0 +1,1 @@
+"""Grids of runs: their members, training them together, and choosing among them."""
