@@ -13,6 +13,7 @@ from typing import Any
 import filelock
 import platformdirs
 
+from fedjax_dp.aliases import PathLike
 from fedjax_dp.errors import InputError, log
 
 MAX_UNPACKED_BYTES = 16 * 2**30
@@ -23,7 +24,7 @@ def check_unpacked(path: Path, size: int, fix: str) -> None:
         raise InputError(f"{path} unpacks to over {MAX_UNPACKED_BYTES >> 30} GiB. {fix}")
 
 
-def user_path(text: str | os.PathLike[str]) -> Path:
+def user_path(text: PathLike) -> Path:
     """Absolute, with ~ expanded. Unlike pathlib's, this leaves an unknown ~name as it is."""
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
@@ -42,10 +43,10 @@ def cache_dir(kind: str) -> Path:
     return folder
 
 
-def to_json(value: Any, indent: int | None = None) -> str:
+def to_json(value: object, indent: int | None = None) -> str:
     """Strict JSON, which has no infinity: that becomes the text "inf", and NaN becomes null."""
 
-    def strict(item: Any) -> Any:
+    def strict(item: object) -> object:
         if isinstance(item, dict):
             return {key: strict(entry) for key, entry in item.items()}
         if isinstance(item, list | tuple):
@@ -64,7 +65,7 @@ def read_json(path: Path) -> Any:
         raise InputError(f"Cannot read {path}: {error}") from error
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
     write_atomically(path, (to_json(value, indent=2) + "\n").encode())
 
 
@@ -86,7 +87,7 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Names the place in an error such as a full disk's, which comes without one."""
+    """Adds `path` to an OSError that names no file, as the error for a full disk does not."""
     try:
         yield
     except OSError as error:
@@ -95,7 +96,7 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """A SHA-256 name for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 

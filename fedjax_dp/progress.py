@@ -1,12 +1,11 @@
 """Progress bars with time left, on stderr."""
 
 import sys
-from typing import Any
 
 from tqdm.auto import tqdm
 
 
-def progress_bar(description: str, total: int | None, unit: str, initial: int = 0) -> Any:
+def progress_bar(description: str, total: int | None, unit: str, initial: int = 0) -> tqdm:
     """A bar that redraws rarely when stderr is a log file. TQDM_DISABLE=1 hides it."""
     interactive = sys.stderr.isatty() or "ipykernel" in sys.modules
     interval = 0.2 if interactive else 10.0

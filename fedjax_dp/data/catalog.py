@@ -27,7 +27,7 @@ DOWNLOADS = {
     | {f"{_FLAIR}/images/small/small_images-{i:02}.tar.gz": "" for i in range(43)},
 }
 
-# It is given a scratch folder, which lasts until the conversion ends.
+# A reader is given a scratch folder, which lasts until the conversion ends.
 Reader = Callable[[Path], Source]
 
 
@@ -38,7 +38,7 @@ def load_store(name: str, path: str, columns: Columns) -> store.Store:
         root, paths, read = _at_path(path, columns)
         identity = [os.path.normpath(root), *map(_stamp, paths)]
     elif name:
-        identity, read = name, lambda scratch: _named(name, columns, scratch)
+        identity, read = name, lambda scratch: _read_named(name, columns, scratch)
     else:
         raise InputError("There is no data to read. Pass --config.data.path=FILE_OR_FOLDER.")
 
@@ -51,7 +51,7 @@ def load_store(name: str, path: str, columns: Columns) -> store.Store:
     return store.open_store(files.build_once(files.cache_dir("data") / key[:32], build))
 
 
-def _named(name: str, columns: Columns, scratch: Path) -> Source:
+def _read_named(name: str, columns: Columns, scratch: Path) -> Source:
     if name == "digits":
         return digits.read()
     folder = files.cache_dir("downloads") / name
@@ -89,6 +89,8 @@ def _at_path(path: str, columns: Columns) -> tuple[Path, list[Path], Reader]:
 
 
 def _detect(root: Path, paths: list[Path], columns: Columns) -> tuple[list[Path], Reader]:
+    """Tells the format from `paths`, and returns the files that it uses and their reader."""
+
     def ending(*suffixes: str) -> list[Path]:
         return [path for path in paths if path.name.lower().endswith(suffixes)]
 
@@ -97,7 +99,7 @@ def _detect(root: Path, paths: list[Path], columns: Columns) -> tuple[list[Path]
             raise InputError(f"data.path: {root} holds {some(found)}. Name the one to use.")
         return found[0]
 
-    def fixed(found: list[Path], read: Reader) -> tuple[list[Path], Reader]:
+    def without_columns(found: list[Path], read: Reader) -> tuple[list[Path], Reader]:
         if columns.input or columns.label or columns.client:
             raise InputError(f"{root} has no columns to choose from. Leave data.*_column empty.")
         return found, read
@@ -107,26 +109,24 @@ def _detect(root: Path, paths: list[Path], columns: Columns) -> tuple[list[Path]
     if found := ending(flair.METADATA):
         return paths, lambda _: flair.read_raw(only(found), paths, columns.label)
     if (found := ending(*hdf5.SUFFIXES)) and hdf5.is_tff(found[0]):
-        return fixed(found, lambda _: tff.read_hdf5(found))
+        return without_columns(found, lambda _: tff.read_hdf5(found))
     if found:
         return found, lambda _: flair.read_hdf5(only(found), columns.label)
     if found := ending(".sqlite") or ending(".sqlite.lzma"):
-        return fixed(found, lambda scratch: tff.read_sqlite(only(found), scratch))
+        return without_columns(found, lambda scratch: tff.read_sqlite(only(found), scratch))
     if found := ending(".tar.bz2"):
-        return fixed(found, lambda scratch: tff.read_archive(only(found), scratch))
+        return without_columns(found, lambda scratch: tff.read_archive(only(found), scratch))
     if found := ending(".npz"):
-        return fixed(found, lambda _: npz.read(only(found)))
+        return without_columns(found, lambda _: npz.read(only(found)))
     tables = [path for path in ending(*manifest.SUFFIXES) if root in (path, path.parent)]
-    manifests = {
-        path: rows for path in tables if (rows := manifest.entries(path, columns)) is not None
-    }
-    if manifests:
+    parsed = {path: manifest.entries(path, columns) for path in tables}
+    if manifests := {path: lines for path, lines in parsed.items() if lines is not None}:
         table = only(list(manifests))
         listed = manifests[table]
         return [table, *(entry.image for entry in listed)], lambda _: manifest.read(table, listed)
     if root.is_dir() and ending(*images.SUFFIXES):
         found = folders.images_among(paths)
-        return fixed(found, lambda _: folders.read(root, found))
+        return without_columns(found, lambda _: folders.read(root, found))
     if tables:
         raise InputError(f"{tables[0]} needs a header row with the columns path and label.")
     raise InputError(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,15 +15,16 @@ class Column(Protocol):
     @property
     def shape(self) -> tuple[int, ...]: ...
 
-    def __getitem__(self, rows: Any, /) -> Any: ...
+    def __getitem__(self, rows: np.ndarray, /) -> np.ndarray: ...
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class EncodedImages:
     """Image files laid end to end: image i is bytes `offsets[i]:offsets[i + 1]` of `file`.
 
-    Images that share one modest shape, `native`, arrive in it. Others are brought to one size by
-    `fit` as they are decoded. The file is read, not mapped, so it never counts as resident memory.
+    If all images are small and have one shape [H, W, 3], that is `native`, and they are returned in
+    it. Otherwise `fit` resizes them as they are decoded. The file is read, not mapped, so it never
+    counts as resident memory.
     """
 
     file: Path

@@ -4,15 +4,14 @@ import contextlib
 import hashlib
 import os
 import zlib
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedjax_dp import files
+from fedjax_dp.aliases import Json
 from fedjax_dp.data import images, labels, store, users
-from fedjax_dp.data.source import SPLITS, Chunk, Source
+from fedjax_dp.data.source import SPLITS, Chunk, Source, Where
 from fedjax_dp.errors import InputError
 from fedjax_dp.progress import progress_bar
 
@@ -37,7 +36,7 @@ def write_store(source: Source, folder: Path) -> None:
         raise InputError(f"{source.name} holds no examples.")
     classes, y = collector.finish()
     splits = {name: writers[name].finish(y[name]) for name in SPLITS if name in writers}
-    kinds = {name: _kind(info) for name, info in splits.items()}
+    kinds = {name: _input_kind(info) for name, info in splits.items()}
     if len(set(kinds.values())) > 1:
         found = ", ".join(f"{name} has {kind}" for name, kind in kinds.items())
         raise InputError(f"The splits of {source.name} do not match: {found}.")
@@ -48,7 +47,7 @@ def write_store(source: Source, folder: Path) -> None:
     files.write_json(folder / "meta.json", {"format_version": store.FORMAT_VERSION, **meta})
 
 
-def _kind(info: dict[str, Any]) -> str:
+def _input_kind(info: Json) -> str:
     return f"{info['shape'][1]} features" if info["dtype"] == "float32" else "images"
 
 
@@ -63,12 +62,12 @@ class _SplitWriter:
     def __init__(self, folder: Path, stack: contextlib.ExitStack) -> None:
         folder.mkdir()
         self._folder = folder
-        self._arrays = stack.enter_context((folder / "arrays").open("wb"))
-        self._encoded = stack.enter_context((folder / "encoded").open("wb"))
-        self._lengths: list[int] = []
-        self._row_type: tuple[str, tuple[int, ...]] | None = None
+        self._array_file = stack.enter_context((folder / "arrays").open("wb"))
+        self._encoded_file = stack.enter_context((folder / "encoded").open("wb"))
+        self._file_sizes: list[int] = []
+        self._row_type: tuple[str, tuple[int, ...]] | None = None  # The first dtype and shape.
         self._uniform = self._keeps_arrays = True
-        self._values, self._shapes = hashlib.sha256(), hashlib.sha256()
+        self._value_hash, self._shape_hash = hashlib.sha256(), hashlib.sha256()
         self._checksums: list[int] = []
         self._rows = 0
         self._anonymous = False
@@ -78,15 +77,13 @@ class _SplitWriter:
     def add(self, chunk: Chunk) -> None:
         ids = {"client": chunk.client, "coarse": chunk.coarse}
         if chunk.split != "train":  # Scoring needs no users, so blank ids are no error there.
-            self._anonymous |= chunk.client is None or any(
-                id_ in (None, "") for id_ in chunk.client
-            )
+            self._anonymous |= chunk.client is None or any(c in (None, "") for c in chunk.client)
             if self._anonymous:
                 ids["client"] = None
                 self._columns.pop("client", None)
         present = {name: values for name, values in ids.items() if values is not None}
         encoded = isinstance(chunk.x, list)
-        if self._rows and (set(present) != set(self._columns) or encoded != bool(self._lengths)):
+        if self._rows and (set(present) != set(self._columns) or encoded != bool(self._file_sizes)):
             raise InputError(f"{chunk.where(0)}: the columns differ from those of earlier rows.")
         for name, values in present.items():
             what = "user id" if name == "client" else "coarse label"
@@ -98,32 +95,30 @@ class _SplitWriter:
             self._add_array(chunk.x, chunk.where)
         self._rows += len(chunk.y)
 
-    def _add_files(self, contents: list[bytes], where: Callable[[int], str]) -> None:
+    def _add_files(self, contents: list[bytes], where: Where) -> None:
         for row, content in enumerate(contents):
             try:
                 pixels = images.decode(content)
             except InputError as error:
                 raise InputError(f"{where(row)}: {error}. Replace or remove it.") from error
-            self._encoded.write(content)
-            self._lengths.append(len(content))
+            self._encoded_file.write(content)
+            self._file_sizes.append(len(content))
             self._row_type = self._row_type or ("uint8", pixels.shape)
-            self._values.update(pixels.data)
+            self._value_hash.update(pixels.data)
             self._checksums.append(zlib.crc32(pixels.data))
-            self._shapes.update(str(pixels.shape).encode())
-            self._uniform &= (
-                pixels.shape == self._row_type[1] and pixels.size <= 3 * _MAX_NATIVE_PIXELS
-            )
-            room = max(_FREE_BYTES, 2 * self._encoded.tell())
-            self._keeps_arrays &= self._uniform and self._arrays.tell() <= room
+            self._shape_hash.update(str(pixels.shape).encode())
+            small = pixels.size <= 3 * _MAX_NATIVE_PIXELS
+            self._uniform &= small and pixels.shape == self._row_type[1]
+            room = max(_FREE_BYTES, 2 * self._encoded_file.tell())
+            self._keeps_arrays &= self._uniform and self._array_file.tell() <= room
             if self._keeps_arrays:
-                self._arrays.write(pixels.data)
+                self._array_file.write(pixels.data)
 
-    def _add_array(self, x: np.ndarray, where: Callable[[int], str]) -> None:
+    def _add_array(self, x: np.ndarray, where: Where) -> None:
         if x.ndim == 2:
             with np.errstate(over="ignore"):
                 x = x.astype(np.float32, copy=False)
-            wrong = np.flatnonzero(~np.isfinite(x).all(axis=1))
-            if wrong.size:
+            if (wrong := np.flatnonzero(~np.isfinite(x).all(axis=1))).size:
                 raise InputError(
                     f"{where(wrong[0])}: a feature is NaN, infinite or too large for float32."
                 )
@@ -134,11 +129,11 @@ class _SplitWriter:
                 f"one shape that is not empty; the first has {self._row_type[1]}."
             )
         x = np.ascontiguousarray(x)
-        self._values.update(x.data)
+        self._value_hash.update(x.data)
         self._checksums += [zlib.crc32(row.data) for row in x] if "client" in self._columns else []
-        self._arrays.write(x.data)
+        self._array_file.write(x.data)
 
-    def finish(self, y: np.ndarray) -> dict[str, Any]:
+    def finish(self, y: np.ndarray) -> Json:
         """Writes the small columns, and returns the split's entry in meta.json."""
         assert self._row_type is not None
         columns = {name: np.concatenate(parts) for name, parts in self._columns.items()} | {"y": y}
@@ -147,11 +142,11 @@ class _SplitWriter:
         (self._folder / drop).unlink()
         for name, values in columns.items():
             np.save(self._folder / f"{name}.npy", values)
-        dtype, shape = self._row_type if self._uniform else (self._shapes.hexdigest(), ())
-        info: dict[str, Any] = {"dtype": dtype, "shape": [self._rows, *shape]}
-        x_digest = files.digest([info, self._values.hexdigest()])
+        dtype, shape = self._row_type if self._uniform else (self._shape_hash.hexdigest(), ())
+        info: Json = {"dtype": dtype, "shape": [self._rows, *shape]}
+        x_digest = files.digest([info, self._value_hash.hexdigest()])
         if not self._keeps_arrays:
-            np.save(self._folder / "x_ends.npy", np.cumsum([0, *self._lengths], dtype=np.int64))
+            np.save(self._folder / "x_ends.npy", np.cumsum([0, *self._file_sizes], dtype=np.int64))
             info["dtype"] = "encoded"
         digests = {name: files.file_digest(self._folder / f"{name}.npy") for name in columns}
         return info | {
@@ -162,13 +157,13 @@ class _SplitWriter:
         }
 
     def _write_identities(self, y: np.ndarray) -> list[str]:
-        """What tells users and rows apart, wherever in the file they stand. Returns its names."""
-        of_labels = y if y.ndim == 1 else [zlib.crc32(row.data) for row in y]
+        """Saves keys of users and rows that do not depend on their order. Returns their names."""
+        label_keys = y if y.ndim == 1 else [zlib.crc32(row.data) for row in y]
         identities = {
             "user_ids": users.hashed(
                 text.encode(errors="surrogatepass") for text in self._numberings["client"].index
             ),
-            "row_keys": np.array(self._checksums, "u8") << 32 | np.array(of_labels, "u8"),
+            "row_keys": np.array(self._checksums, "u8") << 32 | np.array(label_keys, "u8"),
         }
         for name, values in identities.items():
             np.save(self._folder / f"{name}.npy", values)

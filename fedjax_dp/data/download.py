@@ -9,8 +9,9 @@ from fedjax_dp import files
 from fedjax_dp.errors import InputError
 from fedjax_dp.progress import progress_bar
 
-_BLOCK = 2**20
-_ATTEMPTS = 3  # In a row that bring no new bytes.
+_BLOCK_BYTES = 2**20
+_ATTEMPTS = 3  # A download is given up after this many tries in a row that bring no new bytes.
+_NETWORK_ERRORS = (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError)
 
 
 def fetch(url: str, folder: Path, sha256: str = "") -> Path:
@@ -28,12 +29,7 @@ def fetch(url: str, folder: Path, sha256: str = "") -> Path:
             try:
                 _append(url, partial)
                 break
-            except (
-                urllib.error.URLError,
-                http.client.HTTPException,
-                ConnectionError,
-                TimeoutError,
-            ) as error:
+            except _NETWORK_ERRORS as error:
                 failures = 0 if partial.stat().st_size > before else failures + 1
                 if failures == _ATTEMPTS:
                     raise InputError(
@@ -48,11 +44,11 @@ def fetch(url: str, folder: Path, sha256: str = "") -> Path:
 
 def _append(url: str, partial: Path) -> None:
     """Fetches the rest of the file, or all of it if the server's copy is no longer the same."""
-    tag = partial.with_suffix(".etag")
+    etag_file = partial.with_suffix(".etag")
     start = partial.stat().st_size
     headers = {"Range": f"bytes={start}-"} if start else {}
-    if start and tag.exists():
-        headers["If-Range"] = tag.read_text()
+    if start and etag_file.exists():
+        headers["If-Range"] = etag_file.read_text()
     try:
         response = urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=60)
     except urllib.error.HTTPError as error:
@@ -65,10 +61,10 @@ def _append(url: str, partial: Path) -> None:
         with partial.open("ab") as file, progress_bar(partial.stem, total, "B", start) as bar:
             file.truncate(start)
             if etag := response.headers.get("ETag"):
-                tag.write_text(etag)
-            while block := response.read1(_BLOCK):
+                etag_file.write_text(etag)
+            while block := response.read1(_BLOCK_BYTES):
                 file.write(block)
                 bar.update(len(block))
     if total is not None and partial.stat().st_size < total:
         raise ConnectionError(f"it ended after {partial.stat().st_size:,} of {total:,} bytes")
-    tag.unlink(missing_ok=True)
+    etag_file.unlink(missing_ok=True)

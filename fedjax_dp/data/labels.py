@@ -2,11 +2,12 @@
 
 import re
 import unicodedata
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_dp.data.source import Cell, Label, Where
 from fedjax_dp.errors import InputError
 
 MAX_CLASSES = 100_000
@@ -18,7 +19,7 @@ class Labels(NamedTuple):
 
     Attributes:
         declared: whether the format lists its classes, so that they are not just the labels seen.
-        untrained: the labels that occur outside the training split only, each with a place.
+        untrained: the labels that occur outside the training split only, and where each first does.
     """
 
     names: list[str]
@@ -27,9 +28,7 @@ class Labels(NamedTuple):
     untrained: list[str]
 
 
-def as_text(
-    values: Sequence[Any] | np.ndarray, what: str, where: Callable[[int], str]
-) -> list[str]:
+def as_text(values: Sequence[object] | np.ndarray, what: str, where: Where) -> list[str]:
     """Ids or labels as text. Text is never read as a number: "007", "7" and "NA" are three ids."""
     texts = []
     for row, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
@@ -42,12 +41,11 @@ def as_text(
                     "Save integers or text."
                 )
             value = int(value)
-        text = (
-            "" if value is None else unicodedata.normalize("NFC", str(value).rstrip("\0").strip())
-        )
+        text = "" if value is None else str(value).rstrip("\0").strip()
+        text = unicodedata.normalize("NFC", text)
         if not text:
             raise InputError(f"{where(row)}: the {what} is missing.")
-        if _CONTROL.search(text):  # It would make two users of one, with nothing to show it.
+        if _CONTROL.search(text):  # An invisible character would split one user into two.
             raise InputError(f"{where(row)}: the {what} {text!r} holds a control character.")
         texts.append(text)
     return texts
@@ -69,7 +67,7 @@ class Numbering:
         return np.array([self.index.setdefault(t, len(self.index)) for t in texts], np.int32)
 
 
-class _Pairs(NamedTuple):
+class _RowLabels(NamedTuple):
     """Row `rows[i]` of a split has the label `labels[i]`."""
 
     rows: np.ndarray
@@ -88,12 +86,12 @@ class LabelCollector:
             self._declared = [f"{i} {name}" for i, name in enumerate(self._declared)]
             self._numbering = Numbering()
             self._numbering(self._declared)
-        self._pairs: dict[str, list[_Pairs]] = {}
+        self._pairs: dict[str, list[_RowLabels]] = {}
         self._has_lists = False
         self._sizes: dict[str, int] = {}
         self._first_seen: dict[int, str] = {}
 
-    def add(self, split: str, y: np.ndarray | list[Any], where: Callable[[int], str]) -> None:
+    def add(self, split: str, y: np.ndarray | list[Label], where: Where) -> None:
         rows, values = _rows_and_values(y, where)
         self._has_lists |= isinstance(y[0], list)
 
@@ -106,10 +104,10 @@ class LabelCollector:
         for label, i in zip(*np.unique(labels, return_index=True), strict=True):
             self._first_seen.setdefault(label, place(i))
         start = self._sizes.get(split, 0)
-        self._pairs.setdefault(split, []).append(_Pairs(start + rows, labels))
+        self._pairs.setdefault(split, []).append(_RowLabels(start + rows, labels))
         self._sizes[split] = start + len(y)
 
-    def _names(self, values: list[Any], where: Callable[[int], str]) -> list[str]:
+    def _names(self, values: list[Cell], where: Where) -> list[str]:
         names = as_text(values, "label", where)
         for i, value in enumerate(values):
             if isinstance(value, str | bytes):
@@ -129,9 +127,9 @@ class LabelCollector:
         return names
 
     def finish(self) -> tuple[Labels, dict[str, np.ndarray]]:
-        """The classes, and each split's column y."""
+        """The classes, and each split's y: indices [N], or multi-hot bits [N, ceil(K / 8)]."""
         pairs = {
-            split: _Pairs(*map(np.concatenate, zip(*parts, strict=True)))
+            split: _RowLabels(*map(np.concatenate, zip(*parts, strict=True)))
             for split, parts in self._pairs.items()
         }
         seen = list(self._numbering.index)
@@ -139,14 +137,14 @@ class LabelCollector:
         untrained = [
             f"{seen[i]!r} ({at})" for i, at in self._first_seen.items() if i not in trained
         ]
-        names = self._declared or sorted(seen, key=_numbers_in_order(seen))
+        names = self._declared or _sorted_names(seen)
         position = {name: i for i, name in enumerate(names)}
-        final = np.array([position[name] for name in seen], np.int32)
+        class_of = np.array([position[name] for name in seen], np.int32)
         # A matrix with one 1 in each row is the one-hot form of single labels.
         multi_label = self._has_lists or any(
             not np.array_equal(p.rows, np.arange(self._sizes[split])) for split, p in pairs.items()
         )
-        columns = {split: final[p.labels] for split, p in pairs.items()}
+        columns = {split: class_of[p.labels] for split, p in pairs.items()}
         if multi_label:
             for split, labels in columns.items():
                 bits = np.zeros((self._sizes[split], -(-len(names) // 8)), np.uint8)
@@ -156,23 +154,21 @@ class LabelCollector:
         return Labels(names, multi_label, self._declared is not None, untrained), columns
 
 
-def _numbers_in_order(names: list[str]) -> Callable[[str], Any]:
-    """A sort key that puts "2" before "10" where all names are numbers."""
+def _sorted_names(names: list[str]) -> list[str]:
+    """Puts "2" before "10" if all names are numbers."""
     if all(name.isascii() and name.isdigit() for name in names):
-        return lambda name: (len(name.lstrip("0")), name.lstrip("0"), name)
-    return lambda name: name
+        return sorted(names, key=lambda name: (len(name.lstrip("0")), name.lstrip("0"), name))
+    return sorted(names)
 
 
-def _rows_and_values(
-    y: np.ndarray | list[Any], where: Callable[[int], str]
-) -> tuple[np.ndarray, list[Any]]:
+def _rows_and_values(y: np.ndarray | list[Label], where: Where) -> tuple[np.ndarray, list[Cell]]:
+    """Flattens any form of labels into pairs: row `rows[i]` has the label `values[i]`."""
     if isinstance(y, np.ndarray) and y.ndim == 2:
-        wrong = np.flatnonzero(~np.isin(y, (0, 1)).all(axis=1))
-        if wrong.size:
+        if (wrong := np.flatnonzero(~np.isin(y, (0, 1)).all(axis=1))).size:
             raise InputError(f"{where(wrong[0])}: a label matrix may hold only 0 and 1.")
         rows, labels = np.nonzero(y)
-        return rows, labels.tolist()
+        return rows, [*labels.tolist()]
     cells = y.tolist() if isinstance(y, np.ndarray) else y
-    lists = [list(dict.fromkeys(cell)) if isinstance(cell, list) else [cell] for cell in cells]
+    lists: list[list] = [[*dict.fromkeys(c)] if isinstance(c, list) else [c] for c in cells]
     rows = np.repeat(np.arange(len(lists)), [len(cell) for cell in lists])
     return rows, [value for cell in lists for value in cell]

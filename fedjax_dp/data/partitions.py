@@ -4,7 +4,7 @@ import numpy as np
 
 
 def iid(rows: int, num_clients: int, rng: np.random.Generator) -> np.ndarray:
-    """Each row's user."""
+    """The user of each row, [rows], drawn uniformly."""
     return rng.permutation(rows) % num_clients
 
 
@@ -27,9 +27,10 @@ def pachinko(
 
     Each user draws a mixture of coarse labels from Dir(alpha), and for each of those a mixture of
     its fine labels from Dir(beta). It then takes examples without replacement. A label that runs
-    out leaves the mixture that it belongs to, which is normalised again.
+    out leaves the mixture that it belongs to, which is normalised again. A leaf is a pair of
+    a coarse and a fine label. `fine` and `coarse` are [N]; so is the result, each row's user.
     """
-    leaves, leaf_of, left = np.unique(
+    leaves, leaf_of, remaining = np.unique(
         np.stack([coarse, fine], axis=1), axis=0, return_inverse=True, return_counts=True
     )
     _, first_leaf, parent = np.unique(leaves[:, 0], return_index=True, return_inverse=True)
@@ -39,15 +40,15 @@ def pachinko(
         fine_weights = _log_gamma(beta, len(leaves), rng)
         taken: list[int] = []
         while len(taken) < size:
-            open_leaves = np.where(left > 0, fine_weights, -np.inf)
+            open_leaves = np.where(remaining > 0, fine_weights, -np.inf)
             totals = np.logaddexp.reduceat(open_leaves, first_leaf)
             alive = np.isfinite(totals)
             log_p = open_leaves + np.where(alive, coarse_weights - totals, 0)[parent]
             p = np.exp(log_p - log_p.max())
             for leaf in rng.choice(len(leaves), size - len(taken), p=p / p.sum()):
                 taken.append(leaf)
-                left[leaf] -= 1
-                if left[leaf] == 0:
+                remaining[leaf] -= 1
+                if remaining[leaf] == 0:
                     break
         drawn.append(taken)
     # The k-th draw of a label gets the k-th of that label's rows, in a random order.
@@ -59,5 +60,5 @@ def pachinko(
 
 
 def _log_gamma(shape: float, count: int, rng: np.random.Generator) -> np.ndarray:
-    """Unnormalised log weights of a Dirichlet draw. For a small `shape` the weights underflow."""
+    """A Dirichlet draw, unnormalised and in logs, since a small `shape` makes it underflow."""
     return np.log(rng.gamma(shape + 1, size=count)) - rng.exponential(size=count) / shape

@@ -1,21 +1,24 @@
 """What every reader hands to the converter."""
 
-import itertools
-import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_dp.errors import InputError
 
 SPLITS = ("train", "val", "test")
+_CHUNK_ROWS, _CHUNK_BYTES = 256, 2**26
 _SPLIT_WORDS = {
     "train": ("train", "training"),
     "val": ("val", "valid", "validation", "dev"),
     "test": ("test", "testing"),
 }
+
+Cell = str | bytes | int | float  # One label or id, as the user's file holds it.
+Label = Cell | Sequence[Cell] | np.ndarray  # A class, a list of classes, or a 0/1 vector [K].
+Where = Callable[[int], str]  # A row of a chunk -> its place in the user's files, for messages.
 
 
 class Chunk(NamedTuple):
@@ -25,28 +28,27 @@ class Chunk(NamedTuple):
         split: one of `SPLITS`.
         x: encoded image files, uint8 images [N, H, W, 1 or 3], or features [N, D].
         y: a label per row (integer or text), a list of labels per row, or a 0/1 matrix [N, K].
-        where: a row of this chunk -> its place in the user's files, for messages.
         client: a user id per row.
         coarse: a coarse label per row, for the Pachinko partition.
     """
 
     split: str
     x: np.ndarray | list[bytes]
-    y: np.ndarray | list[Any]
-    where: Callable[[int], str]
-    client: Sequence[Any] | np.ndarray | None = None
-    coarse: Sequence[Any] | np.ndarray | None = None
+    y: np.ndarray | list[Label]
+    where: Where
+    client: Sequence[Cell | None] | np.ndarray | None = None
+    coarse: Sequence[Cell | None] | np.ndarray | None = None
 
 
-class Row(NamedTuple):
-    """One example, for readers that go row by row. The fields are those of a `Chunk`."""
+class Example(NamedTuple):
+    """One example, for readers that go row by row. Each field is one row of a `Chunk`'s."""
 
     split: str
     x: np.ndarray | bytes
-    y: Any
+    y: Label
     where: str
-    client: Any = None
-    coarse: Any = None
+    client: Cell | None = None
+    coarse: Cell | None = None
 
 
 class Source(NamedTuple):
@@ -67,26 +69,27 @@ class Columns(NamedTuple):
     separators: str = "|;,"
 
 
-def chunked(rows: Iterable[Row], max_rows: int = 256, max_bytes: int = 2**26) -> Iterator[Chunk]:
-    """Gathers rows into chunks, keeping their order within each split."""
-    pending: list[Row] = []
+def chunked(examples: Iterable[Example]) -> Iterator[Chunk]:
+    """Gathers examples into chunks, keeping their order within each split."""
+    pending: list[Example] = []
     size = 0
-    for row in itertools.chain(rows, [None]):
-        if row is not None:
-            pending.append(row)
-            size += memoryview(row.x).nbytes  # type: ignore[arg-type]
-        if row is None or len(pending) >= max_rows or size >= max_bytes:
-            by_split = operator.attrgetter("split")
-            for split, part in itertools.groupby(sorted(pending, key=by_split), by_split):
-                _, x, y, where, client, coarse = map(list, zip(*part, strict=True))
-                yield Chunk(
-                    split,
-                    x if isinstance(x[0], bytes) else _stacked(x, where),
-                    np.stack(y) if isinstance(y[0], np.ndarray) else y,
-                    where.__getitem__,
-                    *(None if ids[0] is None else ids for ids in (client, coarse)),
-                )
+    for example in examples:
+        pending.append(example)
+        size += memoryview(example.x).nbytes  # type: ignore[arg-type]
+        if len(pending) >= _CHUNK_ROWS or size >= _CHUNK_BYTES:
+            yield from _chunk_per_split(pending)
             pending, size = [], 0
+    yield from _chunk_per_split(pending)
+
+
+def _chunk_per_split(examples: list[Example]) -> Iterator[Chunk]:
+    for split in sorted({example.split for example in examples}):
+        members = (example for example in examples if example.split == split)
+        _, x, y, places, client, coarse = map(list, zip(*members, strict=True))
+        inputs = x if isinstance(x[0], bytes) else _stacked(x, places)
+        labels = np.stack(y) if isinstance(y[0], np.ndarray) else y
+        optional = (None if ids[0] is None else ids for ids in (client, coarse))
+        yield Chunk(split, inputs, labels, places.__getitem__, *optional)
 
 
 def _stacked(arrays: list[np.ndarray], places: list[str]) -> np.ndarray:
@@ -113,6 +116,6 @@ def splits_mentioned(name: str) -> set[str]:
     return {split for word in re.split(r"[^A-Za-z]+", name) if (split := split_named(word))}
 
 
-def rows_of(name: object, first: int = 0) -> Callable[[int], str]:
+def rows_of(name: object, first: int = 0) -> Where:
     """A `Chunk.where` for the rows of a table, counted from 0."""
     return lambda row: f"{name}, row {first + row}"

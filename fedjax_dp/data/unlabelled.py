@@ -13,8 +13,8 @@ from fedjax_dp.data.readers import folders
 from fedjax_dp.errors import InputError
 
 
-def read_inputs(inputs: Any) -> tuple[list[Any], Any]:
-    """Each input's name, and a list of image files or the checked array."""
+def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
+    """Each input's path or index, and image paths, uint8 [N, H, W, C] or float32 [N, D]."""
     if not hasattr(inputs, "shape"):
         given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
         if not isinstance(given, Sequence) or not all(
@@ -36,11 +36,11 @@ def read_inputs(inputs: Any) -> tuple[list[Any], Any]:
         raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
     if x.ndim == 3 and x.shape[2] in (1, 3, 4):
         raise InputError(f"The array {x.shape} looks like one image. Pass a batch: image[None].")
-    if x.ndim > 2:
-        x = images.to_uint8(
-            images.channels_last(x, "The array"), images.pixel_scale([x], "The array")
-        )
-    return list(range(len(x))), x if x.ndim > 2 else x.astype(np.float32)
+    indices = list(range(len(x)))
+    if x.ndim == 2:
+        return indices, x.astype(np.float32)
+    pixels = images.channels_last(x, "The array")
+    return indices, images.to_uint8(pixels, images.pixel_scale([x], "The array"))
 
 
 def _image_files(path: Path) -> list[Path]:

@@ -3,13 +3,15 @@
 import dataclasses
 import hashlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import traverse_util
+
+from fedjax_dp.aliases import PyTree
 
 LORA = "lora"  # The Flax collection that holds low-rank adapters.
 
@@ -31,7 +33,7 @@ class Backbone:
     """
 
     module: nn.Module
-    variables: Mapping[str, Any]
+    variables: Mapping[str, PyTree]
     film: str = r"(?i).*norm[^/]*/(scale|bias)"
     mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
@@ -61,11 +63,11 @@ class Loaded(NamedTuple):
     digest: str
 
 
-def flatten(tree: Mapping[str, Any]) -> dict[str, Any]:
+def flatten(tree: Mapping[str, PyTree]) -> dict[str, PyTree]:
     return traverse_util.flatten_dict(dict(tree), sep="/")
 
 
-def unflatten(flat: dict[str, Any]) -> dict[str, Any]:
+def unflatten(flat: dict[str, PyTree]) -> dict[str, PyTree]:
     return traverse_util.unflatten_dict(flat, sep="/")
 
 
@@ -79,7 +81,7 @@ def variable_shapes(module: nn.Module, image_size: int) -> dict[str, tuple[int, 
     return {path: leaf.shape for path, leaf in flatten(variables).items()}
 
 
-def weights_digest(variables: Mapping[str, Any], variant: str = "") -> str:
+def weights_digest(variables: Mapping[str, PyTree], variant: str = "") -> str:
     """Names weights by their values. `variant` tells apart networks that use the same ones."""
     sha = hashlib.sha256(variant.encode())
     for path, value in sorted(flatten(variables).items()):

@@ -3,24 +3,19 @@
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which some checkpoints use.
 import numpy as np
 import safetensors.numpy
 
 from fedjax_dp import files
+from fedjax_dp.aliases import PyTree
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.models.backbone import unflatten
 
 _HUB_FILE = "model.safetensors"
 _PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
-_TORCH_LEAVES = {
-    "kernel": "weight",
-    "scale": "weight",
-    "mean": "running_mean",
-    "var": "running_var",
-}
+_TORCH_NAME = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 _SUFFIXES = (".safetensors", ".npz", *_PICKLES)
 
 
@@ -28,10 +23,8 @@ def locate(weights: str) -> Path:
     """The local file for a path, a folder or a Hugging Face hub id, downloaded if need be."""
     path = files.user_path(weights)
     if path.is_dir():
-        found = [*path.glob(_HUB_FILE)] or [
-            *path.glob("[!.]*.safetensors"),
-            *path.glob("[!.]*.npz"),
-        ]
+        found = [*path.glob(_HUB_FILE)]
+        found = found or [*path.glob("[!.]*.safetensors"), *path.glob("[!.]*.npz")]
         if len(found) != 1:
             raise InputError(
                 f"model.weights: {path} holds {len(found)} checkpoints. Name the one to use."
@@ -89,7 +82,7 @@ def read_tensors(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
 def torch_key(path: str) -> str:
     """params/layer1/bn1/scale -> layer1.bn1.weight"""
     _, *modules, leaf = path.split("/")
-    return ".".join([*modules, _TORCH_LEAVES.get(leaf, leaf)])
+    return ".".join([*modules, _TORCH_NAME.get(leaf, leaf)])
 
 
 def from_torch_layout(tensor: np.ndarray) -> np.ndarray:
@@ -104,7 +97,7 @@ def import_strictly(
     key_of: Callable[[str], str],
     convert: Callable[[str, np.ndarray], np.ndarray],
     unused: str,
-) -> dict[str, Any]:
+) -> dict[str, PyTree]:
     """Fills every variable from `tensors`, or fails and names the tensor.
 
     Args:

@@ -11,7 +11,7 @@ product is fast. So on a CPU each convolution becomes matrix products, in the fo
 
 import functools
 import itertools
-from typing import Any
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
@@ -21,6 +21,7 @@ import numpy as np
 from fedjax_dp.models import winograd
 
 PREPARED = "prepared"  # The Flax collection that holds transformed frozen kernels.
+_ArrayT = TypeVar("_ArrayT", np.ndarray, jax.Array)
 
 
 class Conv(nn.Module):
@@ -48,7 +49,7 @@ class Conv(nn.Module):
             self._prepare(kernel, *x.shape[1:3])
         if self.has_variable(PREPARED, "dense"):
             y = x.reshape(len(x), -1) @ self.get_variable(PREPARED, "dense")
-            return y.reshape(len(x), *(_outputs(n, self.stride) for n in x.shape[1:3]), -1)
+            return y.reshape(len(x), *(_output_size(n, self.stride) for n in x.shape[1:3]), -1)
         if self.has_variable(PREPARED, "winograd"):
             return winograd.convolve(x, self.get_variable(PREPARED, "winograd"))
         if self.has_variable(PREPARED, "native"):
@@ -64,8 +65,8 @@ class Conv(nn.Module):
             self.put_variable(PREPARED, "native", ())
 
 
-def standardized(kernel: Any, eps: float) -> Any:
-    """Zero mean and unit variance for each output channel (Qiao et al. 2019)."""
+def standardized(kernel: _ArrayT, eps: float) -> _ArrayT:
+    """Gives each output channel of [K, K, I, O] zero mean and unit variance (Qiao et al. 2019)."""
     centred = kernel - kernel.mean(axis=(0, 1, 2))
     return centred / ((centred**2).mean(axis=(0, 1, 2)) + eps) ** 0.5
 
@@ -90,7 +91,7 @@ def unroll(kernel: jax.Array, height: int, width: int, stride: int) -> jax.Array
 
     def taps(n: int) -> np.ndarray:
         """[n, n', size]: is input i under tap k of output o?"""
-        offset = np.arange(n)[:, None] - stride * np.arange(_outputs(n, stride)) + size // 2
+        offset = np.arange(n)[:, None] - stride * np.arange(_output_size(n, stride)) + size // 2
         return (offset[..., None] == np.arange(size)).astype(kernel.dtype)
 
     matrix = jnp.einsum("hpa,wqb,abio->hwipqo", taps(height), taps(width), kernel)
@@ -105,7 +106,7 @@ def max_pool(x: jax.Array, fast: bool, fill: float = -np.inf) -> jax.Array:
     return nn.max_pool(x, (3, 3), (2, 2))
 
 
-def _outputs(inputs: int, stride: int) -> int:
+def _output_size(inputs: int, stride: int) -> int:
     return -(-inputs // stride)
 
 

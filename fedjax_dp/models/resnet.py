@@ -14,7 +14,7 @@ from fedjax_dp.models.conv import Conv, max_pool
 
 
 class FrozenBatchNorm(nn.Module):
-    """A per-channel affine map. Batch statistics would carry data around the clipping."""
+    """A per-channel affine map. Updating its statistics would release data that is not clipped."""
 
     features: int
 
@@ -79,6 +79,5 @@ def load(file: Path, options: Options) -> Loaded:
         unused=r"fc\.(weight|bias)|.*\.num_batches_tracked",
     )
     film = r"(.*/)?bn[12]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
-    return Loaded(
-        Backbone(ResNet18(options.fast, options.remat), variables, film), weights_digest(variables)
-    )
+    backbone = Backbone(ResNet18(options.fast, options.remat), variables, film)
+    return Loaded(backbone, weights_digest(variables))

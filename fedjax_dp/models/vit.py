@@ -4,11 +4,11 @@ import dataclasses
 import math
 import re
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 
+from fedjax_dp.aliases import Params
 from fedjax_dp.errors import InputError
 from fedjax_dp.models import checkpoints
 from fedjax_dp.models.backbone import (
@@ -62,11 +62,11 @@ def load_vit(file: Path, options: Options) -> Loaded:
     official = any(key.startswith("Transformer/") for key in tensors)
     if options.pre_logits and not any(k.startswith(("pre_logits/", "pooler.")) for k in tensors):
         raise InputError(f"{file} has no pre_logits (pooler) layer. Set model.pre_logits=false.")
-    # Each layout is run as its own upstream code runs it.
-    shape = dataclasses.replace(
+    # The official code and transformers differ in eps and GELU, so the layout decides both.
+    arch = dataclasses.replace(
         VIT_B16, eps=1e-6 if official else 1e-12, tanh_gelu=official, pre_logits=options.pre_logits
     )
-    backbone, digest = _load(file, tensors, shape, _OFFICIAL if official else _HUB_VIT, options)
+    backbone, digest = _load(file, tensors, arch, _OFFICIAL if official else _HUB_VIT, options)
     return Loaded(dataclasses.replace(backbone, mean=(0.5,) * 3, std=(0.5,) * 3), digest)
 
 
@@ -79,12 +79,12 @@ def load_dinov2(file: Path, options: Options) -> Loaded:
 def _load(
     file: Path,
     tensors: dict[str, np.ndarray],
-    shape: Architecture,
+    arch: Architecture,
     rewrites: dict[str, str],
     options: Options,
 ) -> Loaded:
-    if options.image_size < shape.patch:
-        raise InputError(f"model.image_size must be at least one patch of {shape.patch} pixels.")
+    if options.image_size < arch.patch:
+        raise InputError(f"model.image_size must be at least one patch of {arch.patch} pixels.")
     official = rewrites is _OFFICIAL
 
     def key_of(path: str) -> str:
@@ -96,25 +96,25 @@ def _load(
     def convert(path: str, tensor: np.ndarray) -> np.ndarray:
         if path.endswith("kernel") and not official:
             tensor = checkpoints.from_torch_layout(tensor)
-        if path == "params/patches/kernel" and tensor.shape[:3] == (shape.patch, shape.patch, 3):
-            return tensor.reshape(3 * shape.patch**2, -1)
-        split = (shape.heads, shape.width // shape.heads)  # The .npz keeps the heads apart.
+        if path == "params/patches/kernel" and tensor.shape[:3] == (arch.patch, arch.patch, 3):
+            return tensor.reshape(3 * arch.patch**2, -1)
+        split = (arch.heads, arch.width // arch.heads)  # The .npz keeps the heads apart.
         if tensor.shape == split:
             return tensor.ravel()
-        if tensor.shape in ((shape.width, *split), (*split, shape.width)):
-            return tensor.reshape(shape.width, -1)
+        if tensor.shape in ((arch.width, *split), (*split, arch.width)):
+            return tensor.reshape(arch.width, -1)
         return tensor
 
     # The checkpoint is checked at the size that it was trained for, and resampled afterwards.
-    tokens = tensors.get(key_of("params/positions"), np.zeros(0)).size // shape.width
-    module = VisionTransformer(shape, options.remat)
-    shapes = variable_shapes(module, shape.patch * math.isqrt(max(1, tokens - 1)))
+    tokens = tensors.get(key_of("params/positions"), np.zeros(0)).size // arch.width
+    module = VisionTransformer(arch, options.remat)
+    shapes = variable_shapes(module, arch.patch * math.isqrt(max(1, tokens - 1)))
     variables = checkpoints.import_strictly(file, tensors, shapes, key_of, convert, _UNUSED)
-    digest = weights_digest(variables, f"eps {shape.eps}")
+    digest = weights_digest(variables, f"eps {arch.eps}")
     params = variables["params"]
-    params["positions"] = _resampled(params["positions"], options.image_size // shape.patch)
+    params["positions"] = _resampled(params["positions"], options.image_size // arch.patch)
     if options.tune == "lora":
-        variables[LORA] = _lora(shape, options.lora_rank)
+        variables[LORA] = _lora(arch, options.lora_rank)
     return Loaded(Backbone(module, variables), digest)
 
 
@@ -126,15 +126,15 @@ def _resampled(positions: np.ndarray, grid: int) -> np.ndarray:
     return np.concatenate([positions[:, :1], np.reshape(resized, (1, -1, width))], axis=1)
 
 
-def _lora(shape: Architecture, rank: int) -> dict[str, Any]:
-    """B is zero, so training starts from the pretrained network.
+def _lora(arch: Architecture, rank: int) -> dict[str, dict[str, Params]]:
+    """Adapters A [D, rank] and B [rank, D]. B is zero, so the network starts unchanged.
 
     A has a seed of its own: it is exported, and must say nothing of the seed behind the noise.
     """
     rng = np.random.default_rng(0)
 
-    def adapter() -> dict[str, np.ndarray]:
-        a = rng.standard_normal((shape.width, rank), np.float32) / math.sqrt(shape.width)
-        return {"lora_a": a, "lora_b": np.zeros((rank, shape.width), np.float32)}
+    def adapter() -> Params:
+        a = rng.standard_normal((arch.width, rank), np.float32) / math.sqrt(arch.width)
+        return {"lora_a": a, "lora_b": np.zeros((rank, arch.width), np.float32)}
 
-    return {f"block{i}": {name: adapter() for name in PROJECTIONS} for i in range(shape.depth)}
+    return {f"block{i}": {name: adapter() for name in PROJECTIONS} for i in range(arch.depth)}

@@ -1,11 +1,12 @@
 """The fixed map between features and a whitened head. Its tensors are part of the model."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from fedjax_dp.aliases import Array
 
 MEAN, MATRIX = TENSORS = ("whitening/mean", "whitening/matrix")
 
@@ -15,15 +16,15 @@ def identity(width: int) -> dict[str, np.ndarray]:
 
 
 def unit(x: jax.Array) -> jax.Array:
-    """Rows of length 1, however large or small they were. A row of zeros stays one."""
+    """Scales each row to length 1, with no overflow or underflow. A row of zeros stays zero."""
     x /= jax.lax.stop_gradient(jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-30))
     return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis=-1, keepdims=True), 1e-12))
 
 
-def centred(tensors: Mapping[str, Any], features: jax.Array) -> jax.Array:
+def centred(tensors: Mapping[str, Array], features: jax.Array) -> jax.Array:
     return unit(unit(features) - tensors[MEAN])
 
 
-def whitened(tensors: Mapping[str, Any], features: jax.Array) -> jax.Array:
+def whitened(tensors: Mapping[str, Array], features: jax.Array) -> jax.Array:
     """[N, D] -> [N, D], each row of length 1."""
     return unit(jnp.matmul(centred(tensors, features), tensors[MATRIX], precision="highest"))

@@ -5,7 +5,6 @@ direct form needs 144. Transforming the kernel k is costly, so this pays for fro
 """
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -59,12 +58,14 @@ def _combine(matrix: np.ndarray, parts: list[jax.Array], axis: int) -> jax.Array
 
 
 @_convolve.def_vmap
-def _merge_users(size: int, batched: Any, x: jax.Array, transformed: jax.Array) -> Any:
+def _merge_users(
+    users: int, batched: list[bool], x: jax.Array, transformed: jax.Array
+) -> tuple[jax.Array, bool]:
     """Users share the kernel, so their images form one batch, with no transposes."""
     if batched[1]:
         raise TypeError("A Winograd kernel is frozen and cannot differ between users.")
     y = _convolve(x.reshape(-1, *x.shape[2:]), transformed)
-    return y.reshape(size, -1, *y.shape[1:]), True
+    return y.reshape(users, -1, *y.shape[1:]), True
 
 
 @jax.custom_vjp

@@ -13,7 +13,7 @@ from fedjax_dp.errors import InputError
 MAX_BYTES = 2**30
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50  # The header is looked for among this many rows.
-_MARKS = {
+_BOMS = {
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -32,13 +32,11 @@ def read(path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
     """None if no row near the top is a header, whichever the delimiter."""
     text = _text(path)
     for delimiter in _DELIMITERS:
-        # Titles need not be valid CSV, so the header is sought line by line.
-        for number, line in enumerate(
-            itertools.islice(stream := io.StringIO(text, None), _TITLE_ROWS), 1
-        ):
-            header = _cells(
-                next(csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True), [])
-            )
+        # Titles above the header need not be valid CSV, so the header is sought line by line.
+        stream = io.StringIO(text, None)
+        for number, line in enumerate(itertools.islice(stream, _TITLE_ROWS), 1):
+            reader = csv.reader([line[:10_000]], delimiter=delimiter, skipinitialspace=True)
+            header = _cells(next(reader, []))
             if is_header(header):
                 return Table(header, _rows(path, stream, delimiter, header, number))
     return None
@@ -48,7 +46,7 @@ def _text(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Use Parquet.")
     content = path.read_bytes()
-    marked = [encoding for mark, encoding in _MARKS.items() if content.startswith(mark)]
+    marked = [encoding for mark, encoding in _BOMS.items() if content.startswith(mark)]
     for encoding in marked[:1] or ["utf-8", "cp1252"]:
         try:
             return content.decode(encoding).replace("\ufeff", "").rstrip("\x1a")

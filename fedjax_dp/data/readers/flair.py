@@ -8,20 +8,22 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import h5py
 import numpy as np
 
+from fedjax_dp.aliases import Json
 from fedjax_dp.data import archives, images
 from fedjax_dp.data.readers import hdf5
-from fedjax_dp.data.source import Row, Source, chunked, require_split
+from fedjax_dp.data.source import Example, Source, chunked, require_split
 from fedjax_dp.errors import InputError, log, some
 
 METADATA = "labels_and_metadata.json"
-_KINDS = ("labels", "fine_grained_labels")
+_FIELDS = ("labels", "fine_grained_labels")
 
 
-class _Entry(NamedTuple):
+class _Photo(NamedTuple):
     image: str
     user: str
     split: str
@@ -30,62 +32,62 @@ class _Entry(NamedTuple):
 
 def read_raw(metadata: Path, others: list[Path], label: str) -> Source:
     """`others` has the JPEGs, or the small_images-NN.tar.gz archives, which are read in place."""
-    kind = _kind(label)
+    field = _label_field(label)
 
-    def compact(item: dict[str, Any]) -> _Entry:  # As it is parsed: there are 429,078 of them.
+    def compact(item: Json) -> _Photo:  # Saves memory, since there are 429,078 items.
         split = require_split(item["partition"], f"{metadata}, image {item['image_id']}")
-        names = tuple(map(sys.intern, item[kind]))
-        return _Entry(str(item["image_id"]), sys.intern(item["user_id"]), split, names)
+        names = tuple(map(sys.intern, item[field]))
+        return _Photo(str(item["image_id"]), sys.intern(item["user_id"]), split, names)
 
     try:
         listed = json.loads(metadata.read_bytes(), object_hook=compact)
-        entries = {entry.image: entry for entry in listed}
+        photos = {photo.image: photo for photo in listed}
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise InputError(f"{metadata} is not FLAIR's list of images: {error!r}") from error
-    if len(entries) < len(listed):
-        raise InputError(f"{metadata} lists {len(listed) - len(entries)} images twice.")
-    names = sorted({name for entry in listed for name in entry.labels})
-    return Source(str(metadata), chunked(_raw_rows(metadata, entries, others)), names, len(listed))
+    if len(photos) < len(listed):
+        raise InputError(f"{metadata} lists {len(listed) - len(photos)} images twice.")
+    names = sorted({name for photo in listed for name in photo.labels})
+    return Source(str(metadata), chunked(_from_jpegs(metadata, photos, others)), names, len(listed))
 
 
-def _raw_rows(metadata: Path, entries: dict[str, _Entry], others: list[Path]) -> Iterator[Row]:
+def _from_jpegs(metadata: Path, photos: dict[str, _Photo], others: list[Path]) -> Iterator[Example]:
     loose = {path.stem: path for path in others if path.suffix.lower() == ".jpg"}
     packed = [path for path in others if path.name.endswith(".tar.gz")]
 
-    def row(image: str, content: bytes, where: str) -> Row:
-        entry = entries.pop(image)
-        return Row(entry.split, content, list(entry.labels), where, entry.user)
+    def take(image: str, content: bytes, where: str) -> Example:
+        photo = photos.pop(image)
+        return Example(photo.split, content, list(photo.labels), where, photo.user)
 
-    unlisted = [path.name for image, path in loose.items() if image not in entries]
-    if packed or entries.keys() <= loose.keys():  # Or else fail at once.
-        for image in [image for image in entries if image in loose]:
-            yield row(image, images.read_file(loose[image]), str(loose[image]))
-    for archive in packed if entries else ():
+    unlisted = [path.name for image, path in loose.items() if image not in photos]
+    if packed or photos.keys() <= loose.keys():  # Otherwise some are missing: read none.
+        for image in [image for image in photos if image in loose]:
+            yield take(image, images.read_file(loose[image]), str(loose[image]))
+    for archive in packed if photos else ():
         for name, stream in archives.tar_files(archive):
             image = name.removesuffix(".jpg")
-            if image in entries:
+            if image in photos:
                 content = archives.read_member(stream, archive, images.MAX_FILE_BYTES)
-                yield row(image, content, f"{archive}, {name}")
+                yield take(image, content, f"{archive}, {name}")
             elif image not in loose:
                 unlisted.append(name)
-    if missing := [f"{image}.jpg" for image in entries if image not in loose]:
+    if missing := [f"{image}.jpg" for image in photos if image not in loose]:
         raise InputError(f"{metadata} lists {some(missing)}, which are in no folder or archive.")
     if unlisted:
         log.warning("%s does not list %s; they are not used.", metadata, some(unlisted))
 
 
 def read_hdf5(path: Path, label: str) -> Source:
-    kind = _kind(label)
+    field = _label_field(label)
     with hdf5.opened(path) as file:
-        stem = kind.removesuffix("s")
+        stem = field.removesuffix("s")
         key = f"{stem}_counter" if f"{stem}_counter" in file["metadata"] else f"{stem}_mapping"
         table = dict(json.loads(hdf5.bounded(file["metadata"][key])[()]))
         # The values are counts, except in pfl's grouped layout, where they are the class indices.
         by_index = {index: name for name, index in table.items()}
-    return Source(str(path), chunked(_hdf5_rows(path, kind, by_index)), sorted(table))
+    return Source(str(path), chunked(_from_hdf5(path, field, by_index)), sorted(table))
 
 
-def _hdf5_rows(path: Path, kind: str, by_index: dict[int, str]) -> Iterator[Row]:
+def _from_hdf5(path: Path, field: str, by_index: dict[int, str]) -> Iterator[Example]:
     with hdf5.opened(path) as file:
         for partition in (name for name in file if name != "metadata"):
             split = require_split(partition, str(path))
@@ -93,28 +95,29 @@ def _hdf5_rows(path: Path, kind: str, by_index: dict[int, str]) -> Iterator[Row]
                 group, where = file[partition][name], f"{path}, {partition}/{name}"
                 group = {key: hdf5.bounded(array) for key, array in group.items()}
                 if "images" not in group:  # Not grouped by user: one image.
-                    labels = _names(group[kind][()], by_index)
-                    yield Row(
-                        split, _jpeg(group["image"][()], where), labels, where, group["user_id"][()]
-                    )
+                    labels = _names(group[field][()], by_index)
+                    jpeg = _jpeg(group["image"][()], where)
+                    yield Example(split, jpeg, labels, where, group["user_id"][()])
                     continue
-                for i, labels in enumerate(_grouped_labels(group, kind, by_index)):
-                    yield Row(split, _jpeg(group["images"][i], where), labels, f"{where}/{i}", name)
+                for i, labels in enumerate(_grouped_labels(group, field, by_index)):
+                    jpeg = _jpeg(group["images"][i], where)
+                    yield Example(split, jpeg, labels, f"{where}/{i}", name)
 
 
-def _grouped_labels(group: Any, kind: str, by_index: dict[int, str]) -> list[list[str]]:
+def _grouped_labels(
+    group: dict[str, h5py.Dataset], field: str, by_index: dict[int, str]
+) -> list[list[str]]:
     count = len(group["images"])
-    if kind in group:
-        return [
-            _names(cell, by_index) for _, cell in zip(range(count), group[kind][()], strict=True)
-        ]
+    if field in group:
+        cells = zip(range(count), group[field][()], strict=True)  # Fails unless one per image.
+        return [_names(cell, by_index) for _, cell in cells]
     labels: list[list[str]] = [[] for _ in range(count)]
-    for row, index in zip(group[f"{kind}_row"][()], group[f"{kind}_col"][()], strict=True):
+    for row, index in zip(group[f"{field}_row"][()], group[f"{field}_col"][()], strict=True):
         labels[row].append(by_index[index])
     return labels
 
 
-def _names(cell: Any, by_index: dict[int, str]) -> list[str]:
+def _names(cell: np.ndarray | bytes | str, by_index: dict[int, str]) -> list[str]:
     """From names joined by "|", or from an array of names or of indices."""
     parts = np.ravel(cell).tolist()
     texts = [
@@ -131,7 +134,7 @@ def _jpeg(pixels: np.ndarray, where: str) -> bytes:
     return images.encode_jpeg(pixels)
 
 
-def _kind(label: str) -> str:
-    if label and label not in _KINDS:
-        raise InputError(f"For FLAIR, data.label_column is {' or '.join(_KINDS)}, not {label!r}.")
-    return label or _KINDS[0]
+def _label_field(label: str) -> str:
+    if label and label not in _FIELDS:
+        raise InputError(f"For FLAIR, data.label_column is {' or '.join(_FIELDS)}, not {label!r}.")
+    return label or _FIELDS[0]

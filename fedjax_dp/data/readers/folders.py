@@ -5,8 +5,7 @@ import os
 import unicodedata
 from pathlib import Path
 
-from fedjax_dp.data import images
-from fedjax_dp.data.source import Row, Source, chunked, require_split, split_named, splits_mentioned
+from fedjax_dp.data import images, source
 from fedjax_dp.errors import InputError, log, some
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
@@ -33,24 +32,24 @@ def visible_files(root: Path) -> list[Path]:
 
 
 def images_among(paths: list[Path]) -> list[Path]:
-    """Says which files it passes over."""
+    """The paths whose suffix is an image's. A warning names the others."""
     if others := [path for path in paths if path.suffix.lower() not in images.SUFFIXES]:
         log.warning("Not used, since the name is not an image's: %s.", some(others))
     return [path for path in paths if path.suffix.lower() in images.SUFFIXES]
 
 
-def read(root: Path, paths: list[Path]) -> Source:
+def read(root: Path, paths: list[Path]) -> source.Source:
     places = [path.relative_to(root).parts[:-1] for path in paths]
     tops = {parts[0] for parts in places if parts}
-    mentioned = {top: splits_mentioned(top) for top in tops}
+    mentioned = {top: source.splits_mentioned(top) for top in tops}
     if all(len(found) == 1 for found in mentioned.values()):  # Such as training_set and test_set.
         places = [(min(mentioned[parts[0]]), *parts[1:]) if parts else () for parts in places]
-    elif not any(
-        len(parts) > 1 and split_named(parts[0]) for parts in places
-    ):  # A class may be "train".
+    elif not any(len(parts) > 1 and source.split_named(parts[0]) for parts in places):
+        # There are no split folders: a "train" that holds its images directly is a class.
         places = [("train", *parts) for parts in places]
     splits = [
-        require_split(p[0] if p else "", str(path)) for p, path in zip(places, paths, strict=True)
+        source.require_split(parts[0] if parts else "", str(path))
+        for parts, path in zip(places, paths, strict=True)
     ]
     depths = collections.Counter(zip(splits, map(len, places), strict=True))
     for path, split, parts in zip(paths, splits, places, strict=True):
@@ -59,8 +58,9 @@ def read(root: Path, paths: list[Path]) -> Source:
             raise InputError(
                 f"{path} is out of place: all images of a split must lie in {_LAYOUTS}."
             )
-    rows = (
-        Row(split, images.read_file(path), parts[-1], str(path), parts[1] if parts[2:] else None)
-        for path, split, parts in zip(paths, splits, places, strict=True)
+    users = [parts[1] if len(parts) == 3 else None for parts in places]
+    examples = (
+        source.Example(split, images.read_file(path), parts[-1], str(path), user)
+        for path, split, parts, user in zip(paths, splits, places, users, strict=True)
     )
-    return Source(str(root), chunked(rows), rows=len(paths))
+    return source.Source(str(root), source.chunked(examples), rows=len(paths))

@@ -3,7 +3,6 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import h5py
 
@@ -14,7 +13,7 @@ _MAX_BYTES, _MAX_ROWS = 2**31, 2**20  # FLAIR's largest user has 4,151 images, i
 
 
 @contextlib.contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def opened(path: Path) -> Iterator[h5py.File]:
     try:
         with h5py.File(path, "r") as file:
             yield file
@@ -26,8 +25,8 @@ def opened(path: Path) -> Iterator[Any]:
         ) from error
 
 
-def bounded(array: Any) -> Any:
-    """One user's array, unread. A file of a few bytes can declare any shape."""
+def bounded(array: h5py.Dataset) -> h5py.Dataset:
+    """Checks an array's size before it is read, since a tiny file can declare any shape."""
     if array.nbytes > _MAX_BYTES or max(array.shape, default=0) > _MAX_ROWS:
         raise InputError(
             f"{array.file.filename}: {array.name} has the shape {array.shape}. The most is "

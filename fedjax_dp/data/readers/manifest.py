@@ -5,38 +5,31 @@ import itertools
 import re
 import unicodedata
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_dp.data import images
 from fedjax_dp.data.readers import csv_table
 from fedjax_dp.data.readers.table import find_column, plain
-from fedjax_dp.data.source import Columns, Row, Source, chunked, require_split
+from fedjax_dp.data.source import Columns, Example, Label, Source, chunked, require_split
 from fedjax_dp.errors import InputError, log, some
 
 SUFFIXES = (".csv", ".tsv")
-_PATH_NAMES = (
-    "path",
-    "file",
-    "filename",
-    "file_name",
-    "filepath",
-    "file_path",
-    "image_path",
-    "image",
+_PATH_NAMES = (  # In order of preference.
+    *("path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "image"),
 )
 
 
-class Entry(NamedTuple):
+class ListedImage(NamedTuple):
     image: Path
-    label: Any
+    label: Label
     client: str | None
     split: str
     where: str
 
 
-def entries(path: Path, columns: Columns) -> list[Entry] | None:
+def entries(path: Path, columns: Columns) -> list[ListedImage] | None:
     """The rows, each with an image that exists. None if the file has no column of paths."""
     wanted = (plain(columns.input),) if columns.input else _PATH_NAMES
     table = csv_table.read(path, lambda row: len(row) > 1 and any(plain(c) in wanted for c in row))
@@ -62,21 +55,22 @@ def entries(path: Path, columns: Columns) -> list[Entry] | None:
                 f"{where}: a cell runs over several lines. Look for an unclosed quote."
             )
         split = "train" if split is None else require_split(split, where)
-        found.append(Entry(_existing(path.parent, image or "", where), label, client, split, where))
+        file = _existing(path.parent, image or "", where)
+        found.append(ListedImage(file, label or "", client, split, where))
     counts = collections.Counter(entry.image for entry in found)
     if repeated := [entry.where for entry in found if counts[entry.image] > 1]:
         log.warning("An image is listed more than once, and used each time: %s.", some(repeated))
     return _with_label_lists(found, columns.separators)
 
 
-def read(path: Path, listed: list[Entry]) -> Source:
-    rows = (
-        Row(e.split, images.read_file(e.image), e.label, f"{e.where} ({e.image.name})", e.client)
-        for e in listed
-    )
-    vectors = listed and isinstance(listed[0].label, np.ndarray)
-    names = [str(i) for i in range(len(listed[0].label))] if vectors else None
-    return Source(str(path), chunked(rows), names, len(listed))
+def read(path: Path, listed: list[ListedImage]) -> Source:
+    def example(entry: ListedImage) -> Example:
+        where = f"{entry.where} ({entry.image.name})"
+        return Example(entry.split, images.read_file(entry.image), entry.label, where, entry.client)
+
+    first = listed[0].label if listed else None
+    names = [str(i) for i in range(len(first))] if isinstance(first, np.ndarray) else None
+    return Source(str(path), chunked(map(example, listed)), names, len(listed))
 
 
 def _existing(folder: Path, text: str, where: str) -> Path:
@@ -91,7 +85,7 @@ def _existing(folder: Path, text: str, where: str) -> Path:
     raise InputError(f"{where}: there is no file {text!r}. Paths are relative to {folder}.")
 
 
-def _with_label_lists(listed: list[Entry], separators: str) -> list[Entry]:
+def _with_label_lists(listed: list[ListedImage], separators: str) -> list[ListedImage]:
     """If any cell has several labels, every cell becomes a list, and an empty one means none.
 
     Cells that all hold the same number of zeros and ones are multi-hot vectors.
@@ -100,20 +94,16 @@ def _with_label_lists(listed: list[Entry], separators: str) -> list[Entry]:
     def labels(cell: str) -> list[str]:
         if not separators:
             return [cell]
-        listed = re.fullmatch(r"""\[(\s*['"\d].*|)\]""", cell)  # As pandas writes a list.
-        parts = re.split(f"[{re.escape(separators)}]", listed[1] if listed else cell)
-        return [name for part in parts if (name := part.strip(" '\"") if listed else part.strip())]
+        bracketed = re.fullmatch(r"""\[(\s*['"\d].*|)\]""", cell)  # As pandas writes a list.
+        parts = re.split(f"[{re.escape(separators)}]", bracketed[1] if bracketed else cell)
+        return [name for part in parts if (name := part.strip(" '\"" if bracketed else None))]
 
-    lists = [labels(entry.label) for entry in listed]
-    if (
-        len({*map(len, lists)}) == 1
-        and len(lists[0]) > 1
-        and {*itertools.chain(*lists)} <= {"0", "1"}
-    ):
-        return [
-            e._replace(label=np.array(cells, int)) for e, cells in zip(listed, lists, strict=True)
-        ]
-    several = next((e for e, names in zip(listed, lists, strict=True) if len(names) > 1), None)
+    lists = [labels(str(entry.label)) for entry in listed]
+    pairs = list(zip(listed, lists, strict=True))
+    one_width = len({*map(len, lists)}) == 1 and len(lists[0]) > 1
+    if one_width and {*itertools.chain(*lists)} <= {"0", "1"}:
+        return [entry._replace(label=np.array(bits, int)) for entry, bits in pairs]
+    several = next((entry for entry, names in pairs if len(names) > 1), None)
     if several:
         log.info(
             "The data is multi-label, since %s has the labels %r. If that is one name, set "
@@ -121,7 +111,4 @@ def _with_label_lists(listed: list[Entry], separators: str) -> list[Entry]:
             several.where,
             several.label,
         )
-    return [
-        entry._replace(label=names if several else "".join(names))
-        for entry, names in zip(listed, lists, strict=True)
-    ]
+    return [entry._replace(label=names if several else "".join(names)) for entry, names in pairs]

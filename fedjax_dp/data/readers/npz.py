@@ -15,7 +15,7 @@ from fedjax_dp.errors import InputError, log, some
 _FIELDS = ("x", "y", "client", "coarse")
 _CHUNK_BYTES = 2**26
 
-Arrays = dict[str, dict[str, np.ndarray]]  # split -> field -> array
+_SplitArrays = dict[str, dict[str, np.ndarray]]  # split -> field -> array
 
 
 def read(path: Path) -> Source:
@@ -32,15 +32,15 @@ def read(path: Path) -> Source:
     return Source(str(path), _chunks(path, splits), class_names, rows)
 
 
-def _load(path: Path) -> Arrays:
-    splits: Arrays = {}
+def _load(path: Path) -> _SplitArrays:
+    splits: _SplitArrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
             files.check_unpacked(path, size, "Use Parquet.")  # NumPy reads an array whole.
             names = [name.removesuffix(".npy") for name in archive.namelist()]
             for name, entry in zip(names, archive.infolist(), strict=True):
-                meaning = _meaning(name)
+                meaning = _split_and_field(name)
                 if meaning is None:
                     log.warning("%s: the array %r is not used.", path, name)
                     continue
@@ -63,7 +63,7 @@ def _load(path: Path) -> Arrays:
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def _meaning(name: str) -> tuple[str, str] | None:
+def _split_and_field(name: str) -> tuple[str, str] | None:
     """The split and field of a name such as "train_x" or, as Keras writes it, "X_train"."""
     words = re.split(r"[_-]", name.lower())
     for split, field in (words, words[::-1]) if len(words) == 2 else ():
@@ -96,7 +96,7 @@ def _check(path: Path, split: str, arrays: dict[str, np.ndarray]) -> None:
         raise InputError(f"{path}: {split}_x is empty. Fill that split or leave it out.")
 
 
-def _chunks(path: Path, splits: Arrays) -> Iterator[Chunk]:
+def _chunks(path: Path, splits: _SplitArrays) -> Iterator[Chunk]:
     pictures = [arrays["x"] for arrays in splits.values() if arrays["x"].ndim > 2]
     scale = images.pixel_scale(pictures, str(path)) if pictures else 1.0
     for split, arrays in splits.items():

@@ -36,7 +36,8 @@ def read(root: Path, paths: list[Path], columns: Columns) -> Source:
     width = 0 if class_names[0] else _matrix_width(paths[0], label)
     chunks = (c for path in paths for c in _chunks(path, splits[path] or default, columns))
     if width:
-        return Source(str(root), map(_as_matrix(width), chunks), [*map(str, range(width))], rows)
+        matrices = (_as_matrix(chunk, width) for chunk in chunks)
+        return Source(str(root), matrices, [*map(str, range(width))], rows)
     return Source(str(root), chunks, class_names[0] or _flair_names(paths, label), rows)
 
 
@@ -51,14 +52,12 @@ def _matrix_width(path: Path, label: str) -> int:
     return width if vectors and width > 1 else 0
 
 
-def _as_matrix(width: int) -> Callable[[Chunk], Chunk]:
-    def convert(chunk: Chunk) -> Chunk:
-        for row, cell in enumerate(chunk.y):
-            if len(cell or ()) != width:
-                raise InputError(f"{chunk.where(row)}: the label is not {width} values of 0 or 1.")
-        return chunk._replace(y=np.array(chunk.y, float))
-
-    return convert
+def _as_matrix(chunk: Chunk, width: int) -> Chunk:
+    """Stacks a chunk's 0/1 label lists into a matrix [N, width]."""
+    for row, cell in enumerate(chunk.y):
+        if not isinstance(cell, list) or len(cell) != width:
+            raise InputError(f"{chunk.where(row)}: the label is not {width} values of 0 or 1.")
+    return chunk._replace(y=np.array(chunk.y, float))
 
 
 def _flair_names(paths: list[Path], label: str) -> list[str] | None:
@@ -83,7 +82,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 
 def _batch_rows(path: Path, file: pq.ParquetFile) -> int:
-    """Fewer where rows are large. A run of equal values takes no room until it is read."""
+    """How many rows to read at once. Values are counted too, as repeats take no room on disk."""
     row_bytes = 1
     for group in map(file.metadata.row_group, range(file.num_row_groups)):
         columns = map(group.column, range(group.num_columns))
@@ -128,27 +127,27 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
         return {}
 
 
-def _is_list(kind: pa.DataType) -> bool:
+def _is_list(dtype: pa.DataType) -> bool:
     types = pa.types
-    return types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind)
+    return types.is_list(dtype) or types.is_large_list(dtype) or types.is_fixed_size_list(dtype)
 
 
-def _is_image(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind) and kind.get_field_index("bytes") >= 0:
-        kind = kind.field("bytes").type
-    return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+def _is_image(dtype: pa.DataType) -> bool:
+    if pa.types.is_struct(dtype) and dtype.get_field_index("bytes") >= 0:
+        dtype = dtype.field("bytes").type
+    return pa.types.is_binary(dtype) or pa.types.is_large_binary(dtype)
 
 
-def _is_vector(kind: pa.DataType) -> bool:
-    return _is_list(kind) and (
-        pa.types.is_floating(kind.value_type) or pa.types.is_integer(kind.value_type)
+def _is_vector(dtype: pa.DataType) -> bool:
+    return _is_list(dtype) and (
+        pa.types.is_floating(dtype.value_type) or pa.types.is_integer(dtype.value_type)
     )
 
 
-def _is_name(kind: pa.DataType) -> bool:
-    kind = kind.value_type if pa.types.is_dictionary(kind) else kind
+def _is_scalar(dtype: pa.DataType) -> bool:
+    dtype = dtype.value_type if pa.types.is_dictionary(dtype) else dtype
     tests = ("integer", "floating", "boolean", "string", "large_string", "string_view", "binary")
-    return any(getattr(pa.types, f"is_{test}")(kind) for test in tests)
+    return any(getattr(pa.types, f"is_{test}")(dtype) for test in tests)
 
 
 def _roles(path: Path, schema: pa.Schema, columns: Columns) -> dict[str, str]:
@@ -164,13 +163,13 @@ def _roles(path: Path, schema: pa.Schema, columns: Columns) -> dict[str, str]:
     found["split"] = find_column("split", [n for n in names if n not in found.values()], path)
     roles = {role: name for role, name in found.items() if name is not None}
     for role, name in roles.items():
-        kind = schema.field(name).type
+        dtype = schema.field(name).type
         if role == "input":
-            fits = _is_image(kind) or _is_vector(kind)
+            fits = _is_image(dtype) or _is_vector(dtype)
         else:
-            fits = _is_name(kind.value_type if role == "label" and _is_list(kind) else kind)
+            fits = _is_scalar(dtype.value_type if role == "label" and _is_list(dtype) else dtype)
         if not fits:
-            raise InputError(f"{path}: the {role} column {name!r} cannot be of the type {kind}.")
+            raise InputError(f"{path}: the {role} column {name!r} cannot be of the type {dtype}.")
     return roles
 
 

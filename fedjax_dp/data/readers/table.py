@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from fedjax_dp.errors import InputError, some
 
 # The names that are detected, regardless of case.
-_KNOWN = {
+_KNOWN_NAMES = {
     "input": ("image", "img", "pixels", "features", "embedding", "x"),
     "label": ("label", "labels", "fine_label", "character", "class", "target", "y"),
     "client": ("client", "client_id", "user", "user_id", "writer", "writer_id"),
@@ -21,7 +21,7 @@ def find_column(
 
     Inputs and labels are required; other roles give None where the table has no such column.
     """
-    wanted = (plain(chosen),) if chosen else _KNOWN[role]
+    wanted = (plain(chosen),) if chosen else _KNOWN_NAMES[role]
     found = [chosen] if chosen and chosen in names else [n for n in names if plain(n) in wanted]
     if not found and not chosen:
         found = list(fitting)
@@ -34,12 +34,9 @@ def find_column(
     else:
         missing = repr(chosen) if chosen else role
         problem = f"there is no {missing} column among {some(map(repr, names), 20)}"
-    settable = role in ("input", "label", "client")
-    fix = (
-        f"Name it with data.{role}_column (for evaluate, --{role}_column)."
-        if settable
-        else "Remove one."
-    )
+    fix = "Remove one."
+    if role in ("input", "label", "client"):
+        fix = f"Name it with data.{role}_column (for evaluate, --{role}_column)."
     raise InputError(f"{table}: {problem}. {fix}")
 
 

@@ -3,20 +3,20 @@
 import contextlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import tensorflow_datasets as tfds
+from tensorflow_datasets.core import DatasetBuilder
 
 from fedjax_dp.data import images
 from fedjax_dp.data.readers.table import find_column
-from fedjax_dp.data.source import Columns, Row, Source, chunked, split_named
+from fedjax_dp.data.source import Columns, Example, Source, chunked, split_named
 from fedjax_dp.errors import InputError, log, some
 
 _BATCH = 256
 
 
-def prepare(name: str | Path) -> Any:
+def prepare(name: str | Path) -> DatasetBuilder:
     """The builder for a name, downloaded and prepared if need be, or for a prepared folder."""
     # Otherwise each builder looks itself up in Google's bucket, and waits long without a network.
     tfds.core.utils.gcs_utils._is_gcs_disabled = True
@@ -30,7 +30,7 @@ def prepare(name: str | Path) -> Any:
         return builder
 
 
-def read(builder: Any, columns: Columns) -> Source:
+def read(builder: DatasetBuilder, columns: Columns) -> Source:
     name, features = f"tfds:{builder.name}", builder.info.features
     if not isinstance(features, tfds.features.FeaturesDict):
         raise InputError(f"{name} has no named features.")
@@ -49,33 +49,31 @@ def read(builder: Any, columns: Columns) -> Source:
             "%s: the splits %s are not train, val or test, and are not used.", name, some(unused)
         )
     rows = sum(builder.info.splits[key].num_examples for key in splits)
-    examples, names = _rows(builder, splits, roles, pictures), classes.get(roles[1])
+    examples, names = _examples(builder, splits, roles, pictures), classes.get(roles[1])
     if names is None and len(shape := features[roles[1]].shape) == 1 and shape[0]:  # Multi-hot.
-        examples = (row._replace(y=np.array(row.y)) for row in examples)
+        examples = (example._replace(y=np.array(example.y)) for example in examples)
         names = [str(i) for i in range(shape[0])]
     return Source(name, chunked(examples), names, rows)
 
 
-def _rows(
-    builder: Any, splits: dict[str, str], roles: list[str | None], pictures: list[str]
-) -> Iterator[Row]:
+def _examples(
+    builder: DatasetBuilder, splits: dict[str, str], roles: list[str | None], pictures: list[str]
+) -> Iterator[Example]:
+    """`roles` names the input, label, client and coarse features. Images stay encoded."""
     undecoded = {key: tfds.decode.SkipDecoding() for key in pictures}
     with _explained(builder.name):
         for key, split in splits.items():
             source = builder.as_data_source(key, decoders=undecoded)
-            for number, example in enumerate(_examples(source)):
-                where = f"tfds:{builder.name}, split {key}, row {number}"
-                x, *others = (None if role is None else example[role] for role in roles)
-                y, client, coarse = (np.asarray(value).tolist() for value in others)
-                yield Row(split, _input(x, where), y, where, client, coarse)
+            for start in range(0, len(source), _BATCH):
+                rows = list(range(start, min(start + _BATCH, len(source))))
+                for row, record in enumerate(source.__getitems__(rows), start):
+                    where = f"tfds:{builder.name}, split {key}, row {row}"
+                    others = (None if role is None else record[role] for role in roles[1:])
+                    y, client, coarse = (np.asarray(value).tolist() for value in others)
+                    yield Example(split, _input(record[roles[0]], where), y, where, client, coarse)
 
 
-def _examples(source: Any) -> Iterator[Any]:
-    for start in range(0, len(source), _BATCH):
-        yield from source.__getitems__(list(range(start, min(start + _BATCH, len(source)))))
-
-
-def _input(x: Any, where: str) -> np.ndarray | bytes:
+def _input(x: np.ndarray | bytes, where: str) -> np.ndarray | bytes:
     if isinstance(x, bytes) or x.ndim == 1:
         return x
     if x.dtype != np.uint8:

@@ -6,13 +6,12 @@ import sqlite3
 import string
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from fedjax_dp.data import archives, images
 from fedjax_dp.data.readers import hdf5
-from fedjax_dp.data.source import Row, Source, chunked, require_split, splits_mentioned
+from fedjax_dp.data.source import Example, Source, chunked, require_split, splits_mentioned
 from fedjax_dp.errors import InputError
 
 _CIFAR100 = """
@@ -27,14 +26,14 @@ _CIFAR100 = """
 """
 _EMNIST = string.digits + string.ascii_uppercase + string.ascii_lowercase
 _KEYS = ("image", "pixels", "label", "coarse_label")
-_WANTED = "FROM examples WHERE split_name NOT LIKE 'digits_only%'"  # Those rows repeat others.
+_WANTED = "FROM examples WHERE split_name NOT LIKE 'digits_only%'"  # Those are duplicates.
 
 
 def read_sqlite(path: Path, scratch: Path) -> Source:
     database = archives.unpack_lzma(path, scratch / "sqlite") if path.suffix == ".lzma" else path
     with _connected(database, path) as connection:
         (count,) = connection.execute(f"SELECT COUNT(*) {_WANTED}").fetchone()
-    return _source(path, _sqlite_rows(database, path), count)
+    return _source(path, _sqlite_examples(database, path), count)
 
 
 def read_archive(path: Path, scratch: Path) -> Source:
@@ -42,19 +41,19 @@ def read_archive(path: Path, scratch: Path) -> Source:
     members = archives.tar_files(path)
     wanted = ((n, s) for n, s in members if n.endswith(hdf5.SUFFIXES) and "digitsonly" not in n)
     paths = [archives.copy(s, scratch / name, path) for name, s in itertools.islice(wanted, 3)]
-    return _source(path, _hdf5_rows(sorted(paths)))
+    return _source(path, _hdf5_examples(sorted(paths)))
 
 
 def read_hdf5(paths: list[Path]) -> Source:
-    return _source(paths[0], _hdf5_rows(paths))
+    return _source(paths[0], _hdf5_examples(paths))
 
 
-def _source(path: Path, rows: Iterator[Row], count: int | None = None) -> Source:
-    first = next(rows, None)
+def _source(path: Path, examples: Iterator[Example], count: int | None = None) -> Source:
+    first = next(examples, None)
     if first is None:
         raise InputError(f"{path} holds no examples.")
     names = list(_EMNIST) if first.coarse is None else _CIFAR100.split()
-    return Source(str(path), chunked(itertools.chain([first], rows)), names, count)
+    return Source(str(path), chunked(itertools.chain([first], examples)), names, count)
 
 
 @contextlib.contextmanager
@@ -67,7 +66,7 @@ def _connected(database: Path, name: Path) -> Iterator[sqlite3.Connection]:
         raise InputError(f"{name} is not a complete TFF SQLite file: {error}") from error
 
 
-def _sqlite_rows(database: Path, name: Path) -> Iterator[Row]:
+def _sqlite_examples(database: Path, name: Path) -> Iterator[Example]:
     from google.protobuf.message import DecodeError
     from tensorflow_datasets.proto import tf_example_pb2  # Slow to import; needs no TensorFlow.
 
@@ -78,18 +77,18 @@ def _sqlite_rows(database: Path, name: Path) -> Iterator[Row]:
         for number, split, client, content in connection.execute(query):
             where = f"{name}, row {number}"
             try:
-                example = tf_example_pb2.Example.FromString(content)
+                proto = tf_example_pb2.Example.FromString(content)
             except (DecodeError, TypeError) as error:
                 raise InputError(f"{where} is not a tf.Example: {error}") from error
             values = {
                 key: np.array(feature.int64_list.value or feature.float_list.value)
-                for key, feature in example.features.feature.items()
+                for key, feature in proto.features.feature.items()
             }
             split = require_split(str(split).removeprefix("all_"), where)
-            yield _row(split, values, where, client or "")
+            yield _example(split, values, where, client or "")
 
 
-def _hdf5_rows(paths: list[Path]) -> Iterator[Row]:
+def _hdf5_examples(paths: list[Path]) -> Iterator[Example]:
     seen: set[str] = set()
     for path in paths:
         splits = splits_mentioned(path.stem)
@@ -97,22 +96,22 @@ def _hdf5_rows(paths: list[Path]) -> Iterator[Row]:
             raise InputError(
                 f"{path}: each file needs a different one of train, val, test in its name."
             )
-        seen |= splits
+        seen.add(split := splits.pop())
         with hdf5.opened(path) as file:
             for client, group in file["examples"].items():
                 arrays = {key: hdf5.bounded(group[key])[()] for key in _KEYS if key in group}
                 for i, values in enumerate(zip(*arrays.values(), strict=True)):
                     where = f"{path}, user {client}, row {i}"
-                    yield _row(min(splits), dict(zip(arrays, values, strict=True)), where, client)
+                    yield _example(split, dict(zip(arrays, values, strict=True)), where, client)
 
 
-def _row(split: str, values: Mapping[str, Any], where: str, client: str) -> Row:
+def _example(split: str, values: Mapping[str, np.ndarray], where: str, client: str) -> Example:
     try:
         label = values["label"].item()
         if "pixels" in values:
             pixels = images.to_uint8(values["pixels"].reshape(28, 28, 1), 255)
-            return Row(split, pixels, label, where, client)
+            return Example(split, pixels, label, where, client)
         pixels = images.to_uint8(values["image"].reshape(32, 32, 3), 1)
-        return Row(split, pixels, label, where, client, values["coarse_label"].item())
+        return Example(split, pixels, label, where, client, values["coarse_label"].item())
     except (KeyError, ValueError) as error:
         raise InputError(f"{where} is not a CIFAR-100 or EMNIST example: {error!r}") from error
