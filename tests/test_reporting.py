@@ -4,7 +4,10 @@ import csv
 import html.parser
 import io
 import json
+import re
+import shutil
 import struct
+from pathlib import Path
 
 import pytest
 from tensorboardX.proto import event_pb2
@@ -47,12 +50,16 @@ def fake_run(folder, changes, test, val=None):
     files.write_json(folder / "config.json", loaded.to_dict())
     record["settings"] = config.defining_settings(loaded)
     for name, content in (("run", record), ("summary", summary)):
-        files.write_json(folder / f"{name}.json", content | {"format_version": 1})
+        files.write_json(folder / f"{name}.json", content | {"format_version": 2})
     return folder
 
 
 def table(folder, name):
     return list(csv.reader(io.StringIO((folder / f"tables/{name}.csv").read_text())))
+
+
+def unpadded(text):
+    return re.sub(" +", " ", text)
 
 
 def test_a_runs_page_and_its_tensorboard_log(head_config, tmp_path):
@@ -152,9 +159,30 @@ def test_multi_label_tables_and_users_text(tmp_path):
 
 
 def test_text_stays_text_in_latex_and_markdown():
-    found = Table("", "", ["a", "b"], [["[x]_\\&%", "1 ± 2"], ["|<b>\n", -1.5]])
-    assert r"{[}x]\_\textbackslash{}\&\% & 1 $\pm$ 2 \\" in found.latex()
-    assert r"| '\|\<b\>\\n' | -1.5 |" in found.markdown()
+    found = Table(["a", "b"], [["[x]_\\&%", "1 ± 2"], ["|<b>\n", -1.5]])
+    assert r"{[}x]\_\textbackslash{}\&\% & 1 $\pm$ 2 \\" in unpadded(found.latex())
+    assert r"| '\|\<b\>\\n' | -1.5 |" in unpadded(found.markdown())
+
+
+def test_text_that_looks_like_a_number_is_not_reformatted():
+    found = Table(["id"], [["007"], ["1e3"], ["1.50"], ["1,000"]])
+    for text in (found.text(), found.markdown(), found.latex()):
+        assert {"007", "1e3", "1.50", "1,000"} <= set(text.split())
+
+
+def test_each_warning_stands_once_on_one_line(tmp_path):
+    trained = Path(__file__).parent / "storage/format_1/trained"
+    folders = [shutil.copytree(trained / "blt_finished", tmp_path / name) for name in "ab"]
+    for folder in folders:
+        summary = files.read_json(folder / "summary.json")
+        summary["privacy"]["secret_seed"] = False
+        files.write_json(folder / "summary.json", summary)
+    fedjax_dp.report(folders[0])
+    fedjax_dp.report(*folders, out=tmp_path / "out")
+    for folder in (folders[0], tmp_path / "out"):
+        page = (folder / "report.html").read_text()
+        for words in ("The seed is public", "Train it again"):
+            assert page.count(words) == len(re.findall(f'warning">.*{words}.*</p>', page)) == 1
 
 
 def test_only_different_seeds_of_one_experiment_are_averaged(tmp_path):

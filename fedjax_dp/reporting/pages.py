@@ -1,12 +1,13 @@
-"""report.html, for one run or for a comparison, and the files that go with it."""
+"""Writes report.html, for one run or for a comparison, and the files that go with it."""
 
 import os
 from collections.abc import Sequence
-from html import escape
 from pathlib import Path
-from typing import Any
+
+import jinja2
 
 from fedjax_dp import files, guarantee
+from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.reporting import figures, results, runs, study
 from fedjax_dp.reporting.tables import Table
@@ -14,24 +15,16 @@ from fedjax_dp.settings import SETTINGS
 
 OUTPUTS = ("report.html", "results.csv", "tables", "figures")
 
-_MARK = '<meta name="generator" content="fedjax_dp">'
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; color: #222; background: #fff; max-width: 66rem;
-       margin: 2rem auto; padding: 0 1rem; }
-h1 { font-size: 1.5rem; overflow-wrap: anywhere; } h2 { font-size: 1.15rem; margin-top: 2rem; }
-table { border-collapse: collapse; font-size: 0.9rem; font-variant-numeric: tabular-nums; }
-th, td { padding: 0.25rem 0.7rem; text-align: left; white-space: nowrap;
-         border-bottom: 1px solid #e4e4e4; }
-th { border-bottom-color: #888; } .scroll { overflow-x: auto; }
-svg { max-width: 100%; height: auto; }
-.note { background: #f3f6fa; border-left: 4px solid #1f77b4; padding: 0.6rem 1rem; }
-.warning { background: #fdf3e7; border-left-color: #d9730d; }
-"""
+_GENERATOR_MARK = b'<meta name="generator" content="fedjax_dp">'  # As in templates/page.html.
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("fedjax_dp.reporting"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+)
 
 
-def report(
-    *folders: str | os.PathLike[str], out: str | os.PathLike[str] | None = None
-) -> list[dict[str, Any]]:
+def report(*folders: PathLike, out: PathLike | None = None) -> list[Json]:
     """Compares runs and sweeps, and returns the rows of results.csv.
 
     Args:
@@ -41,9 +34,8 @@ def report(
     """
     found = runs.find_runs(folders)
     target = files.user_path(out or (folders[0] if len(folders) == 1 else "report")).resolve()
-    sources = [files.user_path(folder).resolve() for folder in folders]
-    if sources != [target]:
-        _check_free(target)
+    if [files.user_path(folder).resolve() for folder in folders] != [target]:
+        _refuse_if_in_use(target)
     target.mkdir(parents=True, exist_ok=True)
     log.info("Writing %s", target / "report.html")
     if [run.path for run in found] == [target]:
@@ -52,129 +44,110 @@ def report(
     return write_comparison(found, target)
 
 
-def write_run_page(folder: Path, summary: dict[str, Any] | None = None) -> None:
-    """`summary` is for a run that is about to write it."""
+def write_run_page(folder: Path, summary: Json | None = None) -> None:
+    """Writes a run's page. A run that has yet to save its summary passes it as `summary`."""
     run = runs.load_run(folder)
     summary, metrics = summary or run.summary, run.metrics()
-    parts = []
-    if summary:
-        parts += _outcome(summary)
-    else:
-        parts.append(_note(run.diverged or "This run has not finished.", warning=True))
-    if metrics:
-        note = "<p>* is computed without noise, and is outside the guarantee.</p>"
-        parts += ["<h2>Training</h2>", note, figures.curves(metrics)]
     changed = [
         [key, value]
         for key, value in run.settings.items()
         if value not in (None, runs.DERIVED) and key != "seed"
         if key == "data" or value != SETTINGS[key].default
     ]
-    table = Table(
-        "", "Those that differ from the defaults, without the seed.", ["key", ""], changed
+    _write_page(
+        folder,
+        "run.html",
+        title=f"Run {folder.name}",
+        privacy=summary.get("privacy"),
+        tables=_summary_tables(summary) if summary else {},
+        diverged=run.diverged,
+        curves_svg=figures.curves(metrics) if metrics else "",
+        settings=Table(
+            ["key", ""], changed, "Those that differ from the defaults, without the seed."
+        ),
     )
-    _write_page(folder, f"Run {folder.name}", [*parts, "<h2>Settings</h2>", table.html()])
 
 
-def write_comparison(found: Sequence[runs.Run], folder: Path) -> list[dict[str, Any]]:
-    rows = results.summarise(found)
-    records, best = results.records(rows), study.reported(rows)
-    parts = []
-    cells = results.grouped(rows, lambda row: tuple(row.cell.items()))
-    if undecided := sum(not any(row.selected for row in cell) for cell in cells):
-        text = (
-            f"No settings were chosen in {undecided} of {len(cells)} cases. Choosing needs "
-            "finished runs and validation data (data.val_clients)."
-        )
-        log.warning("%s", text)
-        parts.append(_note(text, warning=True))
-    tables = study.paper_tables(best)
-    drawings = figures.comparisons(best) if best else {}
-    for heading, svg in drawings.values():
-        parts += [f"<h2>{heading}</h2>", svg]
-    for heading, table in (tables | {"All settings": study.overview(records)}).items():
-        parts += [f"<h2>{heading}</h2>", table.html()]
-    kinds = dict.fromkeys(record["guarantee"] for record in records if record["guarantee"])
-    parts.append("<h2>Guarantees</h2>")
-    parts += [f"<p><b>{kind}</b>: {guarantee.STATEMENTS[kind]}</p>" for kind in kinds]
+def write_comparison(found: Sequence[runs.Run], folder: Path) -> list[Json]:
+    """Writes all of `OUTPUTS` into `folder`, and returns the rows of results.csv."""
+    groups = results.summarise(found)
+    records, reported = results.records(groups), study.reported(groups)
+    tables, drawings = study.paper_tables(reported), figures.comparisons(reported)
     claims = [run.summary["privacy"] for run in found if run.summary]
-    warnings = [each["statement"] for each in claims if "faults" in each]
-    warnings += map(guarantee.seed_warning, claims)
-    parts += [_note(line, warning=True) for line in dict.fromkeys(warnings) if line]
-    _write_page(folder, f"Comparison of {len(found)} runs", parts)
-
+    faults = [claim["statement"] for claim in claims if "faults" in claim]
+    _write_page(
+        folder,
+        "comparison.html",
+        title=f"Comparison of {len(found)} runs",
+        choice_warning=_warn_if_unchosen(groups),
+        drawings=drawings.values(),
+        tables=tables.values(),
+        overview=study.overview(records),
+        records=records,
+        warnings=[*faults, *map(guarantee.seed_warning, claims)],
+    )
     formats = {"csv": Table.csv, "md": Table.markdown, "tex": Table.latex}
-    texts = {f"{t.name}.{suffix}": f(t) for t in tables.values() for suffix, f in formats.items()}
-    _write_all(folder / "tables", texts)
-    _write_all(folder / "figures", {f"{name}.svg": svg for name, (_, svg) in drawings.items()})
-    lines = [
-        [*list(each.values())[:-1], ";".join(os.path.relpath(run, folder) for run in each["runs"])]
-        for each in records
-    ]
-    _write(folder / "results.csv", Table("", "", list(records[0]), lines).csv())
+    texts = {f"{n}.{ext}": f(t) for n, (_, t) in tables.items() for ext, f in formats.items()}
+    _replace_files(folder / "tables", texts)
+    _replace_files(folder / "figures", {f"{n}.svg": svg for n, (_, svg) in drawings.items()})
+    paths = (";".join(os.path.relpath(run, folder) for run in each["runs"]) for each in records)
+    rows = [[*(each | {"runs": p}).values()] for each, p in zip(records, paths, strict=True)]
+    _write(folder / "results.csv", Table(list(records[0]), rows).csv())
     return records
 
 
-def _outcome(summary: dict[str, Any]) -> list[str]:
-    privacy = summary["privacy"]
+def _summary_tables(summary: Json) -> dict[str, Table]:
+    privacy, sent, speed = summary["privacy"], summary["communication"], summary["throughput"]
+    keys = ["name", "sampling", "cohort_size", "rounds", "noise_multiplier"]
+    keys += ["share"] if len(privacy["stages"]) > 1 else []
+    stages = [[stage[key] for key in keys] for stage in privacy["stages"]]
     splits = [split for split in ("val", "test") if split in summary]
     scores = [[m, *(summary[s][m] for s in splits)] for m in (summary[splits[0]] if splits else ())]
-    stage_keys: tuple[str, ...] = ("name", "sampling", "cohort_size", "rounds", "noise_multiplier")
-    stage_keys += ("share",) * (len(privacy["stages"]) > 1)
-    stages = [[stage[key] for key in stage_keys] for stage in privacy["stages"]]
-    sent = summary["communication"]
-    costs = [
+    cost = [
         ["trained parameters", f"{summary['parameters']['trainable']:,}"],
-        [
-            "the most bytes that a user sends in a round",
-            f"{sent['upload_bytes']:,}",
-        ],
+        ["the most bytes that a user sends in a round", f"{sent['upload_bytes']:,}"],
         *([key.replace("_", " "), f"{sent[key]:,}"] for key in sent if key.startswith("total_")),
-        ["users a second", f"{summary['throughput']['clients_per_second']:,.1f}"],
-        ["seconds a round", f"{summary['throughput']['seconds_per_round']:.3g}"],
+        ["users a second", f"{speed['clients_per_second']:,.1f}"],
+        ["seconds a round", f"{speed['seconds_per_round']:.3g}"],
         ["devices", some(summary["system"]["devices"])],
     ]
-    return [
-        "<h2>Privacy</h2>",
-        _note(guarantee.in_plain_words(privacy), warning=privacy["guarantee"] != "formal"),
-        *(_note(line, warning=True) for line in filter(None, [guarantee.seed_warning(privacy)])),
-        Table("", guarantee.one_line(privacy), list(stage_keys), stages).html(),
-        "<h2>Scores</h2>",
-        Table("", "These are outside the guarantee.", ["", *splits], scores).html(),
-        "<h2>Cost</h2>",
-        Table(
-            "",
-            "Throughput is that of the last stage, without scoring and saving.",
-            ["", ""],
-            costs,
-        ).html(),
-    ]
+    timed = "Throughput is that of the last stage, without scoring and saving."
+    return {
+        "stages": Table(keys, stages, guarantee.one_line(privacy)),
+        "scores": Table(["", *splits], scores, "These are outside the guarantee."),
+        "cost": Table(["", ""], cost, timed),
+    }
 
 
-def _note(text: str, warning: bool) -> str:
-    return f'<p class="note{" warning" * warning}">{escape(text)}</p>'
+def _warn_if_unchosen(groups: Sequence[results.SeedGroup]) -> str:
+    """Logs and returns a warning if there is a case in which no group was selected."""
+    cases = results.by_case(groups)
+    if not (unchosen := sum(not any(group.selected for group in case) for case in cases)):
+        return ""
+    warning = (
+        f"No settings were chosen in {unchosen} of {len(cases)} cases. Choosing needs "
+        "finished runs and validation data (data.val_clients)."
+    )
+    log.warning("%s", warning)
+    return warning
 
 
-def _check_free(folder: Path) -> None:
+def _refuse_if_in_use(folder: Path) -> None:
     """An earlier comparison may be replaced, but nothing else."""
     page = folder / "report.html"
-    ours = page.is_file() and _MARK.encode() in page.read_bytes()
+    ours = page.is_file() and _GENERATOR_MARK in page.read_bytes()
     guarded = ("run.json", runs.INDEX, *(() if ours else OUTPUTS))
     if taken := [name for name in guarded if (folder / name).exists()]:
         raise InputError(f"{folder} is in use: it has {some(taken)}. Choose another --out.")
 
 
-def _write_page(folder: Path, title: str, parts: Sequence[str]) -> None:
-    head = (
-        f'<!doctype html><html lang="en"><meta charset="utf-8">{_MARK}'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{escape(title)}</title><style>{_STYLE}</style><h1>{escape(title)}</h1>"
-    )
-    _write(folder / "report.html", "\n".join([head, *parts, "</html>\n"]))
+def _write_page(folder: Path, template: str, **content: object) -> None:
+    page = _TEMPLATES.get_template(template).render(content, guarantee=guarantee)
+    _write(folder / "report.html", page + "\n")
 
 
-def _write_all(folder: Path, texts: dict[str, str]) -> None:
-    """Also removes the files of an earlier comparison, which would pass for this one's."""
+def _replace_files(folder: Path, texts: dict[str, str]) -> None:
+    """Writes `texts` by file name. An earlier comparison's files go, or they would pass for new."""
     folder.mkdir(exist_ok=True)
     for name in ("by_model", "by_epsilon", "by_cohort", "multi_label", "overlap", "communication"):
         for suffix in ("csv", "md", "tex", "svg"):

@@ -1,12 +1,17 @@
-"""Runs -> a row for each combination of settings, with means over seeds and the chosen rows."""
+"""Averages runs over their seeds, and selects the best settings on validation data.
+
+Runs that differ only in their seed form a `SeedGroup`. Groups that differ only in tuned settings,
+such as learning rates, compete in one *case*, in which at most one is selected.
+"""
 
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from scipy import special
 
+from fedjax_dp.aliases import Json, Value
 from fedjax_dp.reporting.runs import Run
 from fedjax_dp.settings import is_tuned
 
@@ -23,21 +28,21 @@ class Estimate(NamedTuple):
         return f"{100 * self.mean:.1f}" + ("" if self.ci95 is None else f" ± {100 * self.ci95:.1f}")
 
 
-class Row(NamedTuple):
-    """Runs that differ only in their seed. `selected` marks the row that stands for its cell."""
+class SeedGroup(NamedTuple):
+    """Runs that differ only in their seed. `selected` marks the group that stands for its case."""
 
     runs: list[Run]
     selected: bool = False
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> dict[str, Value]:
         return {key: value for key, value in self.runs[0].settings.items() if key != "seed"}
 
     @property
-    def cell(self) -> dict[str, Any]:
-        """The settings that are not tuned. A refit belongs with the rows it was chosen from."""
-        cell = {key: value for key, value in self.settings.items() if not is_tuned(key)}
-        return cell | {"data.val_clients": self.runs[0].tuned_without or cell["data.val_clients"]}
+    def case(self) -> dict[str, Value]:
+        """The settings that are not tuned. A refit is in the case that it was chosen from."""
+        case = {key: value for key, value in self.settings.items() if not is_tuned(key)}
+        return case | {"data.val_clients": self.runs[0].tuned_without or case["data.val_clients"]}
 
     @property
     def finished(self) -> list[Run]:
@@ -48,8 +53,8 @@ class Row(NamedTuple):
         return sum(bool(run.diverged) for run in self.runs)
 
     @property
-    def summary(self) -> dict[str, Any]:
-        """For what all seeds have in common: the guarantee and the parameter counts."""
+    def summary(self) -> Json:
+        """One seed's summary, for what all seeds share: the guarantee and the parameter counts."""
         return self.finished[0].summary if self.finished else {}
 
     @property
@@ -69,18 +74,17 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(statistics.fmean(values), t * statistics.stdev(values) / math.sqrt(len(values)))
 
 
-def summarise(runs: Iterable[Run]) -> list[Row]:
+def summarise(runs: Iterable[Run]) -> list[SeedGroup]:
     def without_seed(run: Run) -> Hashable:
-        return (*Row([run]).settings.items(), run.tuned_without, run.contents)
+        return (*SeedGroup([run]).settings.items(), run.tuned_without, run.contents)
 
-    rows = [Row(_one_for_each_seed(alike)) for alike in grouped(runs, without_seed)]
-    cells = grouped(rows, lambda row: tuple(row.cell.items()))
-    chosen = [(cell, _choose(cell)) for cell in cells]
-    return [row._replace(selected=row is best) for cell, best in chosen for row in cell]
+    groups = [SeedGroup(_one_for_each_seed(alike)) for alike in grouped(runs, without_seed)]
+    chosen = [(case, _choose(case)) for case in by_case(groups)]
+    return [group._replace(selected=group is best) for case, best in chosen for group in case]
 
 
 def _one_for_each_seed(runs: list[Run]) -> list[Run]:
-    """Copies of a run would narrow the interval."""
+    """Drops copies of a run, which would narrow the interval, and prefers a finished one."""
 
     def seed(run: Run) -> Hashable:
         return run.path if run.settings["privacy.secret_seed"] else run.settings["seed"]
@@ -88,52 +92,55 @@ def _one_for_each_seed(runs: list[Run]) -> list[Run]:
     return [max(copies, key=lambda run: bool(run.summary)) for copies in grouped(runs, seed)]
 
 
-def _choose(rows: list[Row]) -> Row | None:
-    """A refit, the only row, or the best on validation data. Test scores never take part."""
-    rows = [row for row in rows if row.runs[0].tuned_without] or rows
-    if len(rows) == 1:
-        return rows[0] if rows[0].finished else None
+def _choose(groups: list[SeedGroup]) -> SeedGroup | None:
+    """Picks a refit, the only group, or the best on validation data. Test scores take no part."""
+    groups = [group for group in groups if group.runs[0].tuned_without] or groups
+    if len(groups) == 1:
+        return groups[0] if groups[0].finished else None
     # A refit gives its choice more seeds, which must not undo that choice.
-    shared = set.intersection(*({run.settings["seed"] for run in row.runs} for row in rows))
+    shared = set.intersection(*({run.settings["seed"] for run in group.runs} for group in groups))
 
-    def compared(row: Row) -> list[Run]:
-        return [run for run in row.runs if run.settings["seed"] in shared] or row.runs
+    def compared(group: SeedGroup) -> list[Run]:
+        return [run for run in group.runs if run.settings["seed"] in shared] or group.runs
 
-    def on_validation(row: Row) -> float:
-        return statistics.fmean(run.summary["val"][row.metric] for run in compared(row))
+    def on_validation(group: SeedGroup) -> float:
+        return statistics.fmean(run.summary["val"][group.metric] for run in compared(group))
 
-    scored = [row for row in rows if all("val" in run.summary for run in compared(row))]
+    scored = [group for group in groups if all("val" in run.summary for run in compared(group))]
     return max(scored, key=on_validation, default=None)
 
 
+def by_case(groups: Iterable[SeedGroup]) -> list[list[SeedGroup]]:
+    return grouped(groups, lambda group: tuple(group.case.items()))
+
+
 def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
-    """In the order in which each key first appears."""
+    """Gathers the items that have the same key, in the order in which each key first appears."""
     groups: dict[Hashable, list[T]] = {}
     for item in items:
         groups.setdefault(key(item), []).append(item)
     return list(groups.values())
 
 
-def varying(settings: Sequence[dict[str, Any]]) -> list[str]:
+def varying(settings: Sequence[dict[str, Value]]) -> list[str]:
     """The keys with more than one value. None only means that a key has no effect in that run."""
     keys = dict.fromkeys(key for each in settings for key in each)
     return [key for key in keys if len({each.get(key) for each in settings} - {None}) > 1]
 
 
-def records(rows: Sequence[Row]) -> list[dict[str, Any]]:
-    """The rows of results.csv."""
-    keys = varying([row.settings for row in rows])
+def records(groups: Sequence[SeedGroup]) -> list[Json]:
+    """The rows of results.csv: for each group, the settings that vary and then its results."""
+    keys = varying([group.settings for group in groups])
 
-    def record(row: Row) -> dict[str, Any]:
-        privacy = row.summary.get("privacy", {})
-        found = {key: row.settings[key] for key in keys}
-        found |= {"selected": row.selected, "metric": row.metric}
+    def record(group: SeedGroup) -> Json:
+        found = {key: group.settings[key] for key in keys}
+        found |= {"selected": group.selected, "metric": group.metric}
         for split in ("val", "test"):
-            mean, ci95 = row.score(split) or (None, None)
+            mean, ci95 = group.score(split) or (None, None)
             found |= {f"{split}_mean": mean, f"{split}_ci95": ci95}
-        found |= {"seeds": len(row.finished), "diverged": row.diverged}
+        found |= {"seeds": len(group.finished), "diverged": group.diverged}
         for name in ("epsilon", "delta", "guarantee", "adjacency", "noise_multiplier"):
-            found[name] = privacy.get(name)
-        return found | {"runs": [str(run.path) for run in row.runs]}
+            found[name] = group.summary.get("privacy", {}).get(name)
+        return {**found, "runs": [str(run.path) for run in group.runs]}
 
-    return [record(row) for row in rows]
+    return [record(group) for group in groups]

@@ -1,45 +1,41 @@
-"""Rows -> the tables of a comparison, among them those of the paper."""
+"""The tables of a comparison, among them those of the paper, and the labels they share."""
 
 from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
+from fedjax_dp.aliases import Json, Value
 from fedjax_dp.guarantee import rounded_up
-from fedjax_dp.reporting.results import Estimate, Row, grouped, varying
-from fedjax_dp.reporting.tables import Table, shown
+from fedjax_dp.reporting.results import Estimate, SeedGroup, grouped, varying
+from fedjax_dp.reporting.tables import Table, display_text
 
-MODEL = ("model.backbone", "model.tune")
-BUDGET = ("privacy.epsilon", "privacy.noise_multiplier")
+MODEL_KEYS = ("model.backbone", "model.tune")
+BUDGET_KEYS = ("privacy.epsilon", "privacy.noise_multiplier")
 
 _INTERVAL = "as the mean over seeds ± half its 95% interval"
-_SENT = ("parameters", "upload_bytes", "total_upload_bytes")
-_MULTI_LABEL = {
+_MULTI_LABEL_COLUMNS = {
     f"{scope}-{short}": f"{average}_{name}"
     for short, name in (("P", "precision"), ("R", "recall"), ("F1", "f1"), ("AP", "ap_200"))
     for scope, average in (("C", "macro"), ("O", "micro"))
 }
 
 
-def reported(rows: Sequence[Row]) -> list[Row]:
-    return [row for row in rows if row.selected and headline(row)]
+def reported(groups: Sequence[SeedGroup]) -> list[SeedGroup]:
+    return [group for group in groups if group.selected and reported_score(group)]
 
 
-def headline(row: Row) -> Estimate | None:
-    """On the test data, or on the validation data where there is none."""
-    return row.score("test") or row.score("val")
+def reported_score(group: SeedGroup, metric: str = "") -> Estimate | None:
+    """The score on the test data, or on the validation data if there is no test data."""
+    return group.score("test", metric) or group.score("val", metric)
 
 
-def score_name(rows: Sequence[Row]) -> str:
-    names = {
-        ("test " if row.score("test") else "validation ") + row.metric.replace("_ap", " AP")
-        for row in rows
-    }
-    text = " or ".join(sorted(names))
+def score_name(groups: Sequence[SeedGroup]) -> str:
+    names = {("test " if each.score("test") else "validation ") + each.metric for each in groups}
+    text = " or ".join(sorted(names)).replace("_ap", " AP")
     return f"{text[:1].upper()}{text[1:]} (%)"
 
 
-def privacy_label(privacy: dict[str, Any]) -> str:
-    """The epsilon that a run really has, which may be below what it asked for."""
+def privacy_label(privacy: Json) -> str:
+    """Names the epsilon that a run really has, which may be below what it asked for."""
     if privacy.get("guarantee") is None:
         return ""
     if privacy["guarantee"] == "none":
@@ -48,124 +44,113 @@ def privacy_label(privacy: dict[str, Any]) -> str:
     return f"epsilon {rounded_up(privacy['epsilon'], 3):g} ({terms})"
 
 
-def budgets(rows: Sequence[Row], separator: str = "; ") -> str:
-    """Every epsilon among the rows, since one setting can lead to several."""
-    return separator.join(dict.fromkeys(privacy_label(row.summary["privacy"]) for row in rows))
+def privacy_labels(groups: Sequence[SeedGroup], separator: str = "; ") -> str:
+    """Names every epsilon among the groups, since one noise multiplier can lead to several."""
+    return separator.join(dict.fromkeys(privacy_label(each.summary["privacy"]) for each in groups))
 
 
-def other_keys(rows: Sequence[Row], shown_elsewhere: Collection[str]) -> list[str]:
-    return [key for key in varying([row.cell for row in rows]) if key not in shown_elsewhere]
+def settings_label(group: SeedGroup, keys: Sequence[str]) -> str:
+    values = {key.rpartition(".")[2]: group.case[key] for key in keys}
+    return ", ".join(f"{name}={display_text(v)}" for name, v in values.items() if v is not None)
 
 
-def label(row: Row, keys: Sequence[str]) -> str:
-    values = {key.rpartition(".")[2]: row.cell[key] for key in keys}
-    return ", ".join(f"{name}={shown(v)}" for name, v in values.items() if v is not None)
+def model_name(group: SeedGroup) -> str:
+    return " ".join(str(group.case[key]) for key in MODEL_KEYS)
 
 
-def overview(records: Sequence[dict[str, Any]]) -> Table:
-    """results.csv, for reading."""
+def varying_keys(groups: Sequence[SeedGroup], besides: Collection[str] = ()) -> list[str]:
+    return [key for key in varying([group.case for group in groups]) if key not in besides]
+
+
+def by_values(groups: Sequence[SeedGroup], keys: Sequence[str]) -> list[list[SeedGroup]]:
+    return grouped(groups, lambda group: tuple(group.case[key] for key in keys))
+
+
+def overview(records: Sequence[Json]) -> Table:
+    """The rows of results.csv, shortened for a person to read."""
     keys = list(records[0])[: list(records[0]).index("selected")]
 
-    def score(record: dict[str, Any], split: str) -> str:
-        mean = record[f"{split}_mean"]
-        return "" if mean is None else Estimate(mean, record[f"{split}_ci95"]).percent()
+    def row(record: Json) -> list[Value]:
+        scores = (Estimate(record[f"{s}_mean"], record[f"{s}_ci95"]) for s in ("val", "test"))
+        val, test = ("" if score.mean is None else score.percent() for score in scores)
+        seeds = f"{record['seeds']}" + f", {record['diverged']} diverged" * bool(record["diverged"])
+        mark, folder = ("*", Path(record["runs"][0]).name) if record["selected"] else ("", "")
+        return [mark, val, test, seeds, privacy_label(record), *map(record.get, keys), folder]
 
-    def seeds(record: dict[str, Any]) -> str:
-        return f"{record['seeds']}" + f", {record['diverged']} diverged" * bool(record["diverged"])
-
-    rows = [
-        [
-            "*" if each["selected"] else "",
-            *(score(each, "val"), score(each, "test"), seeds(each), privacy_label(each)),
-            *(each[key] for key in keys),
-            Path(each["runs"][0]).name if each["selected"] else "",
-        ]
-        for each in records
-    ]
     metrics = " or ".join(sorted({each["metric"] for each in records if each["seeds"]})) or "score"
     caption = (
         f"The {metrics} in %, {_INTERVAL}. * marks the settings chosen on validation data. "
         "No epsilon includes that choice."
     )
-    return Table(
-        "results", caption, ["", "val", "test", "seeds", "privacy", *keys, "run folder"], rows
-    )
+    header = ["", "val", "test", "seeds", "privacy", *keys, "run folder"]
+    return Table(header, [row(record) for record in records], caption)
 
 
-def paper_tables(rows: Sequence[Row]) -> dict[str, Table]:
-    """By heading. `rows` are the reported ones."""
+def paper_tables(groups: Sequence[SeedGroup]) -> dict[str, tuple[str, Table]]:
+    """Maps file names to a heading and a table, for the tables that the reported groups fill."""
     tables = {
-        "By backbone and tuning mode": _by_model(rows),
-        "Multi-label metrics": _multi_label([row for row in rows if row.metric == "macro_ap"]),
-        "Distribution overlap": _overlap(rows),
-        "Communication": communication(rows),
+        "by_model": ("By backbone and tuning mode", _by_model(groups)),
+        "multi_label": ("Multi-label metrics", _multi_label(groups)),
+        "overlap": ("Distribution overlap", _overlap(groups)),
+        "communication": ("Communication", communication(groups)),
     }
-    return {heading: table for heading, table in tables.items() if table.rows}
+    return {name: (heading, table) for name, (heading, table) in tables.items() if table.rows}
 
 
-def model_name(row: Row) -> str:
-    return " ".join(row.cell[key] for key in MODEL)
-
-
-def _by_model(rows: Sequence[Row]) -> Table:
-    keys, models = other_keys(rows, MODEL), list(dict.fromkeys(map(model_name, rows)))
-    lines = []
-    for alike in grouped(rows, lambda row: tuple(row.cell[key] for key in keys)):
+def _by_model(groups: Sequence[SeedGroup]) -> Table:
+    keys, models = varying_keys(groups, MODEL_KEYS), list(dict.fromkeys(map(model_name, groups)))
+    rows = []
+    for alike in by_values(groups, keys):
         scores = {
-            model_name(row): score.percent() + f" ({row.diverged} diverged)" * bool(row.diverged)
-            for row in alike
-            if (score := headline(row))
+            model_name(g): score.percent() + f" ({g.diverged} diverged)" * bool(g.diverged)
+            for g in alike
+            if (score := reported_score(g))
         }
-        lines.append(
-            [*(alike[0].cell[key] for key in keys), budgets(alike), *map(scores.get, models)]
+        rows.append(
+            [*map(alike[0].case.get, keys), privacy_labels(alike), *map(scores.get, models)]
         )
-    caption = f"{score_name(rows)}, {_INTERVAL}. This is the layout of the paper's Table 3."
-    return Table("by_model", caption, [*keys, "privacy", *models], lines)
+    caption = f"{score_name(groups)}, {_INTERVAL}. This is the layout of the paper's Table 3."
+    return Table([*keys, "privacy", *models], rows, caption)
 
 
-def _multi_label(rows: Sequence[Row]) -> Table:
-    keys = other_keys(rows, MODEL)
-
-    def line(row: Row) -> list[Any]:
-        scores = (row.score("test", m) or row.score("val", m) for m in _MULTI_LABEL.values())
-        start = [model_name(row), *(row.cell[key] for key in keys)]
-        return [*start, privacy_label(row.summary["privacy"]), *(s and s.percent() for s in scores)]
-
+def _multi_label(groups: Sequence[SeedGroup]) -> Table:
+    groups = [group for group in groups if group.metric == "macro_ap"]
+    keys, rows = varying_keys(groups, MODEL_KEYS), []
+    for group in groups:
+        scores = (reported_score(group, metric) for metric in _MULTI_LABEL_COLUMNS.values())
+        labels = [model_name(group), *map(group.case.get, keys), privacy_labels([group])]
+        rows.append([*labels, *(score.percent() if score else None for score in scores)])
     caption = (
         "The paper's Tables 1 and 2, in %. C is the mean over labels and O is overall. P, R and AP "
         "are precision, recall and average precision at 200 thresholds."
     )
-    header = ["model", *keys, "privacy", *_MULTI_LABEL]
-    return Table("multi_label", caption, header, [line(row) for row in rows])
+    return Table(["model", *keys, "privacy", *_MULTI_LABEL_COLUMNS], rows, caption)
 
 
-def _overlap(rows: Sequence[Row]) -> Table:
-    rows = [row for row in rows if row.summary["privacy"]["guarantee"] == "none"]
-    keys = ["model.backbone", *other_keys(rows, MODEL)]
-    lines = []
-    for alike in grouped(rows, lambda row: tuple(row.cell[key] for key in keys)):
-        scores = {row.cell["model.tune"]: score.mean for row in alike if (score := headline(row))}
+def _overlap(groups: Sequence[SeedGroup]) -> Table:
+    groups = [group for group in groups if group.summary["privacy"]["guarantee"] == "none"]
+    keys, rows = ["model.backbone", *varying_keys(groups, MODEL_KEYS)], []
+    for alike in by_values(groups, keys):
+        scores = {g.case["model.tune"]: score.mean for g in alike if (score := reported_score(g))}
         if "head" in scores and scores.get("all"):
             gap = 100 * (scores["all"] - scores["head"]) / scores["all"]
             overlap = "high" if gap < 5 else "medium" if gap < 10 else "low"
-            lines.append([*(alike[0].cell[key] for key in keys), round(gap, 1), overlap])
+            rows.append([*map(alike[0].case.get, keys), round(gap, 1), overlap])
     caption = (
         "100 x (All - Head) / All without privacy, as in the paper's appendix A.1. The lower the "
         "score, the more the data resembles what the backbone was pretrained on."
     )
-    return Table("overlap", caption, [*keys, "score", "overlap"], lines)
+    return Table([*keys, "score", "overlap"], rows, caption)
 
 
-def communication(rows: Sequence[Row]) -> Table:
-    """A row for each model, and for whatever else changes what is sent."""
-    shaping = ("data", "algorithm", "model.lora_rank", "model.trainable")
-    keys = [key for key in other_keys(rows, MODEL) if key in shaping]
-    lines = []
-    for alike in grouped(rows, lambda row: (model_name(row), label(row, keys))):
-        sent = [row.summary["communication"] for row in alike]
-        most = (max(each.get(key, 0) for each in sent) or None for key in _SENT)
-        lines.append(
-            [", ".join(filter(None, [model_name(alike[0]), label(alike[0], keys)])), *most]
-        )
+def communication(groups: Sequence[SeedGroup]) -> Table:
+    """Tabulates what a user sends, for each model and for whatever else changes that."""
+    change_uploads = ("data", "algorithm", "model.lora_rank", "model.trainable")
+    keys, rows = [key for key in varying_keys(groups) if key in change_uploads], []
+    columns = ("parameters", "upload_bytes", "total_upload_bytes")
+    for alike in grouped(groups, lambda group: (model_name(group), settings_label(group, keys))):
+        name = ", ".join(filter(None, [model_name(alike[0]), settings_label(alike[0], keys)]))
+        sent = [group.summary["communication"] for group in alike]
+        rows.append([name, *(max(each.get(key, 0) for each in sent) or None for key in columns)])
     caption = "The most that a user sends in one round, and expects to send in a whole run."
-    return Table("communication", caption, ["model", "parameters", "bytes", "in all"], lines)
+    return Table(["model", "parameters", "bytes", "in all"], rows, caption)

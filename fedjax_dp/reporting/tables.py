@@ -1,12 +1,17 @@
-"""A table as HTML, CSV, Markdown, LaTeX or plain text. In each, users' text stays text."""
+"""A table as CSV, Markdown, LaTeX or plain text. In each, users' text stays text."""
 
 import csv
-import html
 import io
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-_LATEX = {
+from tabulate import tabulate
+
+from fedjax_dp.aliases import Value
+
+# tabulate's own rules leave "|", "[" and "*" alone, and do not reach the caption.
+_LATEX_ESCAPES = {
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
     "^": r"\textasciicircum{}",
@@ -20,64 +25,46 @@ _LATEX = {
 
 
 class Table(NamedTuple):
-    """`name` is for file names."""
-
-    name: str
-    caption: str
-    header: list[str]
-    rows: list[list[Any]]
-
-    def html(self) -> str:
-        head, *body = (
-            "<tr>" + "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in line) + "</tr>"
-            for tag, line in zip(["th"] + ["td"] * len(self.rows), self._lines(), strict=True)
-        )
-        return (
-            f"<p>{html.escape(self.caption)}</p><div class=scroll><table>"
-            f"<thead>{head}</thead><tbody>{''.join(body)}</tbody></table></div>"
-        )
+    header: Sequence[str]
+    rows: Sequence[Sequence[Value]]
+    caption: str = ""
 
     def csv(self) -> str:
-        def inert(cell: Any) -> Any:
-            """A spreadsheet would run text that starts like a formula."""
+        def inert(cell: Value) -> Value:
+            """Quotes text that starts like a formula, which a spreadsheet would run."""
             formula = isinstance(cell, str) and re.match(r"\s*[=+@-](?![\d.]+$)", cell)
             return f"'{cell}" if formula else cell
 
         out = io.StringIO()
-        csv.writer(out).writerows([inert(c) for c in line] for line in [self.header, *self.rows])
+        csv.writer(out).writerows(map(inert, line) for line in [self.header, *self.rows])
         return out.getvalue()
 
     def markdown(self) -> str:
-        def escaped(cell: str) -> str:
-            return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", cell)
+        def escape(text: str) -> str:
+            return re.sub(r"[\\`*_\[\]<>|&~$]", r"\\\g<0>", text)
 
-        head, *body = (f"| {' | '.join(map(escaped, line))} |\n" for line in self._lines())
-        return f"{escaped(self.caption)}\n\n{head}{'|---' * len(self.header)}|\n{''.join(body)}"
+        return f"{escape(self.caption)}\n\n{self._tabulate('github', escape)}\n"
 
     def latex(self) -> str:
-        def escaped(cell: str) -> str:
-            return "".join(_LATEX.get(character, character) for character in cell)
+        def escape(text: str) -> str:
+            return text.translate(str.maketrans(_LATEX_ESCAPES))
 
-        head, *body = (" & ".join(map(escaped, line)) + " \\\\\n" for line in self._lines())
-        return (
-            f"\\begin{{table}}\n\\caption{{{escaped(self.caption)}}}\n"
-            f"\\begin{{tabular}}{{{'l' * len(self.header)}}}\n\\hline\n{head}\\hline\n"
-            f"{''.join(body)}\\hline\n\\end{{tabular}}\n\\end{{table}}\n"
-        )
+        caption, tabular = escape(self.caption), self._tabulate("latex_raw", escape)
+        return f"\\begin{{table}}\n\\caption{{{caption}}}\n{tabular}\n\\end{{table}}\n"
 
     def text(self) -> str:
-        lines = self._lines()
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        padded = ("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-        return "\n".join([*padded, self.caption])
+        return f"{self._tabulate('plain')}\n{self.caption}"
 
-    def _lines(self) -> list[list[str]]:
-        return [[shown(cell) for cell in line] for line in [self.header, *self.rows]]
+    def display_lines(self) -> list[list[str]]:
+        """The header and then the rows, with every cell as text that is not yet escaped."""
+        return [[display_text(cell) for cell in line] for line in [self.header, *self.rows]]
+
+    def _tabulate(self, style: str, escape: Callable[[str], str] = str) -> str:
+        lines = [[escape(cell) for cell in line] for line in self.display_lines()]
+        return tabulate(lines, "firstrow", style, disable_numparse=True, preserve_whitespace=True)
 
 
-def shown(value: Any) -> str:
-    """On one line, and without control characters."""
-    if value is None:
-        return ""
-    text = f"{value:.6g}" if isinstance(value, float) else str(value)
+def display_text(value: Value) -> str:
+    """The value as one line of text. Text with control characters is given as its repr."""
+    text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
     return text if text.isprintable() else repr(text)
