@@ -14,15 +14,15 @@ import numpy as np
 from workloads import flair_sizes
 
 import fedjax_dp
-from fedjax_dp.experiment import parts
-from fedjax_dp.experiment.group import Group
+from fedjax_dp.engine import hardware
+from fedjax_dp.experiment import setup
 
 Arrays = dict[str, Any]
 
 
 def features(name: str, changes: dict[str, Any]) -> Arrays:
-    config = fedjax_dp.load_config(name, changes)
-    splits = Group(config, None, parts.devices_for(config)).task.splits
+    config = setup.checked_config(fedjax_dp.load_config(name, changes))
+    splits = setup.Experiment(config, hardware.start(config.engine)).workload().splits
     return {f"{split}_{part}": getattr(splits[split], part) for split in splits for part in "xy"}
 
 

@@ -13,26 +13,34 @@ from measuring import Laps, report
 from workloads import CHECK_RATE, WORKLOADS, Workload, settings
 
 import fedjax_dp
-from fedjax_dp.experiment import parts, stages
+from fedjax_dp.config.schema import Config
+from fedjax_dp.engine import hardware
+from fedjax_dp.experiment import setup
 from fedjax_dp.methods.local_sgd import shuffled
 from fedjax_dp.models.backbone import flatten
 from fedjax_dp.privacy import randomness
 from fedjax_dp.storage import rundir
 
 
-def write_for_pfl(work: Workload, config: Any, folder: Path) -> list[list[int]]:
-    """The weights, the cohorts, and the first round's order of examples. Returns the cohorts."""
-    plan = stages.plan_for(config, len(work.sizes))
-    cohorts = [plan.cohort(config.seed, t).tolist() for t in range(plan.rounds)]
-    orders = {}
-    for user in (user for user in cohorts[0] if work.sizes[user] > work.batch_size):
-        key = jax.random.fold_in(
-            randomness.as_key(randomness.key_data(config.seed, "users", 0)), user
-        )
-        size = int(work.sizes[user])
-        orders[user] = [shuffled(key, e, size, 512).tolist()[:size] for e in range(work.epochs)]
+def write_for_pfl(work: Workload, config: Config, folder: Path) -> list[list[int]]:
+    """The weights, the cohorts, and the first round's order of examples. Returns the cohorts.
+
+    Users and their examples are numbered as they stand in the file.
+    """
+    experiment = setup.Experiment(config, hardware.find())
+    plan, users = experiment.plan(config), experiment.dataset.splits["train"]
+    starts = np.cumsum([0, *work.sizes])
+    in_file = np.searchsorted(starts, users.rows[users.offsets[:-1]], side="right") - 1
+    cohorts = [in_file[plan.cohort(config.seed, t)].tolist() for t in range(plan.rounds)]
+    orders, round_key = {}, randomness.as_key(randomness.key_data(config.seed, "users", 0))
+    for user in plan.cohort(config.seed, 0):
+        rows = users.rows[users.offsets[user] : users.offsets[user + 1]] - starts[in_file[user]]
+        if len(rows) > work.batch_size:
+            key = jax.random.fold_in(round_key, users.ids[user].astype(np.uint32))
+            epochs = (shuffled(key, e, len(rows), len(rows)) for e in range(work.epochs))
+            orders[int(in_file[user])] = [rows[np.asarray(order)].tolist() for order in epochs]
     shared: dict[str, Any] = {"cohorts": cohorts, "orders": orders}
-    if network := parts.network_for(config):
+    if network := experiment.network:
         np.savez(folder / "weights.npz", **flatten(network.backbone.variables))
         shared |= {
             "trainable": network.trainable,
@@ -65,7 +73,7 @@ def main(name: str, folder: Path, repeats: int) -> None:
     compile_seconds = sum(compiling)
     trained: dict[str, Any] = safetensors.numpy.load_file(folder / "check/model.safetensors")
     np.savez(folder / "ours.npz", **trained)
-    cohorts = write_for_pfl(work, fedjax_dp.load_config(timed), folder)
+    cohorts = write_for_pfl(work, setup.checked_config(timed), folder)
     report(
         compile_seconds=compile_seconds,
         examples=[int(work.sizes[cohort].sum()) for cohort in cohorts],

@@ -7,23 +7,23 @@ The names in `__all__` are the public interface. Submodules are internal.
 """
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fedjax_dp.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
-    from fedjax_dp.config import load_config
+    from fedjax_dp.config.loading import load_config
     from fedjax_dp.experiment.audit import audit
     from fedjax_dp.experiment.dry_run import dry_run
     from fedjax_dp.experiment.inference import evaluate, predict
     from fedjax_dp.experiment.planning import plan_privacy
     from fedjax_dp.experiment.train import describe_data, train
-    from fedjax_dp.methods.custom import Algorithm
+    from fedjax_dp.methods.own import Algorithm
     from fedjax_dp.models.backbone import Backbone
     from fedjax_dp.reporting.pages import report
     from fedjax_dp.sweeps.sweep import sweep
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Algorithm",
     "Backbone",
@@ -43,13 +43,13 @@ __all__ = [
 
 # Imported on first use, since JAX and the accountant take seconds to load.
 _HOMES = {
-    "Algorithm": "methods.custom",
+    "Algorithm": "methods.own",
     "Backbone": "models.backbone",
     "audit": "experiment.audit",
     "describe_data": "experiment.train",
     "dry_run": "experiment.dry_run",
     "evaluate": "experiment.inference",
-    "load_config": "config",
+    "load_config": "config.loading",
     "plan_privacy": "experiment.planning",
     "predict": "experiment.inference",
     "report": "reporting.pages",
@@ -58,7 +58,7 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _HOMES:
         raise AttributeError(f"module 'fedjax_dp' has no attribute {name!r}")
     return getattr(importlib.import_module(f"fedjax_dp.{_HOMES[name]}"), name)

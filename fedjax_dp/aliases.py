@@ -1,7 +1,7 @@
 """Names for the types that recur throughout the package. Importing this loads no JAX."""
 
 import os
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, Union
 
 if TYPE_CHECKING:
     import jax
@@ -11,7 +11,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 Json: TypeAlias = dict[str, Any]  # An object as it is read from, or written to, a JSON file.
 Value: TypeAlias = bool | int | float | str | None  # Of one setting.
 
-Array: TypeAlias = "jax.Array | np.ndarray"
-Scalar: TypeAlias = "float | jax.Array"  # A number on the host, or a traced one.
-Params: TypeAlias = "dict[str, Array]"  # Flat, by names such as "head/kernel" and "backbone/...".
+Array: TypeAlias = Union["jax.Array", "np.ndarray"]
+Scalar: TypeAlias = Union[float, "jax.Array"]  # A number on the host, or a traced one.
+Params: TypeAlias = dict[str, Array]  # Flat, by names such as "head/kernel" and "backbone/...".
 PyTree: TypeAlias = Any  # Arrays in any nest of containers, for which Python has no type.

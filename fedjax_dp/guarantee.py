@@ -2,7 +2,8 @@
 
 import decimal
 import math
-from typing import Any
+
+from fedjax_dp.aliases import Json
 
 STATEMENTS = {
     "formal": "The run that was executed has this guarantee.",
@@ -23,7 +24,7 @@ def rounded_up(epsilon: float, digits: int = 4) -> float:
     return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(epsilon)))
 
 
-def one_line(privacy: dict[str, Any]) -> str:
+def one_line(privacy: Json) -> str:
     """`privacy` is a `Plan.summary`."""
     if privacy["guarantee"] == "none":
         return "epsilon inf (guarantee: none)"
@@ -34,7 +35,7 @@ def one_line(privacy: dict[str, Any]) -> str:
     )
 
 
-def in_plain_words(privacy: dict[str, Any]) -> str:
+def in_plain_words(privacy: Json) -> str:
     if "executed" in privacy:
         return f"{privacy['statement']} The run as executed has {one_line(privacy['executed'])}."
     if privacy["guarantee"] != "formal":
@@ -48,11 +49,18 @@ def in_plain_words(privacy: dict[str, Any]) -> str:
     )
 
 
-def seed_warning(privacy: dict[str, Any]) -> str:
-    """One line for a private run whose seed is public, or else nothing."""
-    if privacy["guarantee"] == "none" or privacy.get("secret_seed", True):
-        return ""
-    return (
-        "The seed is public, and whoever knows it can remove the noise: set privacy.secret_seed "
-        "for a model that you will release."
-    )
+def warnings(privacy: Json) -> list[str]:
+    """What could undo a guarantee, in one line each."""
+    if privacy["guarantee"] == "none":
+        return []
+    lines = [privacy["statement"]] if "faults" in privacy else []
+    if privacy["delta"] >= 1 / privacy.get("population", 1):
+        lines.append(
+            f"A delta of {privacy['delta']:g} is at least 1/population: it allows exposing a user."
+        )
+    if not privacy.get("secret_seed", True):
+        lines.append(
+            "The seed is public, and whoever knows it can remove the noise: set "
+            "privacy.secret_seed for a model that you will release."
+        )
+    return lines

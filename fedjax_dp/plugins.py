@@ -2,15 +2,29 @@
 
 import contextlib
 import importlib
+import inspect
 import runpy
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fedjax_dp import files
 from fedjax_dp.errors import InputError
+
+_LIBRARIES = ("fedjax_dp", "flax", "jax", "optax")
+
+
+class Code(NamedTuple):
+    """Two digests of the user's own code.
+
+    `lowered` is of the program that JAX makes of it. That shows any edit, in whichever file, but
+    also changes with JAX's version. `written` is of its source text, and survives an upgrade.
+    """
+
+    lowered: str
+    written: str
 
 
 def named(source: str) -> Any:
@@ -26,6 +40,18 @@ def named(source: str) -> Any:
     if name not in names:
         raise InputError(f"{place} defines no {name}")
     return names[name]
+
+
+def source_digest(source: str, functions: Iterable[object], extra: object = None) -> str:
+    """Names `extra`, the file of `source`, and the files or cells that define `functions`."""
+    place, _, name = source.rpartition(":")
+    texts = [name, files.file_digest(files.user_path(place)) if place.endswith(".py") else ""]
+    for function in functions:
+        function = inspect.unwrap(getattr(function, "func", function))  # type: ignore[arg-type]
+        if not str(getattr(function, "__module__", "")).startswith(_LIBRARIES):
+            with contextlib.suppress(OSError, TypeError):  # Typed at a prompt, or not a function.
+                texts += inspect.findsource(function)[0]
+    return files.digest([texts, extra])
 
 
 @contextlib.contextmanager

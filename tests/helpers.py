@@ -1,6 +1,7 @@
 """Synthetic data, and shortcuts that several test files use."""
 
 import contextlib
+import dataclasses
 import http.server
 import io
 import json
@@ -18,16 +19,20 @@ import safetensors.numpy
 from PIL import Image
 
 import fedjax_dp
+from fedjax_dp.config.schema import ClientConfig, DataConfig, PrivacyConfig, ServerConfig
 from fedjax_dp.data.catalog import load_store
-from fedjax_dp.data.dataset import Partitioning, federate
+from fedjax_dp.data.dataset import federate
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import loop, packing
-from fedjax_dp.methods.fedopt import Hyper, fedopt
-from fedjax_dp.methods.linear_sgd import gram_matrices, linear_sgd
-from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates
-from fedjax_dp.methods.server import ServerOptions, ServerRates
-from fedjax_dp.privacy.plan import Budget, StagePlan, make_plan
+from fedjax_dp.engine import rounds
+from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.packing import Limits
+from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.experiment import workloads
+from fedjax_dp.methods import fedopt
+from fedjax_dp.privacy.calibration import make_plan
+from fedjax_dp.privacy.plan import configured_stage
 from fedjax_dp.storage import rundir
 
 ROOT = Path(__file__).parent.parent
@@ -80,7 +85,7 @@ def content(store):
 
 
 def dataset_at(path, **columns):
-    return federate(store_at(path, **columns), Partitioning("iid", 1))
+    return federate(store_at(path, **columns), DataConfig(partition="iid", num_clients=1))
 
 
 def client_data(sizes, width=5, classes=3, seed=0):
@@ -91,31 +96,52 @@ def client_data(sizes, width=5, classes=3, seed=0):
     return ClientData(x, y, rng.permutation(rows), np.cumsum([0, *sizes]), np.arange(len(sizes)))
 
 
-def head_algorithm(epochs=1, batch_size=4, clips_gradients=False, optimizer="sgd"):
-    client = ClientOptions(epochs, batch_size, clips_gradients)
-    return fedopt(linear_sgd, client, ServerOptions(optimizer, rounds=1), gram_matrices)
+def hardware(devices=1):
+    return Hardware(tuple(jax.devices()[:devices]))
 
 
-def head_hyper(learning_rate=0.3, **client):
-    return Hyper(ClientRates(learning_rate, **client), ServerRates(1.0))
+def head_workload(data, classes=3, whitens=False):
+    return workloads.on_features({"train": data}, data.x.shape[1], classes, hardware(), whitens)
 
 
-def plan_for(data, rounds=1, cohort_size=None, noise=None, **stage):
-    """Without privacy unless `noise` is given, and with everyone unless `cohort_size` is."""
-    stages = [StagePlan("fedopt", rounds, cohort_size or data.num_clients, **stage)]
-    return make_plan(data.num_clients, stages, Budget(np.inf, 1e-6, noise))
+def head_hyper(learning_rate=0.3, batch_size=4, **client):
+    """For FedAvg."""
+    client = ClientConfig(learning_rate, batch_size=batch_size, **client)
+    return Hyper(client, ServerConfig("sgd", learning_rate=1.0))
 
 
-def stage_for(algorithm, data, plan, devices=1, lanes=4, batch_size=4, cap=512):
-    limits = packing.Limits(lanes, lanes * batch_size)
-    sizes = np.minimum(data.sizes, cap)
-    layout = packing.choose_layout(sizes, [plan.cohort(0, 0)], batch_size, devices, limits)
-    return loop.Stage(algorithm, {}, data, cap, layout)
+def head_computation(data, hyper):
+    return fedopt.computation(hyper.client, head_workload(data))
 
 
-def run_steps(stages, members, params, devices=1, seed=0):
-    run = loop.Run(stages, members, seed, jax.devices()[:devices])
-    return [jax.device_get(step) for step in loop.run_rounds(run, loop.initial_state(run, params))]
+def stage_plan(population, rounds, cohort_size, share=1.0, name="a", **privacy):
+    privacy = PrivacyConfig(**{"clip": 1.0, "clip_quantile": 0.0} | privacy)
+    stage = configured_stage(name, rounds, cohort_size, population, privacy)
+    return dataclasses.replace(stage, share=share)
+
+
+def plan_for(data, rounds=1, cohort_size=None, z=None, **privacy):
+    """Without privacy unless `z` is given, and with everyone unless `cohort_size` is."""
+    budget = {"epsilon": np.inf, "delta": 1e-6, "noise_multiplier": z}
+    stage = stage_plan(
+        data.num_clients, rounds, cohort_size or data.num_clients, **budget, **privacy
+    )
+    return make_plan([stage], PrivacyConfig(**budget))
+
+
+def stage_for(computation, data, plan, devices=1, lanes=4, cap=512, vector_length=0):
+    executor = VmappedUsers(computation, {}, hardware(devices), Limits(lanes, 64 * lanes), cap)
+    layout = executor.lay_out(data, [plan.cohort(0, 0)])
+    return rounds.PlacedStage(executor, data, layout, vector_length)
+
+
+def member(plan, hyper=None, fingerprint=""):
+    return rounds.Member(plan, [hyper or Hyper()] * len(plan.stages), fingerprint)
+
+
+def run_steps(stages, members, params, seed=0):
+    job = rounds.Job(stages, members, seed)
+    return list(map(jax.device_get, rounds.run_rounds(job, rounds.initial_state(job, params))))
 
 
 def flat(tree, member=None):

@@ -1,25 +1,18 @@
-import json
 import re
+import runpy
 
 import helpers
-from fedjax_dp import config
-from fedjax_dp.settings import SETTINGS
+from fedjax_dp.config.loading import named_configs
+from fedjax_dp.config.schema import SETTINGS
 
 PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").glob("*.md"))]
 
 
-def settings_table():
-    rows = [("Key", "Default", "Values", "Meaning"), ("---",) * 4]
-    for key, (default, rule, meaning, _) in SETTINGS.items():
-        shown = "" if default in (None, "") else f"`{json.dumps(default).strip(chr(34))}`"
-        rows.append((f"`{key}`", shown.replace("|", r"\|"), rule.text, meaning))
-    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
-
-
 def test_the_config_reference_matches_the_code():
     text = (helpers.ROOT / "docs/configs.md").read_text()
-    assert text.endswith(settings_table()), f"End docs/configs.md with:\n{settings_table()}"
-    assert all(f"| `{name}` |" in text for name in config.named_configs())
+    table = runpy.run_path(helpers.ROOT / "docs/settings_table.py")["table"]()
+    assert text.endswith(table), "Run: python docs/settings_table.py"
+    assert all(f"| `{name}` |" in text for name in named_configs())
 
 
 def test_links_lead_somewhere_and_flags_exist():

@@ -2,29 +2,19 @@
 
 import dataclasses
 import hashlib
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_dp import files
+from fedjax_dp.aliases import Json
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import partitions, users
 from fedjax_dp.data.source import split_named
 from fedjax_dp.data.store import ClientData, Split, Store
 from fedjax_dp.errors import InputError, log, some
 
 _ROWS_AT_ONCE = 8192
-
-
-class Partitioning(NamedTuple):
-    """The `data.*` settings of the same names."""
-
-    partition: str = "natural"
-    num_clients: int = 0
-    alpha: float = 0.1
-    beta: float = 10.0
-    val_clients: int = 0
-    test_clients: int = 0
-    partition_seed: int = 0
 
 
 class Dataset(NamedTuple):
@@ -43,7 +33,7 @@ class Dataset(NamedTuple):
         return any(len(data.x.shape) > 2 for data in self.splits.values())
 
 
-def federate(store: Store, how: Partitioning, format_1: bool = False) -> Dataset:
+def federate(store: Store, how: DataConfig, format_1: bool = False) -> Dataset:
     """Partitions the training split, and holds out users where that is asked for.
 
     `format_1` goes by the order of the file, as the run folders of that format did.
@@ -65,7 +55,7 @@ def federate(store: Store, how: Partitioning, format_1: bool = False) -> Dataset
     return Dataset(splits, store.labels.names, store.labels.multi_label, digests)
 
 
-def with_users(store: Store, how: Partitioning) -> Split:
+def with_users(store: Store, how: DataConfig) -> Split:
     """The training split with the data's own users, or with simulated ones."""
     train, owners = store.splits["train"], _owners(store, how)
     if how.partition == "natural":
@@ -74,7 +64,7 @@ def with_users(store: Store, how: Partitioning) -> Split:
 
 
 def hold_out(
-    everyone: ClientData, how: Partitioning, format_1: bool = False
+    everyone: ClientData, how: DataConfig, format_1: bool = False
 ) -> dict[str, ClientData]:
     """The users for "train", and for "test" and "val" where `how` asks for any."""
     held = how.test_clients + how.val_clients
@@ -131,10 +121,10 @@ def for_scoring(store: Store, split: str, class_names: list[str], multi_label: b
     return Dataset({name: dataclasses.replace(data, y=y)}, class_names, multi_label, {})
 
 
-def describe(dataset: Dataset) -> dict[str, Any]:
+def describe(dataset: Dataset) -> Json:
     """Users, examples, user sizes and class counts. A split without user ids has 0 clients."""
     num_classes = len(dataset.class_names)
-    result: dict[str, Any] = {
+    result: Json = {
         "num_classes": num_classes,
         "multi_label": dataset.multi_label,
         "input": "images" if dataset.holds_images else "features",
@@ -177,7 +167,7 @@ def _as_stored(split: Split) -> ClientData:
     return ClientData(split.x, split.y, rows, offsets, ids, split.x_digest)
 
 
-def _owners(store: Store, how: Partitioning) -> np.ndarray:
+def _owners(store: Store, how: DataConfig) -> np.ndarray:
     train = store.splits["train"]
     rows = train.x.shape[0]
     if how.partition == "natural":

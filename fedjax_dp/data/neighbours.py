@@ -32,7 +32,7 @@ def rewritten(change: str, split: Split, source: np.ndarray, owners: np.ndarray)
 
 
 def neighbours(
-    split: Split, training: np.ndarray, held_out: np.ndarray, new_id: int, largest: int
+    split: Split, training: np.ndarray, held_out: np.ndarray, largest: int
 ) -> Iterator[Neighbour]:
     """The changes that are most likely to disturb other users.
 
@@ -40,8 +40,7 @@ def neighbours(
         split: with a user for each row.
         training: ids of users who train, of whom one is moved and two are removed.
         held_out: ids of users who do not, of whom one is removed.
-        new_id: for a user who is added, with other users' inputs and the wrong labels.
-        largest: the most examples that a user trains on.
+        largest: the most examples for an added user, who has others' inputs and wrong labels.
     """
     assert split.client is not None
     owners = (split.client if split.user_ids is None else split.user_ids[split.client]).astype("u8")
@@ -58,6 +57,7 @@ def neighbours(
         yield rewritten(change, split, rows[owners != user], owners[owners != user])
 
     rng = np.random.default_rng(0)
+    new_id = next(i for i in range(2**63, 2**64) if i not in owners)
     for size in sorted({1, min(largest, sizes.max() * 3 // 2 + 1), min(largest, 4 * sizes.max())}):
         source = np.concatenate([rng.choice(rows, size, replace=size > len(rows)), rows])
         added = np.concatenate([np.full(size, new_id, np.uint64), owners])

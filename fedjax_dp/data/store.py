@@ -15,11 +15,12 @@ therefore shares one store and one feature cache.
 
 import dataclasses
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_dp import files
+from fedjax_dp.aliases import Json
 from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
 from fedjax_dp.data.labels import Labels
 from fedjax_dp.errors import InputError
@@ -90,7 +91,7 @@ def open_store(folder: Path) -> Store:
         ) from error
 
 
-def _open_split(folder: Path, info: dict[str, Any], labels: Labels) -> Split:
+def _open_split(folder: Path, info: Json, labels: Labels) -> Split:
     def column(name: str) -> np.ndarray:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
 

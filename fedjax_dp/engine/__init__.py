@@ -1,1 +1,1 @@
-"""Streams users through the devices. It knows no algorithm and no model."""
+"""Runs rounds on the devices. It knows no method and no model."""

@@ -1,9 +1,10 @@
 """Gathers the examples of packed users from the store."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_dp.aliases import Array
 from fedjax_dp.data.columns import Column
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.privacy import randomness
@@ -20,15 +21,15 @@ class Block(NamedTuple):
         size: the number of real examples.
         user: the user's index in the population.
         id: the low 32 bits of the user's id, from which its random key derives.
-        constant: see `constants`.
+        gram: [..., slots, slots], if it is kept.
     """
 
-    x: Any
-    y: Any
-    size: Any
-    user: Any
-    id: Any
-    constant: Any = None
+    x: Array
+    y: Array
+    size: Array
+    user: Array
+    id: Array
+    gram: Array | None = None
 
 
 def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:

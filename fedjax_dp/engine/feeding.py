@@ -6,19 +6,21 @@ from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-Job = TypeVar("Job")
+Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _THREADS = min(8, os.cpu_count() or 1)
 
 
-def prefetch(load: Callable[[Job], Result], jobs: Iterable[Job]) -> Generator[Result, None, None]:
-    """`map(load, jobs)` in order, with a bounded number of results loaded ahead."""
+def prefetch(
+    load: Callable[[Task], Result], tasks: Iterable[Task]
+) -> Generator[Result, None, None]:
+    """`map(load, tasks)` in order, with a bounded number of results loaded ahead."""
     pending: collections.deque[Future[Result]] = collections.deque()
     pool = ThreadPoolExecutor(_THREADS, thread_name_prefix="fedjax_dp_prefetch")
     try:
-        for job in jobs:
-            pending.append(pool.submit(load, job))
+        for task in tasks:
+            pending.append(pool.submit(load, task))
             if len(pending) > _THREADS:
                 yield pending.popleft().result()
         while pending:

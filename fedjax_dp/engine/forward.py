@@ -1,35 +1,35 @@
 """Runs a model over rows without training it, for feature extraction and evaluation."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import jax
 import numpy as np
 
+from fedjax_dp.aliases import Params
 from fedjax_dp.data.columns import Column
-from fedjax_dp.engine.devices import AXIS, replicate, send
 from fedjax_dp.engine.feeding import prefetch
+from fedjax_dp.engine.hardware import AXIS, Hardware
 
 
 class Forward:
     """`apply(frozen, params, x)` in batches of `batch_size` rows per device, compiled once."""
 
     def __init__(
-        self, apply: Callable[..., jax.Array], frozen: Any, devices: list[Any], batch_size: int
+        self, apply: Callable[..., jax.Array], frozen: Params, hardware: Hardware, batch_size: int
     ) -> None:
-        self._apply = jax.pmap(apply, AXIS, in_axes=(None, None, 0), devices=devices)
-        self._frozen = replicate(frozen, devices)
-        self._devices = devices
-        self.rows_per_step = len(devices) * batch_size
+        self._apply = jax.pmap(apply, AXIS, in_axes=(None, None, 0), devices=hardware.devices)
+        self._frozen = hardware.replicate(frozen)
+        self._hardware = hardware
+        self.rows_per_step = len(hardware.devices) * batch_size
 
-    def __call__(self, params: Any, x: Column, rows: np.ndarray) -> Iterator[np.ndarray]:
+    def __call__(self, params: Params, x: Column, rows: np.ndarray) -> Iterator[np.ndarray]:
         """Yields the outputs for `rows` in order, `rows_per_step` at a time."""
-        step = self.rows_per_step
-        params = replicate(params, self._devices)
+        step, hardware = self.rows_per_step, self._hardware
+        params = hardware.replicate(params)
 
-        def load(start: int) -> jax.Array:
+        def load(start: int) -> np.ndarray:
             padded = np.resize(rows[start : start + step], (step,))
-            return send(x[padded.reshape(len(self._devices), -1)], self._devices)
+            return hardware.send(x[padded.reshape(len(hardware.devices), -1)])
 
         starts = range(0, len(rows), step)
         for start, batch in zip(starts, prefetch(load, starts), strict=True):

@@ -5,14 +5,17 @@ Process 0 leads: it alone touches the run folder, and tells the others what they
 
 import contextlib
 import json
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError
+
+T = TypeVar("T")
 
 _PATIENCE_SECONDS = 30  # How long a process may be silent before the others give up.
 
@@ -21,7 +24,7 @@ def connect(coordinator: str, num_processes: int, process_id: int) -> None:
     """Joins the other processes, unless there are none or the program has joined them already."""
     if not coordinator or jax.distributed.is_initialized():
         return
-    cluster: dict[str, Any] = {}
+    cluster: Json = {}
     if coordinator != "auto":
         cluster = {
             "coordinator_address": coordinator,
@@ -52,20 +55,20 @@ def own_users(cohort: np.ndarray, process: int | None = None) -> np.ndarray:
     return cohort[cohort % jax.process_count() == process]
 
 
-def all_devices(local: list[Any]) -> list[Any]:
+def all_devices(local: Sequence[jax.Device]) -> Sequence[jax.Device]:
     return local if jax.process_count() == 1 else jax.devices(local[0].platform)
 
 
-def share(value: Any) -> Any:
+def share(value: T) -> T:
     """The leader's `value`, which JSON must be able to hold. The others' is ignored."""
     if jax.process_count() == 1:
         return value
     content = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    length = int(share_arrays(np.int32(len(content))))
+    length = int(share_arrays(np.array(len(content), np.int32)))
     return json.loads(share_arrays(np.resize(content, length)).astype(np.uint8).tobytes())
 
 
-def share_arrays(tree: Any) -> Any:
+def share_arrays(tree: T) -> T:
     """The leader's arrays. The others pass arrays of the same shapes."""
     if jax.process_count() == 1:
         return tree
@@ -90,7 +93,7 @@ def _failures(failed: bool) -> list[int]:
     return np.flatnonzero(multihost_utils.process_allgather(np.int32(failed))).tolist()
 
 
-def require_same(facts: dict[str, Any]) -> None:
+def require_same(facts: Mapping[str, object]) -> None:
     """Processes that disagreed on the data or the settings would break the guarantee."""
     leaders = share(facts)
     with together():

@@ -2,7 +2,8 @@
 
 Users of up to one batch are padded to the next power of two. Larger ones are padded to a power of
 two of batches, but run only the steps that they have. Neighbouring sizes share a shape where the
-padding costs less than another block would.
+padding costs less than another block would. A lane is one user's place in a block, and a slot one
+example's place in a lane.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 # Costs are counted in slots of one local step.
-_BLOCK_COST = 1 / 8  # Of dispatching a block, as a share of the largest step allowed.
-_LOADING_COST = 1 / 4  # Of gathering a slot.
+_BLOCK_COST = 1 / 8  # Dispatching a block costs this share of the largest step allowed.
+_LOADING_COST = 1 / 4  # Gathering a slot costs this share of computing it.
 
 
 class Shape(NamedTuple):
@@ -38,52 +39,60 @@ def choose_layout(
     batch_size: int,
     devices: int,
     limits: Limits,
-    by_own_size: bool = False,
     boundary: int = 0,
 ) -> Layout:
-    """The shapes for users with `sizes` examples, with lanes that suit the sample `cohorts`.
+    """The cheapest shapes for users with `sizes` examples, in `cohorts` like these.
 
-    With `by_own_size` a user gets `padded(size)` slots, whoever else there is. Then not even an
-    algorithm that fails to mask the padding can make one user's vector depend on another.
-
-    An algorithm may treat blocks of over `boundary` slots in another way. Whether a user is in
-    such a block then depends on its own size alone.
+    Whether a user gets over `boundary` slots depends on its own size alone.
     """
     largest_first = [np.sort(sizes[cohort])[::-1] for cohort in cohorts]
-
-    def cheapest(fewer: int, slots: int) -> tuple[float, Shape]:
-        """One shape for the users with over `fewer` and up to `slots` examples, and its cost."""
-        width = min(slots, batch_size)
-        own = [each[(each > fewer) & (each <= slots)] for each in largest_first]
-        steps = np.zeros((len(own), max(map(len, own))), int)  # [cohorts, users]
-        for row, each in zip(steps, own, strict=True):
-            row[: len(each)] = -(-each // width)
-
-        def cost(lanes: int) -> float:
-            longest = steps[:, :: lanes * devices]  # A block runs for as long as its first user.
-            per_block = _BLOCK_COST * limits.examples + _LOADING_COST * lanes * slots
-            return longest.sum() * lanes * width + np.count_nonzero(longest) * per_block
-
-        most = max(1, min(limits.users, limits.examples // width, steps.shape[1]))
-        lanes = min(np.unique(np.geomspace(1, most, 128).round().astype(int)).tolist(), key=cost)
-        return cost(lanes), Shape(lanes, slots)
-
-    if by_own_size:
-        counts = sorted(set(map(padded, np.unique(sizes).tolist())))
-        return tuple(cheapest(slots // 2, slots)[1] for slots in counts)
-    best: dict[int, tuple[float, Layout]] = {0: (0.0, ())}  # For all users up to each size.
     if boundary > batch_size:
         boundary -= boundary % batch_size  # A user of several batches is padded to whole ones.
     below = _slot_counts(sizes[sizes <= boundary], batch_size)
+    best: dict[int, tuple[float, Layout]] = {0: (0.0, ())}  # For all users up to each size.
     for slots in below + _slot_counts(sizes[sizes > boundary], batch_size):
         options = []
         for fewer, (total, layout) in best.items():
-            if slots > boundary and fewer < max(below, default=0):
-                continue
-            added, shape = cheapest(fewer, slots)
-            options.append((total + added, (*layout, shape)))
+            if slots <= boundary or fewer >= max(below, default=0):
+                cost, shape = _cheapest(largest_first, fewer, slots, batch_size, devices, limits)
+                options.append((total + cost, (*layout, shape)))
         best[slots] = min(options, key=lambda option: option[0])
     return best[max(best)][1]
+
+
+def layout_by_own_size(
+    sizes: np.ndarray, cohorts: Sequence[np.ndarray], devices: int, limits: Limits
+) -> Layout:
+    """A user gets `padded(size)` slots, whoever else there is, and takes them in one step.
+
+    Then not even a client that fails to mask the padding can make one user depend on another.
+    """
+    largest_first = [np.sort(sizes[cohort])[::-1] for cohort in cohorts]
+    counts = sorted(set(map(padded, np.unique(sizes).tolist())))
+    return tuple(_cheapest(largest_first, n // 2, n, n, devices, limits)[1] for n in counts)
+
+
+def _cheapest(
+    cohorts: list[np.ndarray], fewer: int, slots: int, batch_size: int, devices: int, limits: Limits
+) -> tuple[float, Shape]:
+    """One shape for the users with over `fewer` and up to `slots` examples, and its cost.
+
+    Each of `cohorts` is its users' sizes, largest first.
+    """
+    width = min(slots, batch_size)
+    own = [each[(each > fewer) & (each <= slots)] for each in cohorts]
+    steps = np.zeros((len(own), max(map(len, own))), int)  # [cohorts, users]
+    for row, each in zip(steps, own, strict=True):
+        row[: len(each)] = -(-each // width)
+
+    def cost(lanes: int) -> float:
+        longest = steps[:, :: lanes * devices]  # A block runs for as long as its first user.
+        per_block = _BLOCK_COST * limits.examples + _LOADING_COST * lanes * slots
+        return longest.sum() * lanes * width + np.count_nonzero(longest) * per_block
+
+    most = max(1, min(limits.users, limits.examples // width, steps.shape[1]))
+    lanes = min(np.unique(np.geomspace(1, most, 128).round().astype(int)).tolist(), key=cost)
+    return cost(lanes), Shape(lanes, slots)
 
 
 def padded(size: int) -> int:

@@ -1,227 +1,214 @@
-"""One round: map each user to a vector, clip, sum, add noise, update.
+"""The round: sample users, map each to a vector, aggregate privately, and update.
 
-A cohort streams through in blocks into one float32 sum per device, so memory does not depend on
-its size. One psum, one noise draw and one update finish the round. The axes are, from the outside
-in: devices (pmap), sweep members (vmap) and the users of a block (vmap).
+    cohort       = sampler.draw(round)                          run_rounds
+    vector[user] = client(params, user)                         the executor
+    total        = sum of aggregator.contribute(vector[user])   sum_users
+    mean         = aggregator.finish(total)                     finish_round
+    params       = update(params, mean)                         finish_round
+
+An `Executor` only decides how that work is laid on the devices. Several members of a sweep can go
+through the same rounds side by side: they share the cohorts, and each has noise of its own.
 """
 
-import collections
-import functools
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Generator, Iterable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_dp.aliases import Array, Params, PyTree
+from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import hosts
-from fedjax_dp.engine.blocks import Block
-from fedjax_dp.engine.constants import Precompute
-from fedjax_dp.engine.devices import AXIS, replicate, send, shard
-from fedjax_dp.privacy import mechanism, randomness
+from fedjax_dp.engine.computation import Computation, Hyper
+from fedjax_dp.engine.packing import Layout
+from fedjax_dp.privacy import randomness, vectors
+from fedjax_dp.privacy.aggregators import Aggregator, Buffers, Contribution
+from fedjax_dp.privacy.plan import Plan
 
-_BLOCKS_IN_FLIGHT = 2
-
-
-class User(NamedTuple):
-    """One lane of a block: x and y [slots, ...], of which the first `size` are real.
-
-    `constant` is `Algorithm.precompute` of x, or None if the engine did not keep that.
-    """
-
-    x: jax.Array
-    y: jax.Array
-    size: jax.Array
-    key: jax.Array
-    constant: Any = None
-
-
-class Algorithm(NamedTuple):
-    """Pure functions. `hyper` is any tree of numbers, which may differ between members.
-
-    Attributes:
-        init: (params, hyper) -> server state.
-        client: (frozen, params, hyper, user) -> (vector, loss). The vector is any tree of
-            arrays and `LowRank` matrices.
-        update: (params, server state, hyper, mean) -> (params, server state). In a private run
-            it never sees anything but the noised mean.
-        precompute: optionally, in NumPy, a part of `client` that needs only a user's own inputs.
-    """
-
-    init: Callable[[Any, Any], Any]
-    client: Callable[[Any, Any, Any, User], tuple[Any, jax.Array]]
-    update: Callable[[Any, Any, Any, Any], tuple[Any, Any]]
-    precompute: Precompute | None = None
+T = TypeVar("T")
 
 
 class State(NamedTuple):
-    """All that a round changes. Every array leads with the sweep axis [members]."""
+    """All that a round changes, and so all that a checkpoint holds. Arrays lead with [members]."""
 
-    round: Any
-    params: Any
-    server: Any
-    clip: Any
-    noise: Any = ()  # The buffers of correlated noise.
+    round: Array  # How many are done.
+    params: Params
+    server: PyTree  # The state of `Computation.update`.
+    clip: Array
+    noise: Buffers = ()
 
 
-class Knobs(NamedTuple):
-    """The numbers in which members may differ. Every array leads with [members]."""
+class Numbers(NamedTuple):
+    """The values in which members may differ. Arrays lead with [members]."""
 
-    hyper: Any
-    mechanism: mechanism.Mechanism
+    hyper: Hyper
+    aggregator: Aggregator
+
+
+class Round(NamedTuple):
+    """One round's draws. Its keys are uint32 data: [2] for users, and [members, 2] for noise."""
+
+    seed: int
+    number: int  # From 0.
+    cohort: np.ndarray  # This process's part of it.
+    user_key: np.ndarray
+    noise_keys: np.ndarray
 
 
 class Tally(NamedTuple):
-    """Sums over a cohort, without noise. They are diagnostics and never reach the model."""
+    """Sums over a cohort, without noise. They are diagnostics, and never reach the model."""
 
-    users: Any
-    dropped: Any
-    clipped: Any
-    norm: Any
-    loss: Any
+    users: Array
+    dropped: Array
+    clipped: Array
+    norm: Array
+    loss: Array
+
+
+class Sums(NamedTuple):
+    contribution: Contribution
+    tally: Tally
 
 
 class Report(NamedTuple):
-    """How a round went, as NumPy arrays [members]. `clip` is the bound that it used."""
+    """A round's tally, its bound, and whether it left the model finite, as arrays [members]."""
 
     tally: Tally
-    clip: Any
-    finite: Any
+    clip: Array
+    finite: Array
 
 
-class _Sums(NamedTuple):
-    vector: Any
-    weight: Any
-    votes: Any
-    tally: Tally
+class Step(NamedTuple):
+    """A finished round. The first that a stage yields includes its compilation."""
+
+    state: State
+    report: Report
+    compiled: bool
 
 
-def _sum_block(
-    algorithm: Algorithm,
-    clips: bool,
-    frozen: Any,
-    block: Block,
-    key_data: jax.Array,
-    params: Any,
-    clip: jax.Array,
-    hyper: Any,
-) -> _Sums:
-    """One member's sums over the users of one device's block."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(key_data), block.id)
-    client = functools.partial(algorithm.client, frozen, params, hyper)
-    vectors, losses = jax.vmap(client)(User(block.x, block.y, block.size, keys, block.constant))
+class Executor(Protocol):
+    """Lays a cohort's work on the devices. It may change results by rounding only."""
 
-    norm = mechanism.norms(vectors)
-    present = block.size > 0
-    kept = present & jnp.isfinite(norm)
-    weights = mechanism.clip_factors(norm, clip) if clips else block.size.astype(jnp.float32)
-    weights = jnp.where(kept, weights, 0.0)
+    computation: Computation
 
-    def total(values: Any, mask: jax.Array) -> jax.Array:
-        return jnp.where(mask, values, 0).sum(dtype=jnp.float32)
+    def lay_out(self, users: ClientData, cohorts: Sequence[np.ndarray]) -> Layout:
+        """The shapes to compile, for cohorts like these."""
+
+    def run(
+        self,
+        users: ClientData,
+        layout: Layout,
+        state: State,
+        numbers: Numbers,
+        rounds: Iterable[Round],
+    ) -> Generator[tuple[State, Report], None, None]:
+        """For each round: the clients, `sum_users` over all of them, and `finish_round`."""
+
+
+class PlacedStage(NamedTuple):
+    """A stage that is ready to run. `vector_length` sizes the buffers of correlated noise."""
+
+    executor: Executor
+    users: ClientData
+    layout: Layout
+    vector_length: int = 0
+
+
+class Member(NamedTuple):
+    """One run of a sweep. It has a `Hyper` for each stage, and a `fingerprint` to key its noise."""
+
+    plan: Plan
+    hypers: Sequence[Hyper]
+    fingerprint: str
+
+
+class Job(NamedTuple):
+    """Members that train side by side. Their plans must draw the same cohorts."""
+
+    stages: Sequence[PlacedStage]
+    members: Sequence[Member]
+    seed: int
+
+
+def run_rounds(job: Job, state: State) -> Generator[Step, None, None]:
+    """Yields each round from `state` to the end of the last stage."""
+    plan, done = job.members[0].plan, int(state.round[0])
+    if len({tuple((s.sampler, s.rounds) for s in each.plan.stages) for each in job.members}) > 1:
+        raise ValueError("Members that run together must sample alike.")
+
+    def draw(t: int) -> Round:
+        cohort = hosts.own_users(plan.cohort(job.seed, t))
+        noise = [randomness.key_data(job.seed, "noise", m.fingerprint, t) for m in job.members]
+        return Round(
+            job.seed, t, cohort, randomness.key_data(job.seed, "users", t), np.stack(noise)
+        )
+
+    for index in range(plan.stage_index(done), len(plan.stages)):
+        first, (executor, users, layout, _) = plan.first_round(index), job.stages[index]
+        if index > 0 and done <= first:  # A new stage keeps only the parameters.
+            state = _begin(job, index, state.params)
+        rounds = map(draw, range(max(done, first), plan.first_round(index + 1)))
+        results = executor.run(users, layout, state, numbers_for(job, index), rounds)
+        for i, (state, report) in enumerate(results):
+            yield Step(state, report, compiled=i == 0)
+
+
+def sum_users(
+    aggregator: Aggregator, clip: jax.Array, sent: PyTree, losses: Array, sizes: Array
+) -> Sums:
+    """One member's sums over some users, from their vectors `sent`, `losses` and `sizes` [users].
+
+    A size of 0 marks an empty place. Users who send NaN or infinity count as zero.
+    """
+    norms, present = vectors.norms(sent), sizes > 0
+    kept = present & jnp.isfinite(norms)
+
+    def total(values: Array | int, mask: Array) -> jax.Array:
+        return jnp.where(mask, values, 0).sum(dtype=jnp.float32)  # Not a product: 0 x NaN is NaN.
 
     tally = Tally(
         users=total(1, present),
         dropped=total(1, present & ~kept),
-        clipped=total(norm > clip, kept),
-        norm=total(norm, kept),
+        clipped=total(norms > clip, kept),
+        norm=total(norms, kept),
         loss=total(losses, kept),
     )
-    votes = total(mechanism.votes(norm, clip), present)
-    return _Sums(mechanism.weighted_sum(vectors, weights), weights.sum(), votes, tally)
+    return Sums(aggregator.contribute(clip, sent, norms, sizes), tally)
 
 
-def _finish(
-    algorithm: Algorithm, clips: bool, sums: _Sums, state: State, knobs: Knobs, key_data: jax.Array
+def finish_round(
+    computation: Computation, sums: Sums, state: State, numbers: Numbers, noise_key: Array
 ) -> tuple[State, Report]:
-    """One member's release and update, from the sums over the whole cohort."""
-    clip, noise = state.clip, state.noise
-    if clips:
-        mean, clip, noise = mechanism.release(
-            knobs.mechanism, clip, noise, sums.vector, sums.votes, randomness.as_key(key_data)
-        )
-    else:
-        mean = jax.tree.map(lambda total: total / jnp.maximum(sums.weight, 1), sums.vector)
-    params, server = algorithm.update(state.params, state.server, knobs.hyper, mean)
+    """One member's noise and update, from its sums over the whole cohort."""
+    key = randomness.as_key(noise_key)
+    mean, clip, noise = numbers.aggregator.finish(state.clip, state.noise, sums.contribution, key)
+    params, server = computation.update(state.params, state.server, numbers.hyper, mean)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
-    report = Report(sums.tally, state.clip, finite)
-    return State(state.round + 1, params, server, clip, noise), report
+    return State(state.round + 1, params, server, clip, noise), Report(
+        sums.tally, state.clip, finite
+    )
 
 
-def _over_members(function: Callable[..., Any], *trees: Any) -> Any:
-    """`vmap`, except for a single member.
-
-    That traces faster, and JAX cannot yet batch a first layer's kernel gradient over members.
-    """
-    if len(jax.tree.leaves(trees)[0]) > 1:
-        return jax.vmap(function)(*trees)
-    result = function(*jax.tree.map(lambda leaf: leaf[0], trees))
-    return jax.tree.map(lambda leaf: leaf[None], result)
+def initial_state(job: Job, params: Params, stage: int = 0) -> State:
+    """The state in which `stage` begins, with the same `params` for every member."""
+    return _begin(job, stage, _stack([params] * len(job.members)))
 
 
-class Engine:
-    """The compiled rounds of one algorithm. `frozen` is held once on each device."""
+def numbers_for(job: Job, stage: int) -> Numbers:
+    return _stack(
+        [Numbers(m.hypers[stage], m.plan.stages[stage].applied_aggregator) for m in job.members]
+    )
 
-    def __init__(self, algorithm: Algorithm, clips: bool, frozen: Any, devices: list[Any]) -> None:
-        def sum_block(frozen: Any, block: Block, key_data: jax.Array, members: Any) -> _Sums:
-            member = functools.partial(_sum_block, algorithm, clips, frozen, block, key_data)
-            return _over_members(member, *members)
 
-        def accumulate(sums: _Sums, *arguments: Any) -> tuple[_Sums, jax.Array]:
-            added = sum_block(*arguments)
-            # `sums` is donated to the next call, so it takes a second output to wait on.
-            return jax.tree.map(jnp.add, sums, added), added.weight
+def _begin(job: Job, index: int, params: Params) -> State:
+    stage, plan, numbers = job.stages[index], job.members[0].plan, numbers_for(job, index)
+    server = jax.jit(jax.vmap(stage.executor.computation.init))(params, numbers.hyper)
+    first = np.full(len(job.members), plan.first_round(index), np.int32)
+    buffers = plan.stages[index].aggregator.first_buffers(stage.vector_length)
+    clip = np.array([m.plan.stages[index].aggregator.clip for m in job.members], np.float32)
+    return State(first, params, server, clip, _stack([buffers] * len(job.members)))
 
-        def finish(sums: _Sums, *arguments: Any) -> tuple[tuple[State, Report], _Sums]:
-            member = functools.partial(_finish, algorithm, clips)
-            result = _over_members(member, jax.lax.psum(sums, AXIS), *arguments)
-            return result, jax.tree.map(jnp.zeros_like, sums)
 
-        self._sum_block = sum_block
-        # Only `finish` crosses processes, so each can work through its own number of blocks.
-        self._accumulate = jax.pmap(
-            accumulate, AXIS, in_axes=(0, None, 0, None, None), devices=devices, donate_argnums=0
-        )
-        self._finish = jax.pmap(
-            finish,
-            AXIS,
-            in_axes=(0, None, None, None),
-            out_axes=(None, 0),
-            devices=hosts.all_devices(devices),
-        )
-        self._frozen = replicate(frozen, devices)
-        self._devices = devices
-
-    def start(self, state: State, knobs: Knobs, empty_blocks: Sequence[Block]) -> _Sums:
-        """Compiles for the shape of each block, and returns empty sums for the first round."""
-        rest = np.zeros(2, np.uint32), (state.params, state.clip, knobs.hyper)
-        one_device = jax.tree.map(lambda leaf: leaf[0], empty_blocks[0])
-        shapes = jax.eval_shape(self._sum_block, self._frozen, one_device, *rest)
-        zeros = jax.tree.map(lambda s: np.zeros((len(self._devices), *s.shape), s.dtype), shapes)
-        sums = shard(zeros, self._devices)
-        for block in empty_blocks:
-            sums, _ = self._accumulate(sums, self._frozen, send(block, self._devices), *rest)
-        return sums
-
-    def round(
-        self,
-        sums: _Sums,
-        state: State,
-        knobs: Knobs,
-        blocks: Iterable[Block],
-        keys: tuple[np.ndarray, np.ndarray],
-    ) -> tuple[_Sums, State, Report]:
-        """Uses up the empty `sums` and returns new ones, with the next state.
-
-        `keys` holds the key data for the users [2] and for the members' noise [members, 2].
-        """
-        user_key, noise_keys = keys
-        members = state.params, state.clip, knobs.hyper
-        in_flight: collections.deque[jax.Array] = collections.deque()
-        for block in blocks:
-            sums, done = self._accumulate(sums, self._frozen, block, user_key, members)
-            in_flight.append(done)
-            if len(in_flight) > _BLOCKS_IN_FLIGHT:  # Or the whole cohort would queue on the device.
-                in_flight.popleft().block_until_ready()
-        (state, report), sums = self._finish(sums, state, knobs, noise_keys)
-        return sums, state, jax.device_get(report)
+def _stack(trees: Sequence[T]) -> T:
+    return jax.tree.map(lambda *leaves: np.array(leaves, np.float32), *trees)

@@ -1,1 +1,1 @@
-"""What each public function does, from a config to files and a result."""
+"""From a config to files and a result. Start at `setup`, which reads from top to bottom."""

@@ -1,18 +1,20 @@
-"""Checks a config's guarantee by experiment, with canaries in place of its users."""
+"""Checks a config's guarantee by experiment: its noise with canaries, its bound with neighbours."""
 
 import math
-import os
-from typing import Any
 
 import jax
 import numpy as np
 
-from fedjax_dp import config as configs
 from fedjax_dp import files
-from fedjax_dp.engine import loop, packing
+from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.config.loading import ConfigSource
+from fedjax_dp.data.dataset import federate
+from fedjax_dp.engine import hardware, rounds
+from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.engine.packing import Limits
+from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError, log
-from fedjax_dp.experiment import canaries, parts, stages
-from fedjax_dp.experiment.group import Group
+from fedjax_dp.experiment import canaries, setup
 from fedjax_dp.experiment.sensitivity import sensitivities
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.empirical import epsilon_lower_bound
@@ -27,29 +29,33 @@ _LANES = 1024
 
 
 def audit(
-    config: configs.ConfigSource,
-    workdir: str | os.PathLike[str],
+    config: ConfigSource,
+    workdir: PathLike,
     *,
     backbone: Backbone | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """Runs the config's sampler, clipper and noise, and returns what it writes to audit.json.
 
     Canaries test the noise. Neighbouring data sets test the bound, on the config's model and data.
     """
-    loaded = configs.for_training(config, own_backbone=backbone is not None)
+    loaded = setup.checked_config(config, backbone)
     if loaded.engine.coordinator:
         raise InputError("An audit uses one process. Leave engine.coordinator empty.")
-    devices = parts.devices_for(loaded)
-    plan = stages.plan_for(loaded, parts.dataset_for(loaded).splits["train"].num_clients)
+    holds_images = federate(setup.store_of(loaded), loaded.data).holds_images
+    if holds_images == (loaded.model.backbone == "none"):  # The canaries need no fitting model.
+        loaded = loaded.changed({"model.backbone": "custom" if holds_images else "none"})
+    machine = hardware.start(loaded.engine)
+    experiment = setup.Experiment(loaded, machine, backbone)
+    plan = experiment.plan(loaded)
     if plan.guarantee == "none":
         raise InputError("This config claims no privacy, so there is nothing to audit.")
     claimed = plan.executed.epsilon
-    with open_run(workdir) as folder, jax.default_device(devices[0]):
+    with open_run(workdir) as folder, jax.default_device(machine.devices[0]):
         if (path := folder.path / "audit.json").exists():
             read_versioned(path, ("epsilon_lower_bound",))
         sampled = _sampled_share(plan, loaded.seed)
         controls = np.clip(30 * math.exp(min(claimed, 20)) / max(sampled, 1e-3), *_CONTROLS)
-        present, absent = _scores(plan, int(controls), loaded.seed, devices)
+        present, absent = _scores(plan, int(controls), loaded.seed, machine)
         flawless = np.where(np.arange(len(present)) < sampled * len(present), np.inf, -np.inf)
         found, ceiling = (
             epsilon_lower_bound(scores, absent, plan.delta, CONFIDENCE)
@@ -57,7 +63,7 @@ def audit(
         )
         if ceiling <= claimed:
             log.warning("This audit cannot fail: the most it can show is epsilon %.3g.", ceiling)
-        moves = _moves(loaded, backbone, devices)
+        moves = _moves(experiment)
         ratio = max((move["ratio"] for move in moves), default=None)
         result = {
             "format_version": FORMAT_VERSION,
@@ -75,17 +81,14 @@ def audit(
     return result
 
 
-def _moves(config: Any, backbone: Backbone | None, devices: list[Any]) -> list[dict[str, Any]]:
+def _moves(experiment: setup.Experiment) -> list[Json]:
     """Nothing if the model cannot be loaded, since the canaries need none."""
-    if not parts.dataset_for(config).holds_images:
-        config = configs.load_config(config, {"model.backbone": "none", "model.tune": "head"})
-    group = Group(config, backbone, devices)
     try:
-        _ = group.dataset, group.network
+        _ = experiment.network
     except InputError as error:
         log.warning("sensitivity_ratio is not measured: %s", error)
         return []
-    return sensitivities(group, config)
+    return sensitivities(experiment)
 
 
 def _sampled_share(plan: Plan, seed: int) -> float:
@@ -99,24 +102,22 @@ def _sampled_share(plan: Plan, seed: int) -> float:
     return float(seen.mean())
 
 
-def _scores(plan: Plan, controls: int, seed: int, devices: list[Any]) -> list[np.ndarray]:
-    """Of the canaries' coordinates and the controls': the releases, weighted by signal to noise."""
-    users, params, planted = canaries.plant(
-        plan.population, controls, max(stage.clip for stage in plan.stages)
-    )
-
-    def stage(index: int) -> loop.Stage:
-        cohorts, limits = [plan.cohort(0, plan.first_round(index))], packing.Limits(_LANES, _LANES)
-        layout = packing.choose_layout(users.sizes, cohorts, 1, len(devices), limits)
-        return loop.Stage(canaries.RELEASE, {}, users, 1, layout)
-
-    each = [stage(index) for index in range(len(plan.stages))]
-    run = loop.Run(each, [loop.Member(plan, [()] * len(each), "audit")], seed, devices)
+def _scores(plan: Plan, controls: int, seed: int, machine: hardware.Hardware) -> list[np.ndarray]:
+    """For the canaries and for the controls: all rounds' means, weighted by signal to noise."""
+    first_clip = max(float(stage.aggregator.clip) for stage in plan.stages)
+    users, params, planted = canaries.plant(plan.population, controls, first_clip)
+    executor = VmappedUsers(canaries.RELEASE, {}, machine, Limits(_LANES, _LANES), 1)
+    length = sum(value.size for value in params.values())
+    stages = [
+        rounds.PlacedStage(executor, users, setup.lay_out(executor, users, stage, 0), length)
+        for stage in plan.stages
+    ]
+    job = rounds.Job(stages, [rounds.Member(plan, [Hyper()] * len(stages), "audit")], seed)
     totals = {name: np.zeros(mask.shape) for name, mask in planted.items()}
     with progress_bar("Auditing", plan.rounds, "round") as bar:
-        for t, step in enumerate(loop.run_rounds(run, loop.initial_state(run, params))):
+        for t, step in enumerate(rounds.run_rounds(job, rounds.initial_state(job, params))):
             now = plan.stages[plan.stage_index(t)]
-            weight = (now.cohort_size / now.applied_noise_multiplier) ** 2 / step.report.clip[0]
+            weight = now.noise_on_mean**-2 / step.report.clip[0]
             for name, total in totals.items():
                 total += weight * np.asarray(step.state.params[name], float)[0]
             bar.update()

@@ -6,14 +6,15 @@ code. The other users send ordinary lengths on one spare coordinate, for the bou
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine.rounds import Algorithm, User
+from fedjax_dp.engine.computation import Computation, Hyper, User
 from fedjax_dp.privacy.low_rank import LowRank
 
 _MOST_CANARIES = 512
@@ -24,7 +25,7 @@ class Canaries(NamedTuple):
     """`planted` marks the canaries' coordinates in each leaf of `params`. The rest are controls."""
 
     users: ClientData
-    params: dict[str, np.ndarray]
+    params: Params
     planted: dict[str, np.ndarray]
 
 
@@ -48,11 +49,11 @@ def plant(population: int, controls: int, clip: float) -> Canaries:
         "array": np.arange(2 * dense + 1) < dense,
         "product": np.arange(side**2).reshape(side, side) < count - dense,
     }
-    params = {name: np.zeros(mask.shape, np.float32) for name, mask in planted.items()}
+    params: Params = {name: np.zeros(mask.shape, np.float32) for name, mask in planted.items()}
     return Canaries(users, params | {"spare": np.zeros(1, np.float32)}, planted)
 
 
-def _send(frozen: Any, params: Any, hyper: Any, user: User) -> tuple[Any, jax.Array]:
+def _send(frozen: Params, params: Params, hyper: Hyper, user: User) -> tuple[PyTree, jax.Array]:
     (place, row, column), length = user.x[0, :3].astype(jnp.int32), user.x[0, 3]
     x, a = jax.nn.one_hot(jnp.stack([row, column]), len(params["product"]))[:, None]
     vector = {
@@ -64,4 +65,4 @@ def _send(frozen: Any, params: Any, hyper: Any, user: User) -> tuple[Any, jax.Ar
 
 
 # After each round, the parameters are that round's noised mean.
-RELEASE = Algorithm(lambda params, hyper: (), _send, lambda params, state, hyper, mean: (mean, ()))
+RELEASE = Computation(_send, lambda params, state, hyper, mean: (mean, ()))

@@ -3,18 +3,21 @@
 import contextlib
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from tqdm import tqdm
 
-from fedjax_dp.engine import hosts, loop
-from fedjax_dp.engine.rounds import State
+from fedjax_dp.aliases import Json, Params
+from fedjax_dp.engine import hosts
+from fedjax_dp.engine.rounds import Job, State, initial_state, run_rounds
 from fedjax_dp.errors import log
 from fedjax_dp.experiment.journal import Journal
 from fedjax_dp.experiment.signals import held_signals
 from fedjax_dp.progress import progress_bar
 
+T = TypeVar("T")
 _CHECKPOINT_SECONDS = 30.0
 
 
@@ -24,19 +27,19 @@ class Cadence(NamedTuple):
 
 
 def run_to_end(
-    run: loop.Run,
-    params: Any,
+    job: Job,
+    params: Params,
     journals: dict[int, Journal],
-    validate: Callable[[Any], dict[str, float]] | None,
+    validate: Callable[[Params], dict[str, float]] | None,
     cadence: Cadence,
-) -> dict[int, Any]:
+) -> dict[int, Params]:
     """Trains from `params` or from checkpoints, and returns the parameters of those that finish.
 
-    `journals` is by member index. A member that has none, or has diverged, keeps its lane all the
-    same: in a narrower run the others would round differently.
+    `journals` is by member index. A member that has none, or has diverged, is computed all the
+    same: in a narrower job the others would round differently.
     """
-    total, live = run.members[0].plan.rounds, dict(journals)
-    state = _restore(run, params, live)
+    total, live = job.members[0].plan.rounds, dict(journals)
+    state = _restore(job, params, live)
     done = hosts.share(int(state.round[0]))
     for journal in live.values():
         journal.rewind(done)
@@ -44,12 +47,12 @@ def run_to_end(
     with (
         progress_bar("Training", total, "round", done) as bar,
         held_signals() as signals,
-        contextlib.closing(loop.run_rounds(run, state)) as steps,
+        contextlib.closing(run_rounds(job, state)) as steps,
     ):
         saved_round = done
         saved = started = time.monotonic()
         for state, report, compiled in signals.until_caught(steps):
-            done, seconds = done + 1, (time.monotonic() - started) / len(run.members)
+            done, seconds = done + 1, (time.monotonic() - started) / len(job.members)
             score = validate if _due(done, cadence.eval_every) or done == total else None
             for i, journal in list(live.items()):
                 journal.add(_member(report, i), compiled, seconds)
@@ -73,10 +76,10 @@ def run_to_end(
     return {i: _member(state.params, i) for i in live}
 
 
-def follow(run: loop.Run, params: Any) -> None:
+def follow(job: Job, params: Params) -> None:
     """The other processes' part of `run_to_end`: the leader's state, and then the rounds."""
-    stage = run.members[0].plan.stage_index(max(0, hosts.share(None) - 1))
-    for _ in loop.run_rounds(run, hosts.share_arrays(loop.initial_state(run, params, stage))):
+    stage = job.members[0].plan.stage_index(max(0, hosts.share(0) - 1))
+    for _ in run_rounds(job, hosts.share_arrays(initial_state(job, params, stage))):
         pass
 
 
@@ -89,28 +92,28 @@ def _due(done: int, every: int) -> bool:
     return every > 0 and done % every == 0
 
 
-def _member(tree: Any, index: int | slice) -> Any:
+def _member(tree: T, index: int | slice) -> T:
     return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
 
 
-def _restore(run: loop.Run, params: Any, journals: dict[int, Journal]) -> State:
+def _restore(job: Job, params: Params, journals: dict[int, Journal]) -> State:
     """The newest state of which every member has a checkpoint, or else the first."""
     rounds = set.intersection(*(set(journal.saved_rounds()) for journal in journals.values()))
     for done in sorted(rounds, reverse=True):
-        like = loop.initial_state(run, params, run.members[0].plan.stage_index(done - 1))
+        like = initial_state(job, params, job.members[0].plan.stage_index(done - 1))
         found = {
             i: journal.restore(done, _member(like, slice(1))) for i, journal in journals.items()
         }
         if all(found.values()):
             log.info("Resuming after round %d.", done)
-            lanes: Sequence[Any] = [
-                found.get(i, found[min(found)]) for i in range(len(run.members))
+            states: Sequence[State | None] = [
+                found.get(i, found[min(found)]) for i in range(len(job.members))
             ]
-            return jax.tree.map(lambda *leaves: np.concatenate(leaves), *lanes)
-    return loop.initial_state(run, params)
+            return jax.tree.map(lambda *leaves: np.concatenate(leaves), *states)
+    return initial_state(job, params)
 
 
-def _show(bar: Any, row: dict[str, Any]) -> None:
+def _show(bar: tqdm, row: Json) -> None:
     if scores := row["unprotected"].get("val"):
         name = "accuracy" if "accuracy" in scores else "macro_ap"
         bar.set_postfix_str(f"val {name} {scores[name]:.3f}", refresh=False)

@@ -1,18 +1,21 @@
 """Accuracy, and the multi-label metrics of the paper's Tables 1 and 2. All are fractions."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import special
 
+from fedjax_dp.aliases import Params
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.forward import Forward
+
+_Numbers = float | np.ndarray
 
 # Keras's 200 thresholds, which the FLAIR benchmark uses. The outer two lie just outside [0, 1].
 _THRESHOLDS = np.concatenate([[-1e-7], np.arange(1, 199) / 199, [1 + 1e-7]])
 
 
-def evaluate(forward: Forward, params: Any, data: ClientData) -> dict[str, float]:
+def evaluate(forward: Forward, params: Params, data: ClientData) -> dict[str, float]:
     """Scores all examples of `data` together, whoever owns them."""
     rows = np.sort(data.rows)
     logits = np.concatenate(list(forward(params, data.x, rows)))
@@ -80,10 +83,10 @@ def _binned_average_precision(histogram: np.ndarray) -> float:
     return float(_ratio((histogram[0, ::-1] * _ratio(hits, guesses)).sum(), hits[-1]))
 
 
-def _ratio(numerator: Any, denominator: Any) -> Any:
+def _ratio(numerator: _Numbers, denominator: _Numbers) -> np.ndarray:
     """0 where both are 0."""
     return numerator / np.where(denominator > 0, denominator, 1)
 
 
-def _mean(values: Any) -> float:
+def _mean(values: Sequence[float] | np.ndarray) -> float:
     return float(np.mean(values)) if len(values) else 0.0

@@ -11,7 +11,6 @@ import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,7 +24,7 @@ FORMAT_VERSION = 1
 _SAVE_SECONDS = 5.0
 
 
-def cached_features(x: Column, identity: Any, forward: Callable[[], Forward]) -> np.ndarray:
+def cached_features(x: Column, identity: object, forward: Callable[[], Forward]) -> np.ndarray:
     """The features of every row of x, memory-mapped. An interrupted extraction carries on.
 
     Args:
@@ -43,11 +42,11 @@ def cached_features(x: Column, identity: Any, forward: Callable[[], Forward]) ->
     return np.asarray(np.load(folder / "features.npy", mmap_mode="r"))
 
 
-def rows_missing(x: Column, identity: Any) -> int:
+def rows_missing(x: Column, identity: object) -> int:
     return x.shape[0] - _rows_done(_folder(identity))
 
 
-def _folder(identity: Any) -> Path:
+def _folder(identity: object) -> Path:
     return files.cache_dir("features") / files.digest([FORMAT_VERSION, identity])[:32]
 
 

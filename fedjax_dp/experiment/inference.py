@@ -3,34 +3,37 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
 from fedjax_dp import files
-from fedjax_dp.config import backbone_name, check_combination, load_config
+from fedjax_dp.aliases import Json, Params, PathLike
+from fedjax_dp.config.checks import check_combination
+from fedjax_dp.config.loading import resolve
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.columns import Column
 from fedjax_dp.data.dataset import for_scoring
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.unlabelled import ImageFiles, read_inputs
-from fedjax_dp.engine.devices import select_devices
+from fedjax_dp.engine import hardware
 from fedjax_dp.engine.forward import Forward
+from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError
-from fedjax_dp.experiment import evaluation, parts, task
+from fedjax_dp.experiment import evaluation, workloads
+from fedjax_dp.experiment.network import Network, load_network
+from fedjax_dp.methods.method import Workload
 from fedjax_dp.models import tuning, whitening
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.progress import progress_bar
 from fedjax_dp.storage import export
 
-PathLike = str | os.PathLike[str]
 
-
-class _Saved(NamedTuple):
+class _SavedModel(NamedTuple):
     file: Path
-    params: dict[str, np.ndarray]
-    network: task.Network | None
+    params: Params
+    network: Network | None
     class_names: list[str]
     multi_label: bool
 
@@ -45,7 +48,7 @@ def predict(
     *,
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
-) -> list[dict[str, Any]]:
+) -> list[Json]:
     """Labels images, or feature vectors if the model was trained on those.
 
     Args:
@@ -60,22 +63,22 @@ def predict(
         for a multi-label model, "labels" (those with a probability above 0.5).
     """
     names, x = read_inputs(inputs)
-    devices = select_devices()
-    saved = _load(model, weights, backbone)
+    machine = hardware.find()
+    saved = _load(model, weights, backbone, machine)
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     classes = len(saved.class_names)
     if saved.network is None:
-        scorer = task.on_features({}, x.shape[1], classes, devices, saved.whitens)
+        workload = workloads.on_features({}, x.shape[1], classes, machine, saved.whitens)
     else:
-        scorer = task.on_images({}, saved.network, classes, devices, saved.whitens)
+        workload = workloads.on_images({}, saved.network, classes, machine, saved.whitens)
         x = ImageFiles(x, saved.network.preprocessing.fit()) if isinstance(x, list) else x
-    logits = _logits(saved, scorer, x, devices)
+    logits = _logits(saved, workload, x, machine)
     probabilities = special.expit(logits) if saved.multi_label else special.softmax(logits, axis=1)
     results = []
     for name, row in zip(names, probabilities.tolist(), strict=True):
         scores = dict(zip(saved.class_names, row, strict=True))
         if saved.multi_label:
-            answer: dict[str, Any] = {"labels": [label for label, p in scores.items() if p > 0.5]}
+            answer: Json = {"labels": [label for label, p in scores.items() if p > 0.5]}
         else:
             answer = {"label": max(scores, key=scores.__getitem__)}
         results.append({"input": name, **answer, "probabilities": scores})
@@ -93,55 +96,57 @@ def evaluate(
     label_separators: str = Columns().separators,
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """Scores a model on `data`, which is anything that `data.path` takes.
 
     The split is `split`, or else the test split, or else the only one. Labels are matched to the
     model's classes by name. The other arguments are as for `predict` and in the config.
     """
-    devices = select_devices()
-    saved = _load(model, weights, backbone)
+    machine = hardware.find()
+    saved = _load(model, weights, backbone, machine)
     store = load_store(
         "", os.fspath(data), Columns(input_column, label_column, client_column, label_separators)
     )
     dataset = for_scoring(store, split, saved.class_names, saved.multi_label)
     _check_kind(saved, dataset.holds_images)
-    scorer = task.make_task(dataset, saved.network, devices, whitens=saved.whitens)
-    _check_shapes(saved, scorer.model)
-    ((name, examples),) = scorer.splits.items()
-    scores = evaluation.evaluate(scorer.forward(devices), saved.params, examples)
+    workload = workloads.make_workload(dataset, saved.network, machine, saved.whitens)
+    _check_shapes(saved, workload.model)
+    ((name, examples),) = workload.splits.items()
+    scores = evaluation.evaluate(workloads.forward(workload, machine), saved.params, examples)
     return {"split": name, "examples": len(examples.rows), **scores}
 
 
-def _load(model: PathLike, weights: PathLike, backbone: str | Backbone | None) -> _Saved:
+def _load(
+    model: PathLike, weights: PathLike, backbone: str | Backbone | None, machine: Hardware
+) -> _SavedModel:
     file = files.user_path(model)
     file = file / "model.safetensors" if file.is_dir() else file
     params, description = export.load_model(file)
-    config = load_config(
-        {"model": description["model"]}, {"model.weights": weights} if weights else {}
-    )
+    config = resolve({"model": description["model"]}, {"model.weights": weights} if weights else {})
     check_combination(config)
-    own = backbone_name(config) == "custom"
+    own = config.model.backbone_name == "custom"
     if own and backbone is None:
         raise InputError(
             f"{file} has a backbone of its user's own. Pass --backbone=FILE.py:FUNCTION."
         )
-    network = parts.network_for(config, backbone if own else None)
+    network = load_network(config.model, config.augment, machine, own=backbone if own else None)
     if network and network.digest != description["weights_digest"]:
         raise InputError(
             f"{file} was trained on other pretrained weights (or mean and std) than these. Pass "
             f"--weights with its own ({description['model']['weights'] or 'the default'})."
         )
-    return _Saved(file, params, network, description["class_names"], description["multi_label"])
+    return _SavedModel(
+        file, params, network, description["class_names"], description["multi_label"]
+    )
 
 
-def _check_kind(saved: _Saved, holds_images: bool) -> None:
+def _check_kind(saved: _SavedModel, holds_images: bool) -> None:
     if holds_images != (saved.network is not None):
         wanted = "feature vectors, not images" if holds_images else "images, not feature vectors"
         raise InputError(f"{saved.file} takes {wanted}.")
 
 
-def _check_shapes(saved: _Saved, model: tuning.Model) -> None:
+def _check_shapes(saved: _SavedModel, model: tuning.Model) -> None:
     for name in sorted(saved.params.keys() | model.params.keys()):
         found, wanted = (
             each[name].shape if name in each else None for each in (saved.params, model.params)
@@ -153,11 +158,11 @@ def _check_shapes(saved: _Saved, model: tuning.Model) -> None:
             )
 
 
-def _logits(saved: _Saved, scorer: task.Task, x: Column, devices: list[Any]) -> np.ndarray:
-    _check_shapes(saved, scorer.model)
+def _logits(saved: _SavedModel, workload: Workload, x: Column, machine: Hardware) -> np.ndarray:
+    _check_shapes(saved, workload.model)
     count = x.shape[0]
-    batch_size = min(scorer.limits.examples, -(-count // len(devices)))
-    forward = Forward(scorer.model.apply, scorer.model.frozen, devices, batch_size)
+    batch_size = min(workload.limits.examples, -(-count // len(machine.devices)))
+    forward = Forward(workload.model.apply, workload.model.frozen, machine, batch_size)
     batches = []
     with progress_bar("Predicting", count, "input") as bar:
         for batch in forward(saved.params, x, np.arange(count)):

@@ -1,33 +1,40 @@
 """What one run writes while it trains: a row of metrics for each round, and checkpoints."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
+from fedjax_dp.aliases import Json, PyTree
 from fedjax_dp.engine.rounds import Report, State
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage.checkpoints import Checkpoints
 from fedjax_dp.storage.rundir import RunDir
 
+if TYPE_CHECKING:
+    from tensorboardX import SummaryWriter
+
 _FAILED_ROUNDS = 3  # In a row, each with no finite update at all, before a run is given up.
 
 
 class Journal:
+    """`rows` has a row for each round so far, and `diverged` says that the run was given up."""
+
     def __init__(self, folder: RunDir, plan: Plan, tensorboard: bool) -> None:
         self.folder, self.plan = folder, plan
-        self.rows: list[dict[str, Any]] = []
+        self.rows: list[Json] = []
         self.diverged = False
         self._checkpoints = Checkpoints(folder.path / "checkpoints")
         self._timing = np.zeros((2, 3))  # (rounds, users, seconds), without and with compiling.
         self._wants_board = tensorboard
-        self._board: Any = None
+        self._board: SummaryWriter | None = None
 
     def saved_rounds(self) -> list[int]:
         return self._checkpoints.saved_rounds()
 
     def restore(self, rounds: int, like: State) -> State | None:
-        found = self._checkpoints.restore(rounds, {"state": like, "timing": self._timing})
+        tree: PyTree = {"state": like, "timing": self._timing}
+        found = self._checkpoints.restore(rounds, tree)
         if found is None:
             return None
         self._timing = np.array(found["timing"])
@@ -46,7 +53,7 @@ class Journal:
                 stale.unlink()
             self._board = SummaryWriter(str(self.folder.path / "tensorboard"))
             for row in self.rows:
-                self._plot(row, row["round"])
+                self._plot(row)
 
     def add(self, report: Report, compiled: bool, seconds: float) -> None:
         """Takes a round in. If that shows divergence, the folder says so from then on."""
@@ -54,7 +61,7 @@ class Journal:
             self._timing = np.array([[0, 0, 0], [0, 0, self._timing[:, 2].sum()]])  # A new stage.
         self._timing[int(compiled)] += (1, report.tally.users, seconds)
         self.rows.append(_row(self.plan, len(self.rows) + 1, report))
-        if cause := _sickness(self.rows, bool(report.finite), self.plan):
+        if cause := _divergence(self.rows, bool(report.finite), self.plan):
             self.diverged = True
             self.folder.give_up(
                 f"Training diverged in round {len(self.rows)}: {cause}. Lower client.learning_rate "
@@ -66,8 +73,7 @@ class Journal:
         if scores:
             self.rows[-1]["unprotected"]["val"] = scores
         self.folder.add_metrics(self.rows[-1])
-        if self._board:
-            self._plot(self.rows[-1], len(self.rows))
+        self._plot(self.rows[-1])
 
     def save(self, state: State) -> None:
         self.folder.sync_metrics()  # A checkpoint is of no use without its rows.
@@ -87,40 +93,43 @@ class Journal:
         if self._board:
             self._board.close()
 
-    def _plot(self, row: dict[str, Any], step: int) -> None:
+    def _plot(self, row: Json) -> None:
         """The guarantee and adjacency are in epsilon's name, so that it never stands alone."""
+        if not self._board:
+            return
         epsilon = f"epsilon_{row['guarantee']}_{row['adjacency']}"
         values = {epsilon: row["epsilon"], "clip": row["clip"], "unprotected": row["unprotected"]}
         for path, value in jax.tree.leaves_with_path(values):
             if np.isfinite(float(value)):
                 name = jax.tree_util.keystr(path, simple=True, separator="/")
-                self._board.add_scalar(name, value, step)
+                self._board.add_scalar(name, value, row["round"])
 
 
-def _row(plan: Plan, done: int, report: Report) -> dict[str, Any]:
+def _row(plan: Plan, done: int, report: Report) -> Json:
     """Everything under "unprotected" was computed from users' data without noise."""
     tally, clip = jax.tree.map(float, (report.tally, report.clip))
+    stage = plan.stages[plan.stage_index(done - 1)]
     kept = (tally.users - tally.dropped) or float("nan")
     unprotected = {
         "cohort_size": int(tally.users),
         "dropped": int(tally.dropped),
         "train_loss": tally.loss / kept,
         "update_norm": tally.norm / kept,
-        "clipped_share": tally.clipped / kept if plan.clips else None,
+        "clipped_share": tally.clipped / kept if stage.aggregator.clips else None,
     }
     return {
         "round": done,
-        "stage": plan.stages[plan.stage_index(done - 1)].name,
+        "stage": stage.name,
         "epsilon": plan.epsilon_after(done),
         "delta": plan.delta,
         "guarantee": plan.guarantee,
         "adjacency": plan.adjacency,
-        "clip": clip if plan.clips else None,
+        "clip": clip if stage.aggregator.clips else None,
         "unprotected": unprotected,
     }
 
 
-def _sickness(rows: list[dict[str, Any]], finite: bool, plan: Plan) -> str:
+def _divergence(rows: list[Json], finite: bool, plan: Plan) -> str:
     """Why the run should be given up, or nothing."""
     if not finite:
         return "the model has NaN or infinite values"

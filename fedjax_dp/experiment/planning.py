@@ -3,11 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
 
-from fedjax_dp.errors import InputError
-from fedjax_dp.privacy.plan import Budget, Plan, StagePlan, make_plan
-from fedjax_dp.settings import checked
+from fedjax_dp import guarantee
+from fedjax_dp.aliases import Json
+from fedjax_dp.config.schema import SETTINGS, PrivacyConfig
+from fedjax_dp.errors import InputError, log
+from fedjax_dp.privacy.calibration import make_plan
+from fedjax_dp.privacy.plan import Plan, configured_stage
 
 _MOST_USERS = 10**10
 
@@ -25,7 +27,7 @@ def plan_privacy(
     calibration: str = "correct",
     noise: str = "independent",
     target_noise: float | None = None,
-) -> dict[str, Any]:
+) -> Json:
     """The noise multiplier for an epsilon, or the epsilon of a noise multiplier.
 
     The arguments mean what the config keys of the same names do. The result is the "privacy" part
@@ -35,49 +37,54 @@ def plan_privacy(
     if (epsilon is None) == (noise_multiplier is None):
         raise InputError("Give either epsilon or noise_multiplier.")
 
-    def privacy(name: str, value: Any) -> Any:
-        return checked(f"privacy.{name}", value, name)
-
-    stage = StagePlan(
-        "fedopt",
-        checked("rounds", rounds),
-        checked("cohort_size", cohort_size),
-        privacy("sampling", sampling),
-        privacy("noise_cohort_size", noise_cohort_size),
-        noise=privacy("noise", noise),
+    given = {
+        "epsilon": math.inf if epsilon is None else epsilon,
+        "noise_multiplier": noise_multiplier,
+        "delta": delta,
+        "sampling": sampling,
+        "noise_cohort_size": noise_cohort_size,
+        "calibration": calibration,
+        "noise": noise,
+        "clip_quantile": 0,  # An adaptive bound is paid for from the same noise multiplier.
+    }
+    privacy = PrivacyConfig(**{k: SETTINGS[f"privacy.{k}"].checked(v, k) for k, v in given.items()})
+    count = SETTINGS["cohort_size"].checked
+    rounds = SETTINGS["rounds"].checked(rounds, "rounds")
+    plan = _plan(
+        count(population, "population"), count(cohort_size, "cohort_size"), rounds, privacy
     )
-    budget = Budget(
-        privacy("epsilon", "inf" if epsilon is None else epsilon),
-        privacy("delta", delta),
-        privacy("noise_multiplier", noise_multiplier),
-        privacy("calibration", calibration),
-    )
-    target = None if target_noise is None else checked("privacy.clip", target_noise, "target_noise")
-    if target and (stage.sampling == "min_separation" or budget.calibration != "correct"):
+    for line in guarantee.warnings(summary := plan.summary()):
+        log.warning("%s", line)
+    if target_noise is None:
+        return summary
+    target = SETTINGS["privacy.clip"].checked(target_noise, "target_noise")
+    if not plan.stages[0].sampler.independent_rounds or privacy.calibration != "correct":
         raise InputError("target_noise is not for min_separation or the published calibration.")
-    plan = make_plan(checked("cohort_size", population, "population"), [stage], budget)
-    if not target:
-        return plan.summary()
     if plan.guarantee == "none":
         raise InputError("target_noise needs a finite epsilon.")
-    return plan.summary() | {"needed": _needed(plan, budget, target)}
+    return summary | {"needed": _needed(plan, privacy, target)}
 
 
-def _needed(plan: Plan, budget: Budget, target: float) -> dict[str, Any]:
-    """A cohort of m may have the multiplier target x m. Is that enough for the epsilon?"""
-    (stage,) = plan.stages
-    epsilon = budget.epsilon if budget.noise_multiplier is None else plan.epsilon
-    rate = stage.accounted_cohort_size / plan.population
+def _plan(population: int, cohort_size: int, rounds: int, privacy: PrivacyConfig) -> Plan:
+    return make_plan(
+        [configured_stage("fedopt", rounds, cohort_size, population, privacy)], privacy
+    )
+
+
+def _needed(plan: Plan, privacy: PrivacyConfig, target: float) -> Json:
+    """The least cohort, and the least population, at which the noise on the mean is `target`."""
+    sampler = plan.stages[0].accounted_sampler
+    epsilon = privacy.epsilon if privacy.noise_multiplier is None else plan.epsilon
 
     def enough(population: int, cohort_size: int) -> bool:
-        real = dataclasses.replace(stage, cohort_size=cohort_size, noise_cohort_size=0)
-        noised = Budget(epsilon, budget.delta, target * cohort_size)
-        return make_plan(population, [real], noised, quiet=True).epsilon <= epsilon
+        z = target * cohort_size
+        noised = dataclasses.replace(privacy, noise_multiplier=z, noise_cohort_size=0)
+        return _plan(population, cohort_size, plan.rounds, noised).epsilon <= epsilon
 
     def cohort_of(population: int) -> int:
-        return max(1, round(rate * population))
+        return max(1, round(sampler.rate * population))
 
-    fewest = plan.population if stage.sampling == "full" else 1
+    fewest = 1 if sampler.reads_cohort_size else plan.population
     cohort_size = _least(lambda m: enough(plan.population, m), fewest, plan.population)
     population = _least(lambda n: enough(n, cohort_of(n)), 2, _MOST_USERS)
     return {

@@ -1,86 +1,86 @@
 """Measures how far one user can move a round's sum, on a config's own model and data."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
 
+from fedjax_dp.aliases import Json, Params, PyTree
 from fedjax_dp.data import dataset, users
 from fedjax_dp.data.columns import Reindexed
 from fedjax_dp.data.neighbours import neighbours
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import loop
-from fedjax_dp.experiment import parts, stages
-from fedjax_dp.experiment.group import Group
-from fedjax_dp.privacy.plan import Plan
+from fedjax_dp.engine import rounds
+from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.experiment import setup
+from fedjax_dp.privacy.aggregators import MIN_CLIP
+from fedjax_dp.privacy.plan import Plan, StagePlan
+from fedjax_dp.privacy.samplers import Poisson
 
 _MOST_USERS = 20_000  # In a larger cohort, the sum's own float32 rounding would show.
 
 
 @dataclasses.dataclass(frozen=True)
-class _GivenCohort(Plan):
-    present: Any = None
+class _GivenCohort(Poisson):
+    present: tuple[int, ...] = ()
 
-    def cohort(self, seed: int, round_index: int) -> np.ndarray:
-        return self.present
+    def draw(self, seed: int, round_index: int) -> np.ndarray:
+        return np.array(self.present, int)
 
 
-def sensitivities(group: Group, config: Any) -> list[dict[str, Any]]:
-    """For each stage and neighbour, the move of the noise-free sum over the clip bound."""
-    plan, params, found = group.plan(config), group.task.model.params, []
-    for index in range(len(plan.stages)):
-        params, rows = _stage(group, config, plan, index, params)
-        found += rows
+def sensitivities(experiment: setup.Experiment) -> list[Json]:
+    """For each stage and neighbour, how far the noise-free sum moves, over the clip bound."""
+    plan, params, found = experiment.plan(experiment.config), experiment.workload().model.params, []
+    hypers = setup.member_of(experiment.config, plan, "").hypers
+    for index, stage in enumerate(plan.stages):
+        params, ratios = _measure(experiment, index, stage, hypers[index], params)
+        found += [{"stage": stage.name, "change": c, "ratio": r} for c, r in ratios.items()]
     return found
 
 
-def _stage(group: Group, config: Any, plan: Plan, index: int, params: Any) -> Any:
-    how = parts.fill(dataset.Partitioning, config.data)
-    split = dataset.with_users(parts.store_for(config), how)
-    stage_plan, tasks = plan.stages[index], group.tasks(plan)
-    base, hyper = tasks[index].splits["train"], stages.hypers_for(config, plan)[index]
-    count = min(stage_plan.cohort_size, _MOST_USERS)
-    absent = base.ids[np.random.default_rng(0).permutation(base.num_clients)[count:]]
-    own = group.own.algorithm if group.own else None
+def _measure(
+    experiment: setup.Experiment, index: int, stage: StagePlan, hyper: Hyper, params: Params
+) -> tuple[Params, dict[str, float]]:
+    """The parameters after one round of the stage, and each neighbour's ratio at those."""
+    config, workload = experiment.config, experiment.workload(index)
+    computation, training = experiment.executor(index).computation, workload.splits["train"]
+    cohort_size = min(stage.sampler.cohort_size, _MOST_USERS)
+    absent = np.random.default_rng(0).permutation(training.ids)[cohort_size:]
 
-    def one_round(data: ClientData, params: Any, clip: float) -> tuple[np.ndarray, loop.Step]:
-        task = tasks[index]._replace(splits={"train": data})
-        sized = tuple(
-            dataclasses.replace(s, cohort_size=min(s.cohort_size, data.num_clients))
-            for s in plan.stages
-        )
-        resized = dataclasses.replace(plan, population=data.num_clients, stages=sized)
-        algorithm = own or stages.algorithm_for(config, task, stage_plan)
-        layout = stages.layout_for(config, task, resized, index, len(group.devices))
+    def keep_mean(
+        params: Params, state: PyTree, hyper: Hyper, mean: PyTree
+    ) -> tuple[Params, PyTree]:
+        return computation.update(params, state, hyper, mean)[0], mean
 
-        def keep_mean(params: Any, state: Any, hyper: Any, mean: Any) -> Any:
-            return algorithm.update(params, state, hyper, mean)[0], mean
+    executor = experiment.make_executor(computation._replace(update=keep_mean), workload)
 
-        probe = algorithm._replace(update=keep_mean)
-        stage = loop.Stage(probe, task.model.frozen, data, config.client.max_examples, layout)
-        quiet = dataclasses.replace(stage_plan, rounds=1, noise_multiplier=0.0, clip=clip)
-        present = np.flatnonzero(~np.isin(data.ids, absent))
-        given = _GivenCohort(data.num_clients, (quiet,), plan.delta, True, present)
-        run = loop.Run([stage], [loop.Member(given, [hyper], "")], 0, group.devices)
-        (step,) = loop.run_rounds(run, loop.initial_state(run, params))
-        mean = np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(step.state.server)])
-        return mean.astype(float) * stage_plan.cohort_size, step
+    def one_round(data: ClientData, params: Params, clip: float) -> tuple[np.ndarray, rounds.Step]:
+        """The sum over the clip bound, in the layout that a run on `data` would have."""
+        size = data.num_clients if stage.sampler.rate == 1 else min(cohort_size, data.num_clients)
+        usual = dataclasses.replace(stage.sampler, population=data.num_clients, cohort_size=size)
+        layout = setup.lay_out(executor, data, dataclasses.replace(stage, sampler=usual), 0)
+        present = tuple(np.flatnonzero(~np.isin(data.ids, absent)).tolist())
+        given = _GivenCohort("given", data.num_clients, cohort_size, present)
+        quiet = StagePlan("sum", 1, given, dataclasses.replace(stage.aggregator, clip=clip))
+        placed = rounds.PlacedStage(executor, data, layout, experiment.traffic(index).sent)
+        job = rounds.Job([placed], [rounds.Member(Plan((quiet,), 0.5), [hyper], "")], 0)
+        (step,) = rounds.run_rounds(job, rounds.initial_state(job, params))
+        mean = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(step.state.server)]
+        return np.concatenate(mean) * cohort_size / clip, step
 
-    _, step = one_round(base, params, clip := stage_plan.clip)
-    params = jax.tree.map(lambda leaf: np.asarray(leaf)[0], step.state.params)
-    if stage_plan.clip_quantile:
-        clip = max(1e-12, min(clip, float(step.report.tally.norm[0]) / count / 10))
-    total, _ = one_round(base, params, clip)
-    everyone = users.grouped(split).ids
-    new_id = next(i for i in range(2**63, 2**64) if i not in everyone)
-    training, held_out = np.setdiff1d(base.ids, absent), np.setdiff1d(everyone, base.ids)
-    rows = []
-    for change, changed, source in neighbours(
-        split, training, held_out, new_id, config.client.max_examples
-    ):
-        train = dataset.hold_out(users.grouped(changed), how)["train"]
-        data = dataclasses.replace(train, x=Reindexed(base.x, source))
-        ratio = float(np.linalg.norm(one_round(data, params, clip)[0] - total) / clip)
-        rows.append({"stage": stage_plan.name, "change": change, "ratio": ratio})
-    return params, rows
+    # From zero, a head passes no gradient to the backbone, so one round comes first.
+    clip = float(stage.aggregator.clip)
+    _, first = one_round(training, params, clip)
+    params = jax.tree.map(lambda leaf: np.asarray(leaf)[0], first.state.params)
+    if first.state.clip[0] != first.report.clip[0]:  # The bound adapts, and may come to clip all.
+        clip = max(MIN_CLIP, min(clip, float(first.report.tally.norm[0]) / cohort_size / 10))
+    total, _ = one_round(training, params, clip)
+
+    split = dataset.with_users(setup.store_of(config), config.data)
+    held_out = np.setdiff1d(users.grouped(split).ids, training.ids)
+    sampled, ratios = np.setdiff1d(training.ids, absent), {}
+    for change, changed, source in neighbours(split, sampled, held_out, config.client.max_examples):
+        data = dataset.hold_out(users.grouped(changed), config.data)["train"]
+        data = dataclasses.replace(data, x=Reindexed(training.x, source))
+        ratios[change] = float(np.linalg.norm(one_round(data, params, clip)[0] - total))
+    return params, ratios

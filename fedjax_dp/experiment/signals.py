@@ -4,7 +4,7 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
@@ -48,7 +48,7 @@ def held_signals() -> Iterator[Signals]:
         for number, handler in usual.items():
             signal.signal(number, handler)
 
-    def hold(number: int, _: Any) -> None:
+    def hold(number: int, _: object) -> None:
         restore()
         signals.catch(number)
 

@@ -1,1 +1,1 @@
-"""What a user computes and what the server does with the mean."""
+"""What a user computes, and what the server does with the mean. `registry` lists the methods."""

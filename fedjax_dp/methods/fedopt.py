@@ -1,58 +1,64 @@
 """FedOpt (Reddi et al. 2021): users run local SGD, and the server steps along their mean delta."""
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Set
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from fedjax_dp.engine.constants import Precompute
-from fedjax_dp.engine.rounds import Algorithm, User
-from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates
-from fedjax_dp.methods.server import ServerOptions, ServerRates, server_optimizer
-
-# (options, frozen, params, rates, user) -> (delta, loss)
-LocalTraining = Callable[[ClientOptions, Any, Any, ClientRates, User], tuple[Any, jax.Array]]
-
-
-class Hyper(NamedTuple):
-    client: ClientRates
-    server: ServerRates
-
-
-def fedopt(
-    train_locally: LocalTraining,
-    client_options: ClientOptions,
-    server_options: ServerOptions,
-    precompute: Precompute | None = None,
-) -> Algorithm:
-    def init(params: Any, hyper: Hyper) -> Any:
-        return server_optimizer(server_options, hyper.server).init(params)
-
-    def client(frozen: Any, params: Any, hyper: Hyper, user: User) -> tuple[Any, jax.Array]:
-        return train_locally(client_options, frozen, params, hyper.client, user)
-
-    def update(params: Any, state: Any, hyper: Hyper, mean_delta: Any) -> tuple[Any, Any]:
-        optimizer = server_optimizer(server_options, hyper.server)
-        step, state = optimizer.update(jax.tree.map(jnp.negative, mean_delta), state, params)
-        return optax.apply_updates(params, step), state
-
-    return Algorithm(init, client, update, precompute)
+from fedjax_dp.aliases import Params, PyTree
+from fedjax_dp.config.schema import ClientConfig, keys_of
+from fedjax_dp.engine.computation import Computation, Hyper, Padding, User
+from fedjax_dp.methods import server
+from fedjax_dp.methods.linear_sgd import linear_sgd
+from fedjax_dp.methods.local_sgd import local_sgd
+from fedjax_dp.methods.method import (
+    Method,
+    MethodConfig,
+    Stage,
+    Workload,
+    sampled_keys,
+    sampled_plan,
+)
 
 
-def holding(names: Collection[str], algorithm: Algorithm) -> Algorithm:
-    """`algorithm` on the other parameters. Those in `names` reach it with the frozen ones."""
+def stages(config: MethodConfig, population: int) -> list[Stage]:
+    plan = sampled_plan("fedopt", config, population)
+    return [Stage(plan, functools.partial(computation, config.client))]
 
-    def rest(params: Any) -> Any:
-        return {name: value for name, value in params.items() if name not in names}
 
-    def client(frozen: Any, params: Any, hyper: Any, user: User) -> tuple[Any, jax.Array]:
-        held = {name: params[name] for name in names}
-        return algorithm.client(frozen | held, rest(params), hyper, user)
+def reads(config: MethodConfig) -> Set[str]:
+    return sampled_keys(config) | keys_of("client.") | server.reads(config.server.optimizer)
 
-    def update(params: Any, state: Any, hyper: Any, mean: Any) -> tuple[Any, Any]:
-        changed, state = algorithm.update(rest(params), state, hyper, mean)
-        return params | changed, state
 
-    return Algorithm(lambda params, hyper: algorithm.init(rest(params), hyper), client, update)
+def computation(settings: ClientConfig, workload: Workload) -> Computation:
+    """A user's vector is its delta: its parameters after local training, minus the server's."""
+    clips_gradients, padding = settings.clip_norm > 0, Padding(settings.batch_size)
+    if workload.on_features:
+        padding = Padding(settings.batch_size, workload.splits["train"].x.shape[1], reads_gram=True)
+
+    def client(
+        frozen: Params, params: Params, hyper: Hyper, user: User
+    ) -> tuple[PyTree, jax.Array]:
+        if workload.on_features:
+            return linear_sgd(params, hyper.client, user, clips_gradients)
+        logits = functools.partial(workload.logits, frozen)
+        return local_sgd(logits, params, hyper.client, user, clips_gradients)
+
+    return Computation(client, update, init, padding=padding)
+
+
+def init(params: Params, hyper: Hyper) -> optax.OptState:
+    return server.optimizer(hyper.server, hyper.rounds).init(params)
+
+
+def update(
+    params: Params, state: optax.OptState, hyper: Hyper, mean_delta: Params
+) -> tuple[PyTree, optax.OptState]:
+    gradient = jax.tree.map(jnp.negative, mean_delta)
+    step, state = server.optimizer(hyper.server, hyper.rounds).update(gradient, state, params)
+    return optax.apply_updates(params, step), state
+
+
+FEDOPT = Method(stages, reads)

@@ -1,44 +1,24 @@
 """What one user computes: epochs of minibatch SGD, starting from the server's parameters."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from fedjax_dp.engine.rounds import User
+from fedjax_dp.aliases import Array, Params, Scalar
+from fedjax_dp.config.schema import ClientConfig
+from fedjax_dp.engine.computation import User
 
-# (frozen, params, x [N, ...], a random key per example [N]) -> logits [N, K]
-Logits = Callable[[Any, Any, jax.Array, jax.Array], jax.Array]
-
-
-class ClientOptions(NamedTuple):
-    """The settings that shape the compiled program."""
-
-    epochs: int
-    batch_size: int
-    clips_gradients: bool = False
-
-
-class ClientRates(NamedTuple):
-    """The settings that are traced.
-
-    Attributes:
-        proximal: FedProx's mu, which adds mu/2 |params - start|^2 to the loss (Li et al. 2020).
-        clip_norm: the bound on each tensor's gradient at each step, as Keras's `clipnorm`.
-    """
-
-    learning_rate: Any
-    proximal: Any = 0.0
-    clip_norm: Any = 0.0
+Delta = TypeVar("Delta")
 
 
 class Batch(NamedTuple):
-    """Which of a user's slots a step uses. `rows` is a slice if it uses them all."""
+    """One step's examples: their `rows` among the user's slots, which are `real`, and keys."""
 
-    rows: Any
+    rows: jax.Array | slice
     real: jax.Array
     keys: jax.Array
 
@@ -49,42 +29,50 @@ class Batch(NamedTuple):
 
 
 def local_sgd(
-    logits: Logits, options: ClientOptions, frozen: Any, params: Any, rates: ClientRates, user: User
-) -> tuple[Any, jax.Array]:
-    """Returns final minus initial parameters, and the mean loss over the steps."""
+    logits: Callable[[Params, jax.Array, jax.Array], jax.Array],
+    params: Params,
+    client: ClientConfig,
+    user: User,
+    clips_gradients: bool,
+) -> tuple[Params, jax.Array]:
+    """Final minus initial parameters, and the mean loss over the steps.
 
-    def step(delta: Any, batch: Batch) -> tuple[Any, jax.Array]:
-        def loss(delta: Any) -> jax.Array:
+    `logits` takes the parameters, inputs [N, ...] and a key for each. FedProx adds
+    `client.proximal` / 2 x |delta|^2 to the loss (Li et al. 2020).
+    """
+
+    def step(delta: Params, batch: Batch) -> tuple[Params, jax.Array]:
+        def loss(delta: Params) -> jax.Array:
             now = jax.tree.map(jnp.add, params, delta)
-            return batch.mean_loss(logits(frozen, now, user.x[batch.rows], batch.keys), user.y)
+            return batch.mean_loss(logits(now, user.x[batch.rows], batch.keys), user.y)
 
         def descend(delta: jax.Array, gradient: jax.Array) -> jax.Array:
-            gradient += rates.proximal * delta
-            return delta - step_size(options, rates, jnp.square(gradient).sum()) * gradient
+            gradient += client.proximal * delta
+            return delta - step_size(client, jnp.square(gradient).sum(), clips_gradients) * gradient
 
         value, gradients = jax.value_and_grad(loss)(delta)
         return jax.tree.map(descend, delta, gradients), value
 
     # The delta is carried, not the parameters: subtracting those later would lose its low bits.
-    return over_batches(step, jax.tree.map(jnp.zeros_like, params), options, user)
+    return over_batches(step, jax.tree.map(jnp.zeros_like, params), client, user)
 
 
 def over_batches(
-    step: Callable[[Any, Batch], tuple[Any, jax.Array]],
-    start: Any,
-    options: ClientOptions,
+    step: Callable[[Delta, Batch], tuple[Delta, jax.Array]],
+    start: Delta,
+    client: ClientConfig,
     user: User,
-) -> tuple[Any, jax.Array]:
+) -> tuple[Delta, jax.Array]:
     """Folds `step` over the user's batches in every epoch, and averages the losses it returns."""
     slots = len(user.x)
-    width = min(options.batch_size, slots)
+    width = min(client.batch_size, slots)
     several = slots > width  # If one batch holds everything, its order does not matter.
     batches = -(-user.size // width) if several else 1
     if several:
-        epochs = jnp.arange(options.epochs)
+        epochs = jnp.arange(client.epochs)
         order = jax.vmap(lambda epoch: shuffled(user.key, epoch, user.size, slots))(epochs)
 
-    def body(t: Any, carry: tuple[Any, jax.Array]) -> tuple[Any, jax.Array]:
+    def body(t: Array | int, carry: tuple[Delta, jax.Array]) -> tuple[Delta, jax.Array]:
         epoch, index = jnp.divmod(t, jnp.maximum(batches, 1))
         positions = index * width + jnp.arange(width)
         rows = order[epoch, positions] if several else positions
@@ -95,20 +83,20 @@ def over_batches(
         )
         return state, carry[1] + loss
 
-    steps = options.epochs * batches
-    if options.epochs == 1 and not several:
+    steps = client.epochs * batches
+    if client.epochs == 1 and not several:
         end, total = body(0, (start, jnp.float32(0)))  # Without a loop, lanes share all parameters.
     else:
         end, total = jax.lax.fori_loop(0, steps, body, (start, jnp.float32(0)))
     return end, total / jnp.maximum(steps, 1)
 
 
-def step_size(options: ClientOptions, rates: ClientRates, squared_norm: jax.Array) -> Any:
-    """The factor on a tensor's gradient. XLA drops the norm where it is not used."""
-    if not options.clips_gradients:
-        return rates.learning_rate
+def step_size(client: ClientConfig, squared_norm: jax.Array, clips_gradients: bool) -> Scalar:
+    """The factor on one tensor's gradient, as with Keras's `clipnorm`. XLA drops an unused norm."""
+    if not clips_gradients:
+        return client.learning_rate
     norm = jnp.sqrt(jnp.maximum(squared_norm, 0))
-    return rates.learning_rate * rates.clip_norm / jnp.maximum(norm, rates.clip_norm)
+    return client.learning_rate * client.clip_norm / jnp.maximum(norm, client.clip_norm)
 
 
 @jax.custom_jvp
@@ -122,7 +110,9 @@ def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
 
 
 @cross_entropy.defjvp
-def _probabilities_minus_labels(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+def _probabilities_minus_labels(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
     """The closed form takes fewer passes over the logits than automatic differentiation."""
     logits, y = primals
     if y.ndim == 2:
@@ -132,7 +122,7 @@ def _probabilities_minus_labels(primals: Any, tangents: Any) -> tuple[jax.Array,
     return cross_entropy(logits, y), (error * tangents[0]).sum(axis=-1)
 
 
-def shuffled(key: jax.Array, epoch: Any, size: Any, slots: int) -> jax.Array:
+def shuffled(key: jax.Array, epoch: Array | int, size: Array | int, slots: int) -> jax.Array:
     """A random order of range(size), then the padding. The order does not depend on `slots`."""
     # Sorting one array is six times as fast as argsort, so each row rides in its rank's low bits.
     rows = jnp.arange(slots, dtype=jnp.uint32)

@@ -3,28 +3,28 @@
 import dataclasses
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import flax.core
 import jax
 import numpy as np
 
-from fedjax_dp import plugins
+from fedjax_dp import files, plugins
 from fedjax_dp.errors import InputError
 from fedjax_dp.models import bit, checkpoints, resnet, vit
 from fedjax_dp.models.backbone import Backbone, Loaded, Options, blank_images, weights_digest
 
 
-class _Entry(NamedTuple):
+class _BuiltIn(NamedTuple):
     load: Callable[[Path, Options], Loaded]
     default_weights: str
 
 
 BACKBONES = {
-    "resnet18": _Entry(resnet.load, "timm/resnet18.a1_in1k"),
-    "bit_r50": _Entry(bit.load, "timm/resnetv2_50x1_bit.goog_in21k"),
-    "vit_b16": _Entry(vit.load_vit, "google/vit-base-patch16-224-in21k"),
-    "dinov2_s": _Entry(vit.load_dinov2, "facebook/dinov2-small"),
+    "resnet18": _BuiltIn(resnet.load, "timm/resnet18.a1_in1k"),
+    "bit_r50": _BuiltIn(bit.load, "timm/resnetv2_50x1_bit.goog_in21k"),
+    "vit_b16": _BuiltIn(vit.load_vit, "google/vit-base-patch16-224-in21k"),
+    "dinov2_s": _BuiltIn(vit.load_dinov2, "facebook/dinov2-small"),
 }
 
 
@@ -42,13 +42,19 @@ def load_backbone(source: str | Backbone, weights: str, options: Options) -> Loa
     return Loaded(backbone, weights_digest(backbone.variables, inputs))
 
 
-def program(backbone: Backbone, image_size: int) -> str:
-    """What the module computes, as text. It changes when the user edits the module's code."""
-    lowered = jax.jit(backbone.module.apply).lower(backbone.variables, blank_images(image_size))
-    return lowered.as_text()
+def code(source: str | Backbone, backbone: Backbone, image_size: int) -> plugins.Code:
+    """Names what the user's own module computes, and which of its parameters are FiLM's."""
+    module = backbone.module
+    lowered = jax.jit(module.apply).lower(backbone.variables, blank_images(image_size)).as_text()
+    fields = {
+        k: v for k, v in vars(module).items() if k[0] != "_" and isinstance(v, int | float | str)
+    }
+    spec = source if isinstance(source, str) else ""
+    written = plugins.source_digest(spec, [type(module).__call__], [fields, backbone.film])
+    return plugins.Code(files.digest([lowered, backbone.film]), written)
 
 
-def _checked(backbone: Any, image_size: int) -> Backbone:
+def _checked(backbone: object, image_size: int) -> Backbone:
     if not isinstance(backbone, Backbone):
         raise InputError(f"A backbone must be a fedjax_dp.Backbone, not {type(backbone).__name__}.")
     if backbone.interpolation not in ("bilinear", "bicubic"):

@@ -2,19 +2,19 @@
 
 import re
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.models import whitening
 from fedjax_dp.models.backbone import LORA, Backbone, blank_images, flatten, unflatten
 from fedjax_dp.models.conv import PREPARED
 
 NOTHING = "(?!)"  # The pattern that matches no parameter.
-Params = dict[str, Any]  # Flat: "head/kernel", "head/bias" and "backbone/..." -> arrays.
 
 
 class Model(NamedTuple):
@@ -23,9 +23,9 @@ class Model(NamedTuple):
     `frozen` is an argument because closed-over arrays would be compiled in as constants.
     """
 
-    frozen: Any
+    frozen: Params
     params: Params
-    apply: Callable[[Any, Params, jax.Array], jax.Array]
+    apply: Callable[[Params, Params, jax.Array], jax.Array]
 
 
 def linear_head(width: int, num_classes: int, whitens: bool = False) -> Model:
@@ -33,12 +33,12 @@ def linear_head(width: int, num_classes: int, whitens: bool = False) -> Model:
 
     The whitening's tensors may come in `params` or, while they are not trained, in `frozen`.
     """
-    params = {
+    params: Params = {
         "head/kernel": np.zeros((width, num_classes), np.float32),
         "head/bias": np.zeros(num_classes, np.float32),
     }
 
-    def apply(frozen: Any, params: Params, x: jax.Array) -> jax.Array:
+    def apply(frozen: Params, params: Params, x: jax.Array) -> jax.Array:
         x = whitening.whitened(frozen | params, x) if whitens else x
         return x @ params["head/kernel"] + params["head/bias"]
 
@@ -81,16 +81,18 @@ def feature_extractor(
         p: f"backbone/{n}" for p, n in _candidates(backbone).items() if re.fullmatch(trainable, n)
     }
     frozen = flatten(backbone.variables)
-    params = {name: np.asarray(frozen.pop(path), np.float32) for path, name in names.items()}
+    params: Params = {
+        name: np.asarray(frozen.pop(path), np.float32) for path, name in names.items()
+    }
     frozen = _cast(frozen, dtype)
     frozen |= _prepared_kernels(backbone, frozen, image_size, dtype)
 
-    def apply(frozen: Any, params: Params, images: jax.Array) -> Any:
+    def apply(frozen: Params, params: Params, images: jax.Array) -> jax.Array:
         trained = {path: params[name] for path, name in names.items()}
         variables = unflatten(frozen | _cast(trained, dtype))
 
-        def features(images: jax.Array) -> Any:
-            found: Any = backbone.module.apply(variables, images.astype(dtype))
+        def features(images: jax.Array) -> jax.Array:
+            found: PyTree = backbone.module.apply(variables, images.astype(dtype))
             return found.astype(jnp.float32)
 
         return features(images) if trusted else jax.vmap(features)(images[:, None])[:, 0]
@@ -98,23 +100,12 @@ def feature_extractor(
     return Model(frozen, params, apply)
 
 
-def classifier(
-    backbone: Backbone,
-    trainable: str,
-    image_size: int,
-    num_classes: int,
-    dtype: str = "float32",
-    whitens: bool = False,
-    trusted: bool = True,
-) -> Model:
-    """Normalised images [N, S, S, 3] -> logits [N, num_classes]."""
-    body = feature_extractor(backbone, trainable, image_size, dtype, trusted)
-    width = jax.eval_shape(
-        backbone.module.apply, backbone.variables, blank_images(image_size)
-    ).shape[-1]
+def classifier(body: Model, image_size: int, num_classes: int, whitens: bool = False) -> Model:
+    """A head on the `feature_extractor` body: normalised images [N, S, S, 3] -> logits [N, K]."""
+    width = jax.eval_shape(body.apply, body.frozen, body.params, blank_images(image_size)).shape[-1]
     head = linear_head(width, num_classes, whitens)
 
-    def apply(frozen: Any, params: Params, images: jax.Array) -> jax.Array:
+    def apply(frozen: Params, params: Params, images: jax.Array) -> jax.Array:
         return head.apply(frozen, params, body.apply(frozen, params, images))
 
     return Model(body.frozen, body.params | head.params, apply)
@@ -133,8 +124,8 @@ def count_parameters(backbone: Backbone | None, params: Params) -> dict[str, int
     }
 
 
-def _cast(tree: Any, dtype: str) -> Any:
-    def cast(leaf: Any) -> Any:
+def _cast(tree: PyTree, dtype: str) -> PyTree:
+    def cast(leaf: Array) -> Array:
         return leaf.astype(dtype) if leaf.dtype == np.float32 and dtype != "float32" else leaf
 
     return jax.tree.map(cast, tree)
@@ -146,16 +137,14 @@ def _candidates(backbone: Backbone) -> dict[str, str]:
     return {path: name for path, (kind, _, name) in parts.items() if kind in ("params", LORA)}
 
 
-def _prepared_kernels(
-    backbone: Backbone, frozen: dict[str, Any], size: int, dtype: str
-) -> dict[str, Any]:
+def _prepared_kernels(backbone: Backbone, frozen: Params, size: int, dtype: str) -> Params:
     """The transforms that `conv.Conv` offers, for those kernels that are frozen."""
 
     def is_frozen(path: str) -> bool:
         return "/".join(["params", *path.split("/")[1:-1], "kernel"]) in frozen
 
     @jax.jit
-    def prepare(variables: dict[str, Any]) -> dict[str, Any]:
+    def prepare(variables: PyTree) -> Params:
         images = jnp.zeros((1, size, size, 3), dtype)
         _, prepared = backbone.module.apply(variables, images, mutable=PREPARED)
         return {path: value for path, value in flatten(dict(prepared)).items() if is_frozen(path)}

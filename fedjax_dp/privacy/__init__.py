@@ -1,1 +1,1 @@
-"""Sampling, clipping, noise and their accounting, held together by `plan.Plan`."""
+"""Samplers, aggregators and their accounting, held together by `plan.Plan`."""

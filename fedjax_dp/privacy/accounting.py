@@ -7,8 +7,8 @@ import decimal
 import functools
 import logging
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import dp_accounting
 from scipy import optimize
@@ -16,6 +16,7 @@ from scipy import optimize
 ADD_OR_REMOVE = "add_or_remove"
 REPLACE = "replace"
 ZERO_OUT = "zero_out"  # Only ever with everyone in the release, where it equals add-or-remove.
+SENSITIVITY = {ADD_OR_REMOVE: 1, REPLACE: 2, ZERO_OUT: 1}  # How far a user moves a sum, in bounds.
 
 MIN_NOISE, MAX_NOISE = 0.05, 1e9  # The range in which a noise multiplier is looked for.
 _RDP_ORDERS = (*range(2, 17), 20, 24, 32, 48, 64, 96, 128, 512, 2048)
@@ -28,16 +29,20 @@ logging.getLogger("absl").addFilter(lambda record: "_compute_log_a_frac" not in 
 
 
 class Release(NamedTuple):
-    """`rounds` sums, each with Gaussian noise of `noise_multiplier` times the clip bound.
+    """`rounds` sums, each with Gaussian noise of `noise_multiplier` times its sensitivity.
 
-    Under add-or-remove adjacency each user takes part with probability cohort_size / population.
-    Under replace adjacency exactly `cohort_size` users are drawn without replacement.
+    `event` is one of them, with the sampling that takes a share `rate` of the users into it.
     """
 
-    population: int
-    cohort_size: int
+    event: dp_accounting.DpEvent
     rounds: int
     noise_multiplier: float
+    rate: float
+
+
+def gaussian(noise_multiplier: float, rounds: int = 1) -> Release:
+    """Sums over everyone."""
+    return Release(dp_accounting.GaussianDpEvent(noise_multiplier), rounds, noise_multiplier, 1.0)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -45,32 +50,28 @@ def epsilon(releases: tuple[Release, ...], delta: float, adjacency: str) -> floa
     """The epsilon of all `releases` together."""
     if min(r.noise_multiplier for r in releases) < 1e-6:
         return math.inf
-    if adjacency == REPLACE:
-        # Replacing a user moves the sum by twice the bound, which the RDP accountant leaves to us.
-        releases = tuple(r._replace(noise_multiplier=r.noise_multiplier / 2) for r in releases)
     # Without sampling, Gaussians compose exactly into one. With it, that is still a bound.
     combined = sum(r.rounds / r.noise_multiplier**2 for r in releases) ** -0.5
     bound = float(dp_accounting.get_epsilon_gaussian(combined, delta))
-    everyone = all(r.cohort_size == r.population for r in releases)
+    everyone = all(r.rate == 1 for r in releases)
     computable = all(MIN_NOISE / 2 <= r.noise_multiplier <= 1e6 for r in releases)
     if everyone or bound == 0 or not computable:
         return bound
     rounding = _ROUNDING_PER_ROUND * sum(r.rounds for r in releases)
-    if adjacency == REPLACE or rounding > delta / 2:
+    has_pld = dp_accounting.pld.PLDAccountant().supports(_composed(releases))
+    if adjacency == REPLACE or not has_pld or rounding > delta / 2:
         return min(bound, _rdp(releases, delta, adjacency))
-    return _pld_poisson(releases, delta - rounding, bound)
+    return _pld(releases, delta - rounding, bound)
 
 
-def calibrate(
-    releases: Callable[[float], tuple[Release, ...]], target: float, delta: float, adjacency: str
-) -> float:
-    """The least noise multiplier, to 0.1%, whose `releases` meet `target`.
+def calibrate(epsilon_of: Callable[[float], float], target: float) -> float:
+    """The least noise multiplier, to 0.1%, whose epsilon is within `target`.
 
     Returns infinity if none up to MAX_NOISE does.
     """
 
     def excess(log_factor: float) -> float:
-        spent = epsilon(releases(math.exp(log_factor)), delta, adjacency)
+        spent = epsilon_of(math.exp(log_factor))
         return math.log(max(spent, 1e-3 * target) / target)
 
     low = high = 0.0
@@ -85,24 +86,26 @@ def calibrate(
     # Five digits, rounded up: another machine's last bits then give the same noise.
     digits = decimal.Context(5, decimal.ROUND_CEILING)
     factor = digits.create_decimal(math.exp(optimize.brentq(excess, low, high, xtol=1e-5)))
-    while epsilon(releases(float(factor)), delta, adjacency) > target:
+    while epsilon_of(float(factor)) > target:
         factor = digits.multiply(factor, decimal.Decimal("1.0001"))
     return float(factor)
 
 
 @functools.cache
-def calibrate_as_published(release: Release, target: float, delta: float) -> float:
+def calibrate_as_published(
+    population: int, cohort_size: int, rounds: int, target: float, delta: float
+) -> float:
     """The noise multiplier of the paper's released code.
 
     That passes its rounds to TensorFlow Privacy's `compute_noise` as epochs, which charges
     population / cohort steps for each, by RDP at these orders.
     """
     orders = [*(n / 4 for n in range(5, 11)), 3, 3.5, 4, 4.5, *range(5, 64), 128, 256, 512]
-    steps = -(-release.rounds * release.population // release.cohort_size)
+    steps, rate = -(-rounds * population // cohort_size), cohort_size / population
 
     def excess(z: float) -> float:
-        charged = release._replace(rounds=steps, noise_multiplier=z)
-        return _rdp((charged,), delta, ADD_OR_REMOVE, orders) - target
+        event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(z))
+        return _rdp((Release(event, steps, z, rate),), delta, ADD_OR_REMOVE, orders) - target
 
     low, high = 0.3, 1e6
     if excess(high) > 0:
@@ -112,38 +115,31 @@ def calibrate_as_published(release: Release, target: float, delta: float) -> flo
 
 
 def equivalent_noise(release: Release, delta: float, adjacency: str) -> float:
-    """The multiplier with which one release of everyone would have the same epsilon."""
+    """The multiple of the clip bound with which one sum over everyone has the same epsilon."""
     spent = epsilon((release,), delta, adjacency)
-    if release.cohort_size == release.population or not 0 < spent < 1e3:
-        return release.noise_multiplier / math.sqrt(release.rounds)
-    return float(dp_accounting.get_sigma_gaussian(spent, delta)) * (
-        2 if adjacency == REPLACE else 1
-    )
+    if release.rate == 1 or not 0 < spent < 1e3:
+        return SENSITIVITY[adjacency] * release.noise_multiplier / math.sqrt(release.rounds)
+    return SENSITIVITY[adjacency] * float(dp_accounting.get_sigma_gaussian(spent, delta))
 
 
-def _events(releases: tuple[Release, ...], adjacency: str) -> dp_accounting.DpEvent:
-    def one_round(r: Release) -> dp_accounting.DpEvent:
-        noise = dp_accounting.GaussianDpEvent(r.noise_multiplier)
-        if adjacency == REPLACE:
-            return dp_accounting.SampledWithoutReplacementDpEvent(
-                r.population, r.cohort_size, noise
-            )
-        return dp_accounting.PoissonSampledDpEvent(r.cohort_size / r.population, noise)
-
-    stages = [dp_accounting.SelfComposedDpEvent(one_round(r), r.rounds) for r in releases]
+def _composed(releases: tuple[Release, ...]) -> dp_accounting.DpEvent:
+    stages = [dp_accounting.SelfComposedDpEvent(r.event, r.rounds) for r in releases]
     return dp_accounting.ComposedDpEvent(stages)
 
 
 def _rdp(
-    releases: tuple[Release, ...], delta: float, adjacency: str, orders: Any = _RDP_ORDERS
+    releases: tuple[Release, ...],
+    delta: float,
+    adjacency: str,
+    orders: Sequence[float] = _RDP_ORDERS,
 ) -> float:
     relations = dp_accounting.NeighboringRelation
     relation = relations.REPLACE_ONE if adjacency == REPLACE else relations.ADD_OR_REMOVE_ONE
     accountant = dp_accounting.rdp.RdpAccountant(orders, relation)
-    return float(accountant.compose(_events(releases, adjacency)).get_epsilon(delta))
+    return float(accountant.compose(_composed(releases)).get_epsilon(delta))
 
 
-def _pld_poisson(releases: tuple[Release, ...], delta: float, bound: float) -> float:
+def _pld(releases: tuple[Release, ...], delta: float, bound: float) -> float:
     """Tightens `bound` with privacy loss distributions on finer and finer grids.
 
     Every grid rounds pessimistically, so each result is valid. No fixed grid suits all budgets:
@@ -157,12 +153,12 @@ def _pld_poisson(releases: tuple[Release, ...], delta: float, bound: float) -> f
         if interval > previous / 2 or bound == 0:
             return bound
         accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)
-        accountant.compose(_events(releases, ADD_OR_REMOVE))
+        accountant.compose(_composed(releases))
         bound, previous = min(bound, float(accountant.get_epsilon(delta))), interval
 
 
 def _loss_range(release: Release) -> float:
     """About how far one round's privacy loss reaches, at ten standard deviations."""
-    rate, z = release.cohort_size / release.population, release.noise_multiplier
+    rate, z = release.rate, release.noise_multiplier
     reach = 0.5 / z**2 + 10 / z
     return reach + math.log(rate + (1 - rate) * math.exp(-reach))

@@ -1,7 +1,6 @@
 """Norms and sums of matrices that users send as a product X'A, without forming any of them."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -58,7 +57,9 @@ def _product(a: jax.Array, x: jax.Array) -> jax.Array:
 
 
 @_product.def_vmap
-def _batched_product(size: int, batched: Any, a: jax.Array, x: jax.Array) -> Any:
+def _batched_product(
+    size: int, batched: list[bool], a: jax.Array, x: jax.Array
+) -> tuple[jax.Array, bool]:
     """XLA's CPU compiler aborts on a batch of the form above, so A is transposed beforehand."""
     a = jax.lax.optimization_barrier(a.swapaxes(-1, -2))
     return jnp.matmul(a, x, precision="highest"), True

@@ -5,10 +5,12 @@ The seed goes through SHA-256, so all of its bits count. `jax.random.key` would 
 
 import hashlib
 import json
-from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+
+from fedjax_dp.aliases import Array
 
 
 def _words(seed: int, *context: object) -> np.ndarray:
@@ -26,5 +28,20 @@ def key_data(seed: int, *context: object) -> np.ndarray:
     return _words(seed, *context)[:2]
 
 
-def as_key(data: Any) -> jax.Array:
-    return jax.random.wrap_key_data(data, impl="threefry2x32")
+def as_key(data: Array) -> jax.Array:
+    return jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
+
+
+def gaussian(key: Array, count: int) -> jax.Array:
+    """Standard normal draws [count] that reach 9 standard deviations.
+
+    `jax.random.normal` stops at 5.4 in float32. Past the end of the noise, an output proves that a
+    user took part, and for a small z that happens far more often than delta allows.
+    """
+    return gaussian_from_bits(*jax.random.bits(key, (2, count), jnp.uint32))
+
+
+def gaussian_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
+    """One bit is the sign, and 63 are a tail probability, for which floats are densest."""
+    tail = ((high >> 1).astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
+    return jnp.where(high & 1, 1, -1) * jax.scipy.special.ndtri(tail)

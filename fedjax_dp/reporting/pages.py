@@ -8,10 +8,10 @@ import jinja2
 
 from fedjax_dp import files, guarantee
 from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.reporting import figures, results, runs, study
 from fedjax_dp.reporting.tables import Table
-from fedjax_dp.settings import SETTINGS
 
 OUTPUTS = ("report.html", "results.csv", "tables", "figures")
 
@@ -68,13 +68,12 @@ def write_run_page(folder: Path, summary: Json | None = None) -> None:
     )
 
 
-def write_comparison(found: Sequence[runs.Run], folder: Path) -> list[Json]:
+def write_comparison(found: Sequence[runs.SavedRun], folder: Path) -> list[Json]:
     """Writes all of `OUTPUTS` into `folder`, and returns the rows of results.csv."""
     groups = results.summarise(found)
     records, reported = results.records(groups), study.reported(groups)
     tables, drawings = study.paper_tables(reported), figures.comparisons(reported)
     claims = [run.summary["privacy"] for run in found if run.summary]
-    faults = [claim["statement"] for claim in claims if "faults" in claim]
     _write_page(
         folder,
         "comparison.html",
@@ -83,8 +82,8 @@ def write_comparison(found: Sequence[runs.Run], folder: Path) -> list[Json]:
         drawings=drawings.values(),
         tables=tables.values(),
         overview=study.overview(records),
-        records=records,
-        warnings=[*faults, *map(guarantee.seed_warning, claims)],
+        labels=[claim["guarantee"] for claim in claims if "faults" not in claim],
+        warnings=[line for claim in claims for line in guarantee.warnings(claim)],
     )
     formats = {"csv": Table.csv, "md": Table.markdown, "tex": Table.latex}
     texts = {f"{n}.{ext}": f(t) for n, (_, t) in tables.items() for ext, f in formats.items()}

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeVar
 from scipy import special
 
 from fedjax_dp.aliases import Json, Value
-from fedjax_dp.reporting.runs import Run
-from fedjax_dp.settings import is_tuned
+from fedjax_dp.config.schema import is_tuned
+from fedjax_dp.reporting.runs import SavedRun
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ class Estimate(NamedTuple):
 class SeedGroup(NamedTuple):
     """Runs that differ only in their seed. `selected` marks the group that stands for its case."""
 
-    runs: list[Run]
+    runs: list[SavedRun]
     selected: bool = False
 
     @property
@@ -45,7 +45,7 @@ class SeedGroup(NamedTuple):
         return case | {"data.val_clients": self.runs[0].tuned_without or case["data.val_clients"]}
 
     @property
-    def finished(self) -> list[Run]:
+    def finished(self) -> list[SavedRun]:
         return [run for run in self.runs if run.summary]
 
     @property
@@ -74,8 +74,8 @@ def estimate(values: Sequence[float]) -> Estimate:
     return Estimate(statistics.fmean(values), t * statistics.stdev(values) / math.sqrt(len(values)))
 
 
-def summarise(runs: Iterable[Run]) -> list[SeedGroup]:
-    def without_seed(run: Run) -> Hashable:
+def summarise(runs: Iterable[SavedRun]) -> list[SeedGroup]:
+    def without_seed(run: SavedRun) -> Hashable:
         return (*SeedGroup([run]).settings.items(), run.tuned_without, run.contents)
 
     groups = [SeedGroup(_one_for_each_seed(alike)) for alike in grouped(runs, without_seed)]
@@ -83,10 +83,10 @@ def summarise(runs: Iterable[Run]) -> list[SeedGroup]:
     return [group._replace(selected=group is best) for case, best in chosen for group in case]
 
 
-def _one_for_each_seed(runs: list[Run]) -> list[Run]:
+def _one_for_each_seed(runs: list[SavedRun]) -> list[SavedRun]:
     """Drops copies of a run, which would narrow the interval, and prefers a finished one."""
 
-    def seed(run: Run) -> Hashable:
+    def seed(run: SavedRun) -> Hashable:
         return run.path if run.settings["privacy.secret_seed"] else run.settings["seed"]
 
     return [max(copies, key=lambda run: bool(run.summary)) for copies in grouped(runs, seed)]
@@ -100,7 +100,7 @@ def _choose(groups: list[SeedGroup]) -> SeedGroup | None:
     # A refit gives its choice more seeds, which must not undo that choice.
     shared = set.intersection(*({run.settings["seed"] for run in group.runs} for group in groups))
 
-    def compared(group: SeedGroup) -> list[Run]:
+    def compared(group: SeedGroup) -> list[SavedRun]:
         return [run for run in group.runs if run.settings["seed"] in shared] or group.runs
 
     def on_validation(group: SeedGroup) -> float:

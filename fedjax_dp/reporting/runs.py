@@ -1,14 +1,16 @@
 """Reads run folders and sweep folders."""
 
 import json
-import os
+import math
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fedjax_dp import files
+from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.config.schema import NEED_PRIVACY, Config
 from fedjax_dp.errors import InputError, log, some
-from fedjax_dp.settings import SETTINGS, is_private, needs_privacy
+from fedjax_dp.storage import format_1
 from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir, read_versioned
 
 INDEX = "sweep.json"
@@ -16,25 +18,26 @@ DERIVED = "derived"  # The value of a setting that was left unset.
 _COLUMNS = ("input_column", "label_column", "client_column", "label_separators")
 
 
-class Run(NamedTuple):
+class SavedRun(NamedTuple):
     """`summary` is empty until the run has finished, and `diverged` unless it was given up.
 
     Attributes:
         settings: those that decide the result, with "data" for the data set's name or path.
-            Privacy settings that have no effect in this run are None.
+            Those that have no effect in this run are None.
         tuned_without: for a refit, the validation users that its settings were chosen on.
         contents: names the data, weights and code that the settings led to.
+        faults: why a run of format 1 may not have its epsilon.
     """
 
     path: Path
-    settings: dict[str, Any]
-    summary: dict[str, Any]
+    settings: Json
+    summary: Json
     diverged: str = ""
     tuned_without: int | None = None
     contents: str = ""
     faults: tuple[str, ...] = ()
 
-    def metrics(self) -> list[dict[str, Any]]:
+    def metrics(self) -> list[Json]:
         """The complete rows, since the run may be writing one."""
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
@@ -42,13 +45,10 @@ class Run(NamedTuple):
             rows = [json.loads(line) for line in lines]
         except ValueError as error:
             raise InputError(f"{path} is damaged: {error}") from error
-        void = [self.faults and row["guarantee"] == "formal" for row in rows]
-        return [
-            r | {"guarantee": "approximate"} if v else r for r, v in zip(rows, void, strict=True)
-        ]
+        return [format_1.relabelled(row, self.faults) for row in rows]
 
 
-def load_run(path: Path, tuned_without: int | None = None) -> Run:
+def load_run(path: Path, tuned_without: int | None = None) -> SavedRun:
     folder = RunDir(path)
     if not folder.record:
         raise InputError(f"{path} is neither a run folder nor a sweep folder.")
@@ -60,24 +60,24 @@ def load_run(path: Path, tuned_without: int | None = None) -> Run:
         sources |= {f"model.{name}": model[name] for name in ("backbone", "weights")}
     except (KeyError, TypeError) as error:
         raise InputError(f"{path / 'config.json'} is damaged: {error!r}") from error
-    defaults = {key: setting.default for key, setting in SETTINGS.items() if setting.defining}
-    settings = sources | defaults | folder.record["settings"] | sources
+    settings = sources | Config().defining() | folder.record["settings"] | sources
     settings["privacy.epsilon"] = float(settings["privacy.epsilon"])  # It may be "inf".
-    if not is_private(settings):
-        settings |= dict.fromkeys(filter(needs_privacy, settings))
+    if settings["privacy.noise_multiplier"] is None and math.isinf(settings["privacy.epsilon"]):
+        settings |= dict.fromkeys(NEED_PRIVACY)
     else:
         unset = [key for key, value in settings.items() if value is None]
         if "privacy.noise_multiplier" not in unset:
             settings["privacy.epsilon"] = None
         settings |= dict.fromkeys(unset, DERIVED)
+    settings |= dict.fromkeys(folder.record.get("unread", ()))
     summary = folder.summary() if folder.finished else {}
     contents = files.digest(folder.record["contents"])
-    return Run(
-        path, settings, summary, folder.diverged, tuned_without, contents, tuple(folder.faults)
+    return SavedRun(
+        path, settings, summary, folder.diverged, tuned_without, contents, folder.faults
     )
 
 
-def find_runs(folders: Iterable[str | os.PathLike[str]]) -> list[Run]:
+def find_runs(folders: Iterable[PathLike]) -> list[SavedRun]:
     """Each run folder, and the members of each sweep folder."""
     found: dict[Path, int | None] = {}
     for folder in (files.user_path(each).resolve() for each in folders):
@@ -98,7 +98,7 @@ def find_runs(folders: Iterable[str | os.PathLike[str]]) -> list[Run]:
     return [load_run(path, tuned_without) for path, tuned_without in found.items()]
 
 
-def write_index(folder: Path, members: dict[str, dict[str, Any]] | None, version: int) -> None:
+def write_index(folder: Path, members: dict[str, Json] | None, version: int) -> None:
     """`members` is None until the sweep has finished, since its search decides on some of them."""
     files.write_json(folder / INDEX, {"format_version": version, "members": members})
 
@@ -108,5 +108,5 @@ def index_version(folder: Path) -> int:
     return read_versioned(path, ())["format_version"] if path.exists() else FORMAT_VERSION
 
 
-def read_index(folder: Path) -> dict[str, dict[str, Any]] | None:
+def read_index(folder: Path) -> dict[str, Json] | None:
     return read_versioned(folder / INDEX, ("members",))["members"]

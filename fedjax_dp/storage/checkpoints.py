@@ -5,14 +5,16 @@ import logging
 import os
 import shutil
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from fedjax_dp.aliases import PyTree
 from fedjax_dp.errors import InputError, log
 
+T = TypeVar("T")
 _KEPT = 2
 _CHECKSUM = "checksum"
 
@@ -44,7 +46,7 @@ class Checkpoints:
     def saved_rounds(self) -> list[int]:
         return saved_rounds(self._folder)
 
-    def save(self, rounds: int, tree: Any) -> None:
+    def save(self, rounds: int, tree: PyTree) -> None:
         path, arrays = self._folder / str(rounds), _named(tree)
         try:
             self._orbax.save(path, args=ocp.args.StandardSave(arrays | {_CHECKSUM: _sum(arrays)}))
@@ -60,7 +62,7 @@ class Checkpoints:
         for older in self.saved_rounds()[_KEPT:]:
             self._discard(older)
 
-    def restore(self, rounds: int, like: Any) -> Any | None:
+    def restore(self, rounds: int, like: T) -> T | None:
         """The tree, with the structure of `like`. None if it is damaged and an older one exists."""
         path, wanted = self._folder / str(rounds), _named(like)
         try:
@@ -96,7 +98,7 @@ class Checkpoints:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _named(tree: Any) -> dict[str, np.ndarray]:
+def _named(tree: PyTree) -> dict[str, np.ndarray]:
     return {
         jax.tree_util.keystr(path, simple=True, separator="/").replace("/", "__"): np.asarray(leaf)
         for path, leaf in jax.tree.leaves_with_path(tree)

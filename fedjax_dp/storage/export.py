@@ -6,25 +6,25 @@ computed from training data without noise.
 
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import safetensors.numpy
 
 from fedjax_dp import files
+from fedjax_dp.aliases import Json, Params
 from fedjax_dp.errors import InputError
 
 FORMAT_VERSION = 2  # The layout is that of 1, whose epsilon may be wrong: see `format_1`.
 _FIELDS = {"model": dict, "class_names": list, "multi_label": bool, "weights_digest": str}
 
 
-def save_model(path: Path, params: dict[str, Any], description: dict[str, Any]) -> None:
+def save_model(path: Path, params: Params, description: Json) -> None:
     tensors = {name: np.ascontiguousarray(value) for name, value in params.items()}
     metadata = {"fedjax_dp": files.to_json({"format_version": FORMAT_VERSION} | description)}
     files.write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
-def load_model(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def load_model(path: Path) -> tuple[Params, Json]:
     """The trained tensors and their description."""
     if not path.is_file():
         raise InputError(

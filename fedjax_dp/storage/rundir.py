@@ -18,13 +18,13 @@ import re
 import secrets
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import filelock
 
 from fedjax_dp import files
+from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.settings import SETTINGS
 from fedjax_dp.storage import format_1
 
 FORMAT_VERSION = 2  # Also of sweep.json and audit.json.
@@ -46,7 +46,7 @@ class BusyError(InputError):
 class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record: dict[str, Any] = {}
+        self.record: Json = {}
         if (path / "run.json").exists():
             self.record = read_versioned(path / "run.json", _RECORD)
         elif taken := [name for name in _OUTPUTS if (path / name).exists()]:
@@ -55,14 +55,14 @@ class RunDir:
                 "Choose another --workdir."
             )
 
-    def require_same(self, part: str, now: dict[str, Any]) -> None:
+    def require_same(self, part: str, now: Json) -> None:
         """Refuses to carry on a run whose record differs in `part`."""
         if not self.record:
             return
         then, now = self.record[part], json.loads(files.to_json(now))
         if part == "settings":  # A run from before a setting existed had its default.
             then = then | {key: SETTINGS[key].default for key in now if key not in then}
-        if changed := [key for key in then | now if then.get(key) != now.get(key)]:
+        if changed := [key for key in sorted(then | now) if then.get(key) != now.get(key)]:
             details = [f"{key} was {then.get(key)} and is now {now.get(key)}" for key in changed]
             found = "; ".join(details) if part == "settings" else f"{some(changed)} changed"
             raise InputError(
@@ -70,7 +70,7 @@ class RunDir:
                 "run, so it cannot be changed or extended. Undo the change, or use a new --workdir."
             )
 
-    def begin(self, config: dict[str, Any], record: dict[str, Any]) -> None:
+    def begin(self, config: Json, record: Json) -> None:
         self.record = {"format_version": FORMAT_VERSION} | record
         files.write_json(self.path / "run.json", self.record)
         files.write_json(self.path / "config.json", config)
@@ -92,12 +92,11 @@ class RunDir:
         return int(digits, 16)
 
     @property
-    def faults(self) -> list[str]:
+    def faults(self) -> tuple[str, ...]:
         """Why the run may not have its epsilon."""
-        old = self.record.get("format_version") == 1
-        return format_1.faults(self.record["settings"]) if old else []
+        return format_1.faults(self.record["settings"], self.record["format_version"])
 
-    def keep_metrics(self, rounds: int) -> list[dict[str, Any]]:
+    def keep_metrics(self, rounds: int) -> list[Json]:
         """Cuts metrics.jsonl back to a checkpoint, and returns the rows that remain."""
         path = self.path / "metrics.jsonl"
         lines = (
@@ -112,24 +111,20 @@ class RunDir:
                 f"{path} lacks some of the {rounds} rounds that are checkpointed. Restore it, or "
                 f"move {self.path / 'checkpoints'} away to train again from the start."
             )
-        rows = [self._labelled(row) for row in rows]
+        rows = [format_1.relabelled(row, self.faults) for row in rows]
         files.write_atomically(path, "".join(f"{files.to_json(row)}\n" for row in rows).encode())
         return rows
 
-    def _labelled(self, row: dict[str, Any]) -> dict[str, Any]:
-        void = self.faults and row["guarantee"] == "formal"
-        return row | {"guarantee": "approximate"} if void else row
-
-    def add_metrics(self, row: dict[str, Any]) -> None:
+    def add_metrics(self, row: Json) -> None:
         path = self.path / "metrics.jsonl"
         with files.writing(path), path.open("a") as file:
-            file.write(files.to_json(self._labelled(row)) + "\n")
+            file.write(files.to_json(format_1.relabelled(row, self.faults)) + "\n")
 
     def sync_metrics(self) -> None:
         with (self.path / "metrics.jsonl").open("a") as file:
             os.fsync(file.fileno())
 
-    def finish(self, summary: dict[str, Any]) -> None:
+    def finish(self, summary: Json) -> None:
         files.write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION} | summary)
 
     def give_up(self, cause: str) -> None:
@@ -146,14 +141,14 @@ class RunDir:
     def finished(self) -> bool:
         return all((self.path / name).exists() for name in ("summary.json", "model.safetensors"))
 
-    def summary(self) -> dict[str, Any]:
+    def summary(self) -> Json:
         summary = read_versioned(self.path / "summary.json", ("privacy",))
         summary["privacy"]["epsilon"] = float(summary["privacy"]["epsilon"])  # It may be "inf".
         return summary | {"privacy": format_1.corrected(summary["privacy"], self.faults)}
 
 
 @contextlib.contextmanager
-def open_run(workdir: str | os.PathLike[str], wait: bool = False) -> Iterator[RunDir]:
+def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
     """Holds the folder for this process alone."""
     path = files.user_path(workdir)
     if "\\" in path.as_posix():
@@ -174,7 +169,7 @@ def open_run(workdir: str | os.PathLike[str], wait: bool = False) -> Iterator[Ru
         lock.release()
 
 
-def read_versioned(path: Path, keys: tuple[str, ...]) -> dict[str, Any]:
+def read_versioned(path: Path, keys: tuple[str, ...]) -> Json:
     content = files.read_json(path)
     if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
         raise InputError(f"{path} was not written by fedjax_dp. Choose another --workdir.")

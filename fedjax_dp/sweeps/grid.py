@@ -1,26 +1,39 @@
 """A config and a grid -> the members of a sweep, each as the settings that it changes."""
 
 import contextlib
+import dataclasses
 import itertools
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
-from fedjax_dp import config as configs
 from fedjax_dp import files
-from fedjax_dp.errors import InputError
-from fedjax_dp.settings import SETTINGS, TRACED, checked, is_private, needs_privacy
+from fedjax_dp.aliases import Value
+from fedjax_dp.config.loading import grid_words
+from fedjax_dp.config.rules import Role
+from fedjax_dp.config.schema import (
+    NEED_PRIVACY,
+    SETTINGS,
+    Config,
+    SweepConfig,
+    checked,
+    known,
+    non_default,
+)
+from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.experiment import setup
 
 MAX_MEMBERS = 10_000
 
-Grid: TypeAlias = Mapping[str, Iterable[Any]] | Sequence[str]
-Point: TypeAlias = dict[str, Any]
+Grid: TypeAlias = Mapping[str, Iterable[object]] | Sequence[str]
+Axes: TypeAlias = dict[str, list[Value]]
+Point: TypeAlias = dict[str, Value]  # The settings in which one member differs from the config.
 
 
-def axes_of(config: Any, grid: Grid = ()) -> dict[str, list[Any]]:
+def axes_of(config: Config, grid: Grid = ()) -> Axes:
     """The values of each key, from `sweep.grid` and then from `grid`, which takes precedence."""
-    axes = _parsed(configs.grid_of(config)) | _parsed(grid)
+    axes = _parsed(grid_words(config)) | _parsed(grid)
     if not axes:
         raise InputError("There is nothing to sweep. Pass --grid KEY=V1,V2, or set sweep.grid.")
     if "privacy.epsilon" in axes and config.privacy.noise_multiplier is not None:
@@ -31,12 +44,16 @@ def axes_of(config: Any, grid: Grid = ()) -> dict[str, list[Any]]:
     return axes
 
 
-def checked_axes(config: Any, grid: Grid = ()) -> dict[str, list[Any]]:
+def checked_axes(config: Config, grid: Grid = ()) -> Axes:
     """`axes_of`, once every member's settings are known to go together."""
     axes = axes_of(config, grid)
+    unread = {*axes, *non_default(config.flat())}
     for point in points(config, axes):
         with naming(point):
-            configs.check_combination(member_config(config, point))
+            setup.check(member := member_config(config, point))
+        unread &= {*setup.unread_keys(member)}
+    if unread:
+        log.warning("These have no effect on any member: %s.", some(sorted(unread), 20))
     return axes
 
 
@@ -50,36 +67,42 @@ def naming(point: Point) -> Iterator[None]:
         raise InputError(f"With {changes}: {error}") from error
 
 
-def private_rates(config: Any) -> list[float]:
+def private_rates(config: Config) -> list[float]:
     texts = config.sweep.private_rates.split(",") if config.sweep.private_rates.strip() else []
-    return [checked("server.learning_rate", text, "Each of sweep.private_rates") for text in texts]
+    rate = SETTINGS["server.learning_rate"]
+    return [rate.checked(text, "Each of sweep.private_rates") for text in texts]
 
 
-def points(config: Any, axes: dict[str, list[Any]]) -> list[Point]:
-    """Every combination, except that privacy settings are not varied without privacy."""
+def points(config: Config, axes: Axes) -> list[Point]:
+    """Every combination that gives another run. Privacy settings are not varied without privacy."""
     combinations = (dict(zip(axes, v, strict=True)) for v in itertools.product(*axes.values()))
-    return distinct(p if private(config, p) else without_privacy(config, p) for p in combinations)
+    plain = (p if is_private(config, p) else without_privacy(config, p) for p in combinations)
+    return distinct(config, plain)
 
 
-def private(config: Any, point: Point) -> bool:
-    return is_private(configs.flatten(config) | point)
+def is_private(config: Config, point: Point) -> bool:
+    return config.changed(point).privacy.enabled
 
 
-def without_privacy(config: Any, point: Point) -> Point:
-    kept = {key: value for key, value in point.items() if not needs_privacy(key)}
+def without_privacy(config: Config, point: Point) -> Point:
+    kept = {key: value for key, value in point.items() if key not in NEED_PRIVACY}
     if config.privacy.noise_multiplier is not None:
         kept["privacy.noise_multiplier"] = None
     return kept | {"privacy.epsilon": math.inf}
 
 
-def distinct(members: Iterable[Point]) -> list[Point]:
-    return list({folder_name(point): point for point in members}.values())
+def distinct(config: Config, members: Iterable[Point]) -> list[Point]:
+    """Of those that differ only in settings which their method does not read, the first."""
+    kept: dict[str, Point] = {}
+    for point in members:
+        unread = setup.unread_keys(config.changed(point))
+        kept.setdefault(folder_name({k: v for k, v in point.items() if k not in unread}), point)
+    return list(kept.values())
 
 
-def member_config(config: Any, point: Point) -> Any:
+def member_config(config: Config, point: Point) -> Config:
     """The config with which `train` gives the same run."""
-    alone = {key: setting.default for key, setting in SETTINGS.items() if key.startswith("sweep.")}
-    return configs.load_config(config, alone | point)
+    return dataclasses.replace(config, sweep=SweepConfig()).changed(point)
 
 
 def folder_name(point: Point) -> str:
@@ -90,13 +113,18 @@ def folder_name(point: Point) -> str:
     return f"{re.sub(r'[^A-Za-z0-9.=_+-]+', '-', words)[:120]}_{files.digest(pairs)[:8]}"
 
 
-def program(config: Any) -> str:
-    """Equal for configs that can share their data, model and compiled rounds."""
-    rest = {key: value for key, value in configs.flatten(config).items() if key not in TRACED}
-    return files.digest([rest, config.client.clip_norm > 0])
+def program(config: Config) -> str:
+    """Equal for configs that can share an `Experiment`: its data, model and compiled rounds."""
+
+    def shaping(role: Role, value: Value) -> Value:
+        if Role.OFF_AT_ZERO in role:
+            return value == 0
+        return None if Role.TRACED in role else value
+
+    return files.digest([shaping(SETTINGS[key].role, v) for key, v in config.flat().items()])
 
 
-def _parsed(grid: Grid) -> dict[str, list[Any]]:
+def _parsed(grid: Grid) -> Axes:
     if isinstance(grid, Mapping):
         pairs = list(grid.items())
     else:
@@ -104,11 +132,11 @@ def _parsed(grid: Grid) -> dict[str, list[Any]]:
         if bare := [word for word in words if "=" not in word]:
             raise InputError(f"A grid is made of KEY=V1,V2, which {bare[0]!r} is not.")
         pairs = [(key, text.split(",")) for key, _, text in (w.partition("=") for w in words)]
-    axes: dict[str, list[Any]] = {}
+    axes: Axes = {}
     for key, values in pairs:
-        if configs.known(key) in axes:
+        if key in axes:
             raise InputError(f"The grid has {key} twice. Give all of its values together.")
-        if not SETTINGS[key].defining and not key.startswith(("data.", "model.")):
+        if Role.INCIDENTAL in known(key).role:
             raise InputError(f"{key} does not change a result, so it cannot be swept.")
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"The grid needs a list of values for {key}, not {values!r}.")

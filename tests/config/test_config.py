@@ -2,12 +2,15 @@ import math
 
 import pytest
 
-from fedjax_dp import InputError, config, load_config
+import helpers
+from fedjax_dp import InputError, load_config
+from fedjax_dp.config.loading import named_configs, resolve
+from fedjax_dp.experiment import identity, setup
 
 
-@pytest.mark.parametrize("name", config.named_configs())
+@pytest.mark.parametrize("name", named_configs())
 def test_named_configs_are_valid(name):
-    config.check_combination(load_config(name))
+    setup.checked_config(name)
 
 
 def test_text_is_parsed_by_the_type_of_its_setting():
@@ -76,10 +79,11 @@ def test_broken_config_files(tmp_path, text, message):
 
 
 def test_the_fingerprint_ignores_paths_and_speed_settings():
-    def fingerprint(overrides, contents=("data",)):
-        return config.fingerprint(load_config(None, overrides), list(contents))
+    def fingerprint(overrides, data="data"):
+        plan = helpers.plan_for(helpers.client_data([1]))
+        return identity.fingerprint(resolve(None, overrides), {"the train data": data}, plan)
 
     usual = fingerprint({})
     assert fingerprint({"data.path": "x", "engine.block_size": 3, "eval_every": 1}) == usual
     others = [{"privacy.epsilon": 4}, {"privacy.clip": 1}, {"server.learning_rate": 1}]
-    assert len({usual, fingerprint({}, ["other data"]), *map(fingerprint, others)}) == 5
+    assert len({usual, fingerprint({}, "other data"), *map(fingerprint, others)}) == 5

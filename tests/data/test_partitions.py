@@ -3,8 +3,9 @@ import pytest
 
 import fedjax_dp
 import helpers
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import partitions
-from fedjax_dp.data.dataset import Partitioning, federate
+from fedjax_dp.data.dataset import federate
 
 FINE = np.repeat(np.arange(100), 100)
 
@@ -67,7 +68,7 @@ def test_held_out_users_are_whole_and_apart(tmp_path):
     store = helpers.store_at(helpers.save_npz(tmp_path / "a.npz", arrays))
 
     def ids(**how):
-        splits = federate(store, Partitioning(**how)).splits
+        splits = federate(store, DataConfig(**how)).splits
         return {name: arrays["train_client"][data.rows].tolist() for name, data in splits.items()}
 
     tuning, refit = ids(val_clients=7, test_clients=5), ids(test_clients=5)

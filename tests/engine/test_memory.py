@@ -1,10 +1,10 @@
 import numpy as np
 
-import fedjax_dp
+import helpers
 from fedjax_dp.engine import memory
+from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
-from fedjax_dp.experiment import parts
-from fedjax_dp.experiment.group import Group
+from fedjax_dp.experiment import setup
 from fedjax_dp.models import resnet, tuning
 from fedjax_dp.models.backbone import Options
 
@@ -18,11 +18,12 @@ def test_blocks_shrink_with_the_memory_down_to_one_lane():
 
 def test_the_layout_follows_the_memory_unless_it_is_overridden(head_config, monkeypatch):
     def lanes(capacity, block_size=0):
-        monkeypatch.setattr(memory, "capacity", lambda devices: capacity)
-        config = fedjax_dp.load_config(head_config | {"privacy.sampling": "full"})
-        config.engine.block_size = block_size
-        group = Group(config, None, parts.devices_for(config))
-        (stage,) = group.run([config], [group.plan(config)], 0).stages
+        monkeypatch.setattr(Hardware, "capacity", capacity)
+        changes = {"privacy.sampling": "full", "engine.block_size": block_size}
+        experiment = setup.Experiment(
+            setup.checked_config(head_config | changes), helpers.hardware()
+        )
+        (stage,) = experiment.job([helpers.member(experiment.plan(experiment.config))], 0).stages
         return stage.layout[0].lanes
 
     assert lanes(10**9) == 60

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.engine import blocks, loop
+from fedjax_dp.engine import blocks
+from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.methods.local_sgd import shuffled
 from fedjax_dp.privacy import randomness
 from oracles import fedavg
@@ -43,16 +44,18 @@ def oracle_deltas(data, params, cohort, t, **rates):
 
 @pytest.mark.parametrize(("devices", "lanes", "room"), [(1, 3, 10**9), (4, 2, 10**9), (1, 3, 0)])
 def test_rounds_without_privacy_weight_users_by_examples(monkeypatch, devices, lanes, room):
-    monkeypatch.setattr(loop.memory, "capacity", lambda devices: room)  # For the Gram matrices.
+    monkeypatch.setattr(Hardware, "capacity", room)  # For the Gram matrices.
     data = helpers.client_data(SIZES, WIDTH)
     plan = helpers.plan_for(data, rounds=3, cohort_size=10)
     rates = {"learning_rate": 0.3, "proximal": 0.2, "clip_norm": 0.5}
-    algorithm = helpers.head_algorithm(EPOCHS, BATCH, clips_gradients=True)
-    stage = helpers.stage_for(algorithm, data, plan, devices, lanes, BATCH, CAP)
-    member = loop.Member(plan, [helpers.head_hyper(**rates)], "")
+    hyper = helpers.head_hyper(epochs=EPOCHS, **rates)
+    stage = helpers.stage_for(
+        helpers.head_computation(data, hyper), data, plan, devices, lanes, CAP
+    )
+    member = helpers.member(plan, hyper)
 
     params = START
-    for t, step in enumerate(helpers.run_steps([stage], [member], START, devices)):
+    for t, step in enumerate(helpers.run_steps([stage], [member], START)):
         cohort = plan.cohort(0, t)
         deltas = oracle_deltas(data, params, cohort, t, **rates)
         params = fedavg.weighted_round(params, deltas, np.minimum(data.sizes[cohort], CAP))
@@ -65,17 +68,16 @@ def test_clipped_rounds_of_two_members(devices, lanes):
     data = helpers.client_data(SIZES, WIDTH)
     settings = [(0.3, 1.5, 0.2), (0.05, 0.3, 0.8)]  # Learning rate, first bound, quantile.
     members = [
-        loop.Member(
-            helpers.plan_for(data, 3, 10, noise=0.0, clip=clip, clip_quantile=quantile),
-            [helpers.head_hyper(rate)],
-            "",
+        helpers.member(
+            helpers.plan_for(data, 3, 10, z=0.0, clip=clip, clip_quantile=quantile),
+            helpers.head_hyper(rate, epochs=EPOCHS),
         )
         for rate, clip, quantile in settings
     ]
     plan = members[0].plan
-    algorithm = helpers.head_algorithm(EPOCHS, BATCH)
-    stage = helpers.stage_for(algorithm, data, plan, devices, lanes, BATCH, CAP)
-    steps = helpers.run_steps([stage], members, START, devices)
+    computation = helpers.head_computation(data, members[0].hypers[0])
+    stage = helpers.stage_for(computation, data, plan, devices, lanes, CAP)
+    steps = helpers.run_steps([stage], members, START)
 
     for m, (rate, clip, quantile) in enumerate(settings):
         params, clipped = START, []
@@ -94,8 +96,8 @@ def test_clipped_rounds_of_two_members(devices, lanes):
 def test_a_single_step_matches():
     data = helpers.client_data([3, 4, 4], WIDTH)
     plan = helpers.plan_for(data)
-    stage = helpers.stage_for(helpers.head_algorithm(), data, plan)
-    (step,) = helpers.run_steps([stage], [loop.Member(plan, [helpers.head_hyper()], "")], START)
+    stage = helpers.stage_for(helpers.head_computation(data, helpers.head_hyper()), data, plan)
+    (step,) = helpers.run_steps([stage], [helpers.member(plan, helpers.head_hyper())], START)
     # One full-batch step each, weighted by size, is one step on all the data.
     delta = fedavg.client_delta(START, data.x, data.y, [np.arange(11)], 11, 0.3)
     expected = helpers.flat(START) + helpers.flat(delta)

@@ -8,7 +8,7 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
-from fedjax_dp.privacy import low_rank, mechanism
+from fedjax_dp.privacy import aggregators, low_rank, randomness
 from fedjax_dp.privacy.empirical import epsilon_lower_bound
 
 
@@ -34,8 +34,8 @@ def test_the_real_mechanism_passes(config, tmp_path, capsys, change):
 @pytest.mark.parametrize(
     ("module", "name", "broken"),
     [
-        (mechanism, "gaussian", lambda *a, real=mechanism.gaussian: real(*a) / 10),
-        (mechanism, "clip_factors", lambda norm, clip: jnp.ones_like(norm)),
+        (randomness, "gaussian", lambda *a, real=randomness.gaussian: real(*a) / 10),
+        (aggregators, "clip_factors", lambda norm, clip: jnp.ones_like(norm)),
         (low_rank, "squared_norm_bound", lambda matrix: jnp.float32(0)),
     ],
     ids=["too little noise", "no clipping", "no clipping of products"],
@@ -69,7 +69,7 @@ def test_the_bound_holds_at_its_confidence_where_it_is_tight():
 
 
 def test_canaries_that_never_take_part_lower_what_can_be_shown(config, tmp_path, monkeypatch):
-    monkeypatch.setattr(mechanism, "clip_factors", lambda norm, clip: jnp.ones_like(norm))
+    monkeypatch.setattr(aggregators, "clip_factors", lambda norm, clip: jnp.ones_like(norm))
     found = fedjax_dp.audit(config | {"cohort_size": 4, "privacy.epsilon": 7}, tmp_path)
     assert found["violation"]
     assert found["epsilon_lower_bound"] == pytest.approx(found["highest_detectable"], abs=0.1)
@@ -80,5 +80,5 @@ def test_without_its_model_the_canaries_still_run(tmp_path, capsys):
     config = {"data.path": data, "model.backbone": "custom", "rounds": 2, "cohort_size": 20}
     assert main(["audit", *helpers.flags(config), f"--workdir={tmp_path}/a"]) == 0
     out, err = capsys.readouterr()
-    assert "sensitivity: not measured" in out and "model.backbone=custom needs" in err
+    assert "NOT measured" in out and "model.backbone=custom needs" in err
     assert json.loads((tmp_path / "a/audit.json").read_text())["sensitivity_ratio"] is None

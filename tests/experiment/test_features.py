@@ -1,4 +1,3 @@
-import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -6,7 +5,7 @@ import safetensors.numpy
 import fedjax_dp
 import helpers
 from fedjax_dp.engine.forward import Forward
-from fedjax_dp.experiment import features, group, task
+from fedjax_dp.experiment import features, workloads
 from oracles import resnet
 
 X = np.arange(46, dtype=np.float32).reshape(23, 2)
@@ -28,7 +27,7 @@ class Interrupted:
 
 
 def doubler(devices=1):
-    return lambda: Forward(lambda frozen, params, x: 2 * x, {}, jax.devices()[:devices], 4)
+    return lambda: Forward(lambda frozen, params, x: 2 * x, {}, helpers.hardware(devices), 4)
 
 
 def test_extraction_carries_on_after_an_interruption(monkeypatch):
@@ -54,7 +53,8 @@ def test_the_cache_follows_pixels_weights_and_preprocessing_only(
     def record(x, identity, forward):
         raise LookupError(repr(identity))
 
-    monkeypatch.setattr(group, "make_task", lambda *given: task.make_task(*given[:3], record))
+    make = workloads.make_workload
+    monkeypatch.setattr(workloads, "make_workload", lambda *given: make(*given[:4], record))
 
     def identity(changes, arrays=None, name="a.npz"):
         path = helpers.save_npz(tmp_path / name, arrays or helpers.image_arrays())

@@ -7,7 +7,7 @@ import pytest
 import helpers
 import tiny
 from fedjax_dp.cli import main
-from fedjax_dp.settings import SETTINGS
+from fedjax_dp.config.schema import SETTINGS
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def refused(head_config, tmp_path, capsys, compilations):
 def test_a_wrong_type_or_range_in_any_setting(refused):
     wrong = {int: ["x", -1, 2.5, "inf"], float: ["x", -1, "nan"], bool: ["x", 2], str: ["(\0"]}
     for key, setting in SETTINGS.items():
-        for value in wrong[setting.rule.kind]:
+        for value in wrong[setting.kind]:
             refused({key: value}, f"{key} must be")
 
 

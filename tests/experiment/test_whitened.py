@@ -9,7 +9,7 @@ import fedjax_dp
 import helpers
 import tiny
 from fedjax_dp import InputError
-from fedjax_dp.privacy import mechanism
+from fedjax_dp.privacy.aggregators import Gaussian
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -109,14 +109,14 @@ def test_what_does_not_apply_is_refused(head_config, tmp_path, change, message):
 
 def test_each_stage_gets_the_noise_that_it_is_charged_for(head_config, tmp_path, monkeypatch):
     """Features of zero leave only the noise in each stage's release."""
-    found, release = [], mechanism.release
+    found, release = [], Gaussian.finish
 
     def spy(*arguments):
         mean, *rest = release(*arguments)
         jax.debug.callback(lambda x: found.append(np.std(x)), jax.tree.leaves(mean)[-1])
         return jax.tree.map(jax.numpy.zeros_like, mean), *rest
 
-    monkeypatch.setattr(mechanism, "release", spy)
+    monkeypatch.setattr(Gaussian, "finish", spy)
     arrays = helpers.feature_arrays(width=600)
     data = helpers.save_npz(tmp_path / "a.npz", arrays | {"train_x": 0 * arrays["train_x"]})
     config = head_config | {"algorithm": "whitened", "head.rounds": 2, "data.path": data}

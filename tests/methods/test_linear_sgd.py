@@ -4,9 +4,10 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_dp.engine.rounds import User
+from fedjax_dp.config.schema import ClientConfig
+from fedjax_dp.engine.computation import User
 from fedjax_dp.methods.linear_sgd import linear_sgd
-from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates, local_sgd
+from fedjax_dp.methods.local_sgd import local_sgd
 from fedjax_dp.privacy.low_rank import LowRank
 
 
@@ -25,13 +26,13 @@ def test_it_equals_plain_local_sgd(slots, size, multi_label, low_rank):
     params = {"head/kernel": rng.normal(size=(20, 5)), "head/bias": rng.normal(size=5)}
     y = np.uint8(rng.random((slots, 5)) < 0.3) if multi_label else rng.integers(5, size=slots)
     user = User(rng.normal(size=(slots, 20)), y, size, jax.random.key(0))
-    options, rates = ClientOptions(3, 4, clips_gradients=True), ClientRates(0.2, 0.3, 0.6)
+    client = ClientConfig(0.2, epochs=3, batch_size=4, proximal=0.3, clip_norm=0.6)
 
-    def logits(frozen, params, x, keys):
+    def logits(params, x, keys):
         return x @ params["head/kernel"] + params["head/bias"]
 
     (delta, loss), (expected, expected_loss) = (
-        jax.jit(functools.partial(train, options))({}, params, rates, user)
+        jax.jit(functools.partial(train, clips_gradients=True))(params, client, user)
         for train in (linear_sgd, functools.partial(local_sgd, logits))
     )
     kernel = delta["head/kernel"]

@@ -3,20 +3,19 @@
 import numpy as np
 import pytest
 
-from fedjax_dp.methods.fedopt import Hyper, fedopt
-from fedjax_dp.methods.local_sgd import ClientOptions, ClientRates, cross_entropy
-from fedjax_dp.methods.server import ServerOptions, ServerRates
+from fedjax_dp.config.schema import ServerConfig
+from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.methods import fedopt
+from fedjax_dp.methods.local_sgd import cross_entropy
 
 DELTAS = np.array([[0.02, -0.001], [0.01, 0.003], [-0.03, 0.002]])
 
 
-def positions(options, rates, deltas=DELTAS):
-    algorithm = fedopt(None, ClientOptions(1, 1), options)
-    hyper = Hyper(ClientRates(0.0), rates)
-    params = np.ones(2, np.float32)
-    state, found = algorithm.init(params, hyper), []
+def positions(server, deltas=DELTAS):
+    params, hyper = np.ones(2, np.float32), Hyper(server=server, rounds=len(deltas))
+    state, found = fedopt.init(params, hyper), []
     for delta in deltas:
-        params, state = algorithm.update(params, state, hyper, np.float32(delta))
+        params, state = fedopt.update(params, state, hyper, np.float32(delta))
         found.append(params)
     return np.array(found)
 
@@ -47,9 +46,7 @@ def test_three_adaptive_steps(optimizer, placement):
             step = m / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.999**t)) + 0.01)
         x = x + 0.5 * step
         expected.append(x)
-    found = positions(
-        ServerOptions(optimizer, 3, eps_placement=placement), ServerRates(0.5, eps=0.01)
-    )
+    found = positions(ServerConfig(optimizer, 0.5, eps=0.01, eps_placement=placement))
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
@@ -59,7 +56,7 @@ def test_sgd_with_momentum_and_weight_decay():
         velocity = 0.5 * velocity + delta
         x = x + 2 * (velocity - 0.01 * x)
         expected.append(x)
-    found = positions(ServerOptions("sgd", 3), ServerRates(2.0, momentum=0.5, weight_decay=0.01))
+    found = positions(ServerConfig("sgd", 2.0, momentum=0.5, weight_decay=0.01))
     np.testing.assert_allclose(found, expected, rtol=1e-6)
 
 
@@ -73,7 +70,7 @@ def test_sgd_with_momentum_and_weight_decay():
     ],
 )
 def test_schedules(schedule, warmup, factors):
-    found = positions(ServerOptions("sgd", 4, schedule, warmup), ServerRates(1.0), np.ones((4, 2)))
+    found = positions(ServerConfig("sgd", 1.0, schedule, warmup), np.ones((4, 2)))
     np.testing.assert_allclose(found[:, 0], 1 + np.cumsum(factors), rtol=1e-5)
 
 

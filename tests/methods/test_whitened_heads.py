@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.engine import loop
-from fedjax_dp.methods import heads, moments
+from fedjax_dp.methods import closed_form, whitened
+from fedjax_dp.methods import whitening as moments
 from fedjax_dp.models import tuning, whitening
 
 STAGES = {
-    "mean": lambda multi_label: moments.MEAN,
-    "covariance": lambda multi_label: moments.COVARIANCE,
-    "class_statistics": heads.class_statistics,
-    "head": lambda multi_label: heads.descent(5, multi_label),
+    "mean": moments.mean,
+    "covariance": moments.covariance,
+    "class_statistics": closed_form.class_statistics,
+    "head": whitened.descent,
 }
 
 
@@ -23,10 +23,9 @@ def unit(x):
     return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
 
-def run(algorithms, data, plan, params, noise=0.0):
-    stages = [helpers.stage_for(a, data, plan, batch_size=data.sizes.max()) for a in algorithms]
-    member = loop.Member(plan, [moments.Hyper(noise)] * len(stages), "")
-    return helpers.run_steps(stages, [member], params)
+def run(computations, data, plan, params):
+    stages = [helpers.stage_for(each, data, plan) for each in computations]
+    return helpers.run_steps(stages, [helpers.member(plan)], params)
 
 
 def extreme_users(multi_label, width=24, classes=4):
@@ -61,10 +60,13 @@ def test_no_user_moves_a_stages_sum_by_more_than_the_bound(name, multi_label):
         jax.debug.callback(lambda mean: released.append(helpers.flat(mean).astype(float)), mean)
         return params, state
 
-    algorithm, users = STAGES[name](multi_label)._replace(update=keep), data.num_clients
-    alone = helpers.plan_for(data, users, 1, noise=0.0, sampling="min_separation")
-    run([algorithm], data, alone, params)
-    run([algorithm], data, helpers.plan_for(data, noise=0.0), params)
+    computation, users = (
+        STAGES[name](helpers.head_workload(data, 4))._replace(update=keep),
+        data.num_clients,
+    )
+    alone = helpers.plan_for(data, users, 1, z=0.0, sampling="min_separation")
+    run([computation], data, alone, params)
+    run([computation], data, helpers.plan_for(data, z=0.0), params)
     *each, everyone = released
     assert len(each) == users
     assert 0.999 < np.linalg.norm(each, axis=1).max() <= 1
@@ -74,10 +76,13 @@ def test_no_user_moves_a_stages_sum_by_more_than_the_bound(name, multi_label):
 def test_the_whitening_matches_numpy():
     data = helpers.client_data([1, 3, 9, 20] * 5, width=6)
     data = dataclasses.replace(data, x=data.x * np.float32([9, 3, 1, 1, 1, 0.1]) + 2)
-    one = helpers.plan_for(data, noise=0.0)
+    one = helpers.plan_for(data, z=0.0)
     plan = dataclasses.replace(one, stages=one.stages * 2)
     params = tuning.linear_head(6, 3, whitens=True).params
-    found = run([moments.MEAN, moments.COVARIANCE], data, plan, params)[-1].state.params
+    workload = helpers.head_workload(data)
+    found = run([moments.mean(workload), moments.covariance(workload)], data, plan, params)[
+        -1
+    ].state.params
 
     users = [unit(data.x[rows].astype(float)) for rows in np.split(data.rows, data.offsets[1:-1])]
     mean = np.mean([x.mean(axis=0) for x in users], axis=0)

@@ -33,7 +33,7 @@ def test_features_match_numpy(backbone, resnet_file, fast, side):
 @pytest.mark.parametrize(("tune", "adapter"), [("head", 0), ("film", 7808), ("all", 11_176_512)])
 def test_what_each_mode_trains(backbone, tune, adapter):
     model = tuning.classifier(
-        backbone, tuning.trainable_pattern(backbone, tune), 32, num_classes=17
+        tuning.feature_extractor(backbone, tuning.trainable_pattern(backbone, tune), 32), 32, 17
     )
     assert tuning.count_parameters(backbone, model.params) == {
         "backbone": 11_176_512,

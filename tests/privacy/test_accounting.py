@@ -6,10 +6,13 @@ import numpy as np
 import pytest
 from scipy import optimize, stats
 
+import helpers
 from fedjax_dp import InputError, plan_privacy
+from fedjax_dp.config.schema import PrivacyConfig
 from fedjax_dp.guarantee import one_line
 from fedjax_dp.privacy import accounting
-from fedjax_dp.privacy.plan import Budget, StagePlan, make_plan
+from fedjax_dp.privacy.calibration import make_plan
+from fedjax_dp.privacy.samplers import make_sampler
 
 
 def analytic_epsilon(sigma, delta):
@@ -51,7 +54,8 @@ def test_everyone_in_every_round_is_the_analytic_gaussian(sampling, sensitivity)
 
 
 def test_fixed_cohorts_have_twice_the_sensitivity_in_the_rdp_accountant_too():
-    releases = (accounting.Release(1000, 20, 300, 3.0),)
+    question = {"population": 1000, "cohort_size": 20, "rounds": 300, "delta": 1e-5}
+    found = plan_privacy(**question, noise_multiplier=3, sampling="fixed")["epsilon"]
     event = dp_accounting.SampledWithoutReplacementDpEvent(
         1000, 20, dp_accounting.GaussianDpEvent(1.5)
     )
@@ -59,13 +63,15 @@ def test_fixed_cohorts_have_twice_the_sensitivity_in_the_rdp_accountant_too():
         range(2, 33), dp_accounting.NeighboringRelation.REPLACE_ONE
     )
     expected = rdp.compose(event, 300).get_epsilon(1e-5)
-    assert accounting.epsilon(releases, 1e-5, "replace") == pytest.approx(expected, rel=0.01)
+    assert found == pytest.approx(expected, rel=0.01)
 
 
 def test_one_subsampled_round_matches_the_amplification_formula():
     rate, delta = 0.1, 1e-6
     expected = math.log1p(rate * math.expm1(analytic_epsilon(0.8, delta / rate)))
-    found = accounting.epsilon((accounting.Release(100, 10, 1, 0.8),), delta, "add_or_remove")
+    found = accounting.epsilon(
+        (make_sampler("poisson", 100, 10).release(1, 0.8),), delta, "add_or_remove"
+    )
     assert expected <= found < 1.002 * expected
 
 
@@ -96,7 +102,7 @@ def contour_delta(rate, rounds, z, epsilon):
     ],
 )
 def test_epsilon_is_an_upper_bound_even_at_a_tiny_delta(rate, rounds, z, delta, tightness):
-    releases = (accounting.Release(1000, round(1000 * rate), rounds, z),)
+    releases = (make_sampler("poisson", 1000, round(1000 * rate)).release(rounds, z),)
     epsilon = accounting.epsilon(releases, delta, "add_or_remove")
     assert tightness < contour_delta(rate, rounds, z, epsilon) / delta <= 1
 
@@ -172,15 +178,18 @@ def test_a_printed_epsilon_is_rounded_up():
 
 
 def test_stages_compose_and_share_the_budget():
-    stages = [StagePlan("a", 1, 500, share=0.1), StagePlan("b", 1, 500, share=0.9)]
-    plan = make_plan(500, stages, Budget(8.0))
+    stages = [
+        helpers.stage_plan(500, 1, 500, share=0.1),
+        helpers.stage_plan(500, 1, 500, share=0.9),
+    ]
+    plan = make_plan(stages, PrivacyConfig(8.0))
     inverse = np.array([stage.noise_multiplier**-2 for stage in plan.stages])
     assert inverse[0] / inverse.sum() == pytest.approx(0.1)
     assert analytic_epsilon(inverse.sum() ** -0.5, plan.delta) == pytest.approx(8, rel=1e-3)
 
 
 def test_every_round_has_an_upper_bound_on_its_epsilon():
-    plan = make_plan(200, [StagePlan("a", 45, 20)], Budget(4.0))
+    plan = make_plan([helpers.stage_plan(200, 45, 20)], PrivacyConfig(4.0))
     logged = [plan.epsilon_after(t) for t in range(1, 46)]
     for t in (1, 2, 17, 30, 44):
         exact = accounting.epsilon(plan.releases(t), plan.delta, plan.adjacency)
@@ -190,8 +199,11 @@ def test_every_round_has_an_upper_bound_on_its_epsilon():
 
 
 def test_a_stage_of_few_users_leaves_the_others_their_share():
-    stages = [StagePlan("a", 4, 40_000, share=0.8), StagePlan("b", 100, 100, share=0.2)]
-    plan = make_plan(40_000, stages, Budget(8.0))
+    stages = [
+        helpers.stage_plan(40_000, 4, 40_000, share=0.8),
+        helpers.stage_plan(40_000, 100, 100, share=0.2),
+    ]
+    plan = make_plan(stages, PrivacyConfig(8.0))
     assert 7.99 < plan.epsilon <= 8
     alone = dp_accounting.get_sigma_gaussian(8, plan.delta)
     assert 0.75 < 4 * (alone / plan.stages[0].noise_multiplier) ** 2 < 1

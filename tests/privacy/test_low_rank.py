@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_dp.privacy import mechanism
+from fedjax_dp.privacy import aggregators, vectors
 from fedjax_dp.privacy.low_rank import LowRank
 
 
@@ -13,11 +13,9 @@ def clipped(x, a, clip):
     """Each user's norm, and each user's contribution as the engine would add it."""
 
     def one_user(x, a, clip):
-        vectors = {"kernel": LowRank(x[None], a[None], (x @ x.T)[None], np.array([len(x)]))}
-        norm = mechanism.norms(vectors)
-        return norm[0], mechanism.weighted_sum(vectors, mechanism.clip_factors(norm, clip))[
-            "kernel"
-        ]
+        sent = {"kernel": LowRank(x[None], a[None], (x @ x.T)[None], np.array([len(x)]))}
+        norm = vectors.norms(sent)
+        return norm[0], vectors.weighted_sum(sent, aggregators.clip_factors(norm, clip))["kernel"]
 
     return jax.vmap(one_user)(x, a, clip)
 
@@ -47,7 +45,7 @@ def test_near_duplicates_with_opposite_errors_stay_within_the_bound(rows, width)
     a = rng.normal(size=(users, 1, 3)) * (-1) ** np.arange(rows)[:, None]
     x, a = np.float32(x * scales(-30, 15)), np.float32(a * scales(-5, 25))
     exact = norms(np.einsum("und,unk->udk", x.astype(float), a))
-    clip = np.float32(np.clip(exact / 10, mechanism.MIN_CLIP, mechanism.MAX_CLIP))
+    clip = np.float32(np.clip(exact / 10, aggregators.MIN_CLIP, aggregators.MAX_CLIP))
     found = norms(clipped(x, a, clip)[1])
     assert (found <= clip).all()
     assert (found > 0.9 * clip).any()
@@ -56,6 +54,6 @@ def test_near_duplicates_with_opposite_errors_stay_within_the_bound(rows, width)
 def test_a_user_whose_errors_are_nan_adds_nothing():
     x, a = np.ones((2, 2, 4), np.float32), np.ones((2, 2, 3), np.float32)
     a[0, 1, 2] = np.nan
-    vectors = {"kernel": LowRank(x, a, x @ x.swapaxes(1, 2), np.array([2, 2]))}
-    total = mechanism.weighted_sum(vectors, mechanism.clip_factors(mechanism.norms(vectors), 99.0))
+    sent = {"kernel": LowRank(x, a, x @ x.swapaxes(1, 2), np.array([2, 2]))}
+    total = vectors.weighted_sum(sent, aggregators.clip_factors(vectors.norms(sent), 99.0))
     np.testing.assert_array_equal(total["kernel"], np.full((4, 3), 2))

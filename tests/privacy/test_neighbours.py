@@ -153,8 +153,8 @@ def counting_the_padding(matrix, real=low_rank.squared_norm_bound):
     return real(dataclasses.replace(matrix, size=len(matrix.x)))
 
 
-def without_a_boundary(*arguments, real=packing.choose_layout, **options):
-    return real(*arguments[:6])
+def without_a_boundary(*arguments, real=packing.choose_layout):
+    return real(*arguments[:5])
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,22 @@
 """The round lowers for GPUs and TPUs. That needs no device, and says nothing of speed."""
 
+import dataclasses
+import functools
 import re
 
 import jax
 import numpy as np
 import pytest
 
-import fedjax_dp
 import helpers
+from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.data.preprocess import Preprocessing
-from fedjax_dp.engine import loop, rounds
+from fedjax_dp.engine import rounds, vmapped
 from fedjax_dp.engine.blocks import Block
-from fedjax_dp.experiment import task
-from fedjax_dp.experiment.stages import hypers_for, stages_for
+from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.experiment import workloads
+from fedjax_dp.experiment.network import Network
+from fedjax_dp.methods import fedopt
 from fedjax_dp.models import bit, resnet, transformer, vit
 from fedjax_dp.models.backbone import Backbone, unflatten, variable_shapes
 
@@ -26,37 +30,38 @@ MODULES = {
 }
 
 
-def task_for(name, devices):
+def workload_for(name, hardware):
     if name == "none":
-        return task.on_features({}, 16, 3, devices), np.zeros(16, np.float32)
+        return workloads.on_features({}, 16, 3, hardware), np.zeros(16, np.float32)
     module, trainable, dtype = MODULES[name]
     zeros = {
         path: np.zeros(shape, np.float32) for path, shape in variable_shapes(module, 32).items()
     }
     backbone = Backbone(module, unflatten(zeros))
     steps = Preprocessing(32, backbone.mean, backbone.std, crop=True, flip="both")
-    network = task.Network(name, backbone, "", trainable, steps, dtype)
-    return task.on_images({}, network, 3, devices), np.zeros((8, 8, 3), np.uint8)
+    network = Network(name, backbone, "", trainable, steps, dtype)
+    return workloads.on_images({}, network, 3, hardware), np.zeros((8, 8, 3), np.uint8)
 
 
 @pytest.mark.parametrize("name", ["none", *MODULES])
 def test_the_round_lowers_for_tpu_and_cuda(name):
-    devices, data = jax.devices()[:2], helpers.client_data([4, 4])
-    config = fedjax_dp.load_config({"client": {"batch_size": 2, "epochs": 2}})
-    plan = helpers.plan_for(data, noise=1.0, clip_quantile=0.1)
-    work, row = task_for(name, devices)
-    stages = stages_for(config, [work._replace(splits={"train": data})], plan, 2)
-    run = loop.Run(stages, [loop.Member(plan, hypers_for(config, plan), "")], 0, devices)
-    engine = rounds.Engine(stages[0].algorithm, True, {}, devices)
+    data, hyper = helpers.client_data([4, 4]), Hyper(ClientConfig(epochs=2, batch_size=2))
+    plan = helpers.plan_for(data, z=1.0, clip_quantile=0.1)
+    work, row = workload_for(name, helpers.hardware(2))
+    data = dataclasses.replace(data, x=np.broadcast_to(row, (8, *row.shape)))
+    computation = fedopt.computation(hyper.client, work._replace(splits={"train": data}))
+    stage = helpers.stage_for(computation, data, plan, devices=2)
+    job = rounds.Job([stage], [helpers.member(plan, hyper)], 0)
 
-    def one_round(frozen, block, state, knobs, keys):
-        members = state.params, state.clip, knobs.hyper
+    def one_round(frozen, block, state, numbers, keys):
+        members = state.params, state.clip, numbers
         first = jax.tree.map(lambda leaf: leaf[0], block)
-        shapes = jax.eval_shape(engine._sum_block, frozen, first, keys[0], members)
+        summing = functools.partial(vmapped._sum_block, computation)
+        shapes = jax.eval_shape(summing, frozen, first, keys[0], members)
         sums = jax.tree.map(lambda s: jax.numpy.zeros((2, *s.shape), s.dtype), shapes)
         assert {leaf.dtype.name for leaf in jax.tree.leaves(sums)} == {"float32"}
-        sums, _ = engine._accumulate(sums, frozen, block, keys[0], members)
-        return engine._finish(sums, state, knobs, keys)
+        sums, _ = stage.executor._add_block(sums, frozen, block, keys[0], members)
+        return stage.executor._finish(sums, state, numbers, keys)
 
     lanes = np.zeros((2, 3), np.int32)
     block = Block(
@@ -66,8 +71,14 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
         lanes,
         lanes,
     )
-    state = jax.eval_shape(lambda: loop._begin(run, 0, loop._stack([work.model.params])))
-    arguments = work.model.frozen, block, state, loop._knobs(run, 0), np.zeros((1, 2), np.uint32)
+    state = jax.eval_shape(lambda: rounds._begin(job, 0, rounds._stack([work.model.params])))
+    arguments = (
+        work.model.frozen,
+        block,
+        state,
+        rounds.numbers_for(job, 0),
+        np.zeros((1, 2), np.uint32),
+    )
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
     text = jax.export.export(jax.jit(one_round), platforms=("tpu", "cuda"))(*shapes).mlir_module()
     assert "all_reduce" in text

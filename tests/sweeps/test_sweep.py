@@ -14,10 +14,10 @@ import helpers
 import tiny
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
-from fedjax_dp.config import check_combination
-from fedjax_dp.engine import loop
-from fedjax_dp.experiment import stages
+from fedjax_dp.config.loading import resolve
+from fedjax_dp.experiment import setup
 from fedjax_dp.experiment.journal import Journal
+from fedjax_dp.privacy.calibration import make_plan
 from fedjax_dp.storage import rundir
 from fedjax_dp.sweeps import grid
 
@@ -34,13 +34,18 @@ def members(folder):
     return {folder / name: each["settings"] for name, each in index.items()}
 
 
+def plan_of(config, population):
+    stages = setup.method_of(config).stages(setup.method_config(config), population)
+    return make_plan([stage.plan for stage in stages], config.privacy)
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
 
 def test_members_equal_their_solo_runs_and_share_a_compilation(config, tmp_path, monkeypatch):
-    engines = mock.Mock(wraps=loop.Engine)
-    monkeypatch.setattr(loop, "Engine", engines)
+    engines = mock.Mock(wraps=setup.VmappedUsers)
+    monkeypatch.setattr(setup, "VmappedUsers", engines)
     axes = {RATE: [0.0, 0.1], "seed": [0, 1], "cohort_size": [20, 30]}
     rows = fedjax_dp.sweep(config, tmp_path / "sweep", axes)
     assert engines.call_count == 2  # One for each cohort size.
@@ -193,7 +198,7 @@ def test_a_foreign_folder_is_refused(config, tmp_path):
 
 
 def test_an_override_pins_its_key_and_names_stay_inside_the_folder():
-    config = fedjax_dp.load_config("paper_flair", {"model.tune": "film"})
+    config = resolve("paper_flair", {"model.tune": "film"})
     assert "model.tune" not in grid.axes_of(config)
     assert grid.axes_of(config, ["privacy.epsilon=1, 2"])["privacy.epsilon"] == [1, 2]
     names = {grid.folder_name({"data.path": p}) for p in ("../a", "../a ", "$(x)/" * 99)}
@@ -210,15 +215,15 @@ def test_an_override_pins_its_key_and_names_stay_inside_the_folder():
     ],
 )
 def test_the_papers_configs(name, population, published, its_epsilon, correct):
-    config = fedjax_dp.load_config(name)
-    plan = stages.plan_for(config, population)
+    config = resolve(name)
+    plan = plan_of(config, population)
     assert plan.noise_multipliers == pytest.approx([published], rel=1e-3)
     assert (plan.epsilon, plan.guarantee) == (pytest.approx(its_epsilon, rel=0.02), "simulated")
-    config.privacy.calibration = "correct"
-    plan = stages.plan_for(config, population)
+    config = config.changed({"privacy.calibration": "correct"})
+    plan = plan_of(config, population)
     assert plan.noise_multipliers == pytest.approx([correct], rel=3e-3)
     points = grid.points(config, grid.axes_of(config, ["seed=0"]))
     quantiles = 1 if name == "paper_flair" else 3
     assert len(points) == 9 * 9 * (1 + 2 * quantiles)  # Models, rates, and kinds of privacy.
     for point in points[::9]:
-        check_combination(grid.member_config(config, point))
+        setup.check(grid.member_config(config, point))

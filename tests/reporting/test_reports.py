@@ -7,15 +7,15 @@ import json
 import re
 import shutil
 import struct
-from pathlib import Path
 
 import pytest
 from tensorboardX.proto import event_pb2
 
 import fedjax_dp
 import helpers
-from fedjax_dp import InputError, config, files
+from fedjax_dp import InputError, files
 from fedjax_dp.cli import main
+from fedjax_dp.config.loading import resolve
 from fedjax_dp.reporting.tables import Table
 
 NASTY = '=<script>alert("$x^$")&amp;|_%\\'
@@ -48,7 +48,7 @@ def fake_run(folder, changes, test, val=None):
     folder.mkdir()
     (folder / "model.safetensors").touch()
     files.write_json(folder / "config.json", loaded.to_dict())
-    record["settings"] = config.defining_settings(loaded)
+    record["settings"] = resolve(loaded).defining()
     for name, content in (("run", record), ("summary", summary)):
         files.write_json(folder / f"{name}.json", content | {"format_version": 2})
     return folder
@@ -171,7 +171,7 @@ def test_text_that_looks_like_a_number_is_not_reformatted():
 
 
 def test_each_warning_stands_once_on_one_line(tmp_path):
-    trained = Path(__file__).parent / "storage/format_1/trained"
+    trained = helpers.ROOT / "tests/storage/format_1/trained"
     folders = [shutil.copytree(trained / "blt_finished", tmp_path / name) for name in "ab"]
     for folder in folders:
         summary = files.read_json(folder / "summary.json")

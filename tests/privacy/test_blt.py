@@ -12,28 +12,29 @@ from scipy import linalg
 import fedjax_dp
 import helpers
 from fedjax_dp import InputError
-from fedjax_dp.engine import loop
-from fedjax_dp.engine.rounds import Algorithm
-from fedjax_dp.privacy import correlated
-from fedjax_dp.privacy.plan import Budget, StagePlan, make_plan
+from fedjax_dp.config.schema import PrivacyConfig
+from fedjax_dp.engine.computation import Computation
+from fedjax_dp.privacy import blt
+from fedjax_dp.privacy.calibration import SavedNoise, make_plan
 
 USERS, COHORT, ROUNDS = 60, 17, 12
 TURNS = {"sampling": "min_separation", "noise": "blt"}
 
 
-def blt_plan(budget):
-    return make_plan(USERS, [StagePlan("a", ROUNDS, COHORT, clip=0.5, **TURNS)], budget)
+def plan_of(users=USERS, rounds=ROUNDS, cohort=COHORT, epsilon=4.0, saved=None, **privacy):
+    stage = helpers.stage_plan(users, rounds, cohort, clip=0.5, **privacy)
+    return make_plan([stage], PrivacyConfig(epsilon), saved)
 
 
 def strategy(plan):
-    decay, scale = plan.stages[0].correlation
+    decay, scale = plan.correlation
     column = [1] + [np.dot(scale, np.power(decay, t)) for t in range(ROUNDS - 1)]
     return np.tril(linalg.toeplitz(column))
 
 
 @pytest.mark.parametrize(("users", "cohort"), [(60, 17), (60, 20), (7, 4), (5, 5), (300, 1)])
 def test_the_sampler_keeps_the_separation_and_the_cap_that_are_accounted(users, cohort):
-    plan = make_plan(users, [StagePlan("a", 41, cohort, "min_separation")], Budget(2.0))
+    plan = plan_of(users, 41, cohort, 2.0, sampling="min_separation")
     (stage,) = plan.summary()["stages"]
     present = np.array([np.isin(np.arange(users), plan.cohort(3, t)) for t in range(41)])
     assert (present.sum(axis=1) == cohort).all()
@@ -46,7 +47,7 @@ def test_the_sampler_keeps_the_separation_and_the_cap_that_are_accounted(users, 
 
 
 def test_epsilon_is_that_of_the_worst_pattern_of_turns():
-    plan = blt_plan(Budget(4.0))
+    plan = plan_of(**TURNS)
     patterns = itertools.combinations(range(ROUNDS), 4)
     allowed = [list(turns) for turns in patterns if np.diff(turns).min() >= 3]
     worst = max(np.linalg.norm(strategy(plan)[:, turns].sum(axis=1)) for turns in allowed)
@@ -56,20 +57,19 @@ def test_epsilon_is_that_of_the_worst_pattern_of_turns():
 
 
 def test_the_noise_has_the_covariance_of_the_inverse_strategy():
-    plan, data = blt_plan(Budget(4.0)), helpers.client_data([1] * USERS)
-    silent = Algorithm(
-        lambda params, hyper: (),
+    plan, data = plan_of(**TURNS), helpers.client_data([1] * USERS)
+    silent = Computation(
         lambda frozen, params, hyper, user: (0 * params, jnp.float32(0)),
         lambda params, state, hyper, mean: (mean, state),
     )
-    stage = helpers.stage_for(silent, data, plan, lanes=COHORT)
-    steps = helpers.run_steps([stage], [loop.Member(plan, [()], "")], np.zeros(100_000))
+    stage = helpers.stage_for(silent, data, plan, lanes=COHORT, vector_length=100_000)
+    steps = helpers.run_steps([stage], [helpers.member(plan)], np.zeros(100_000))
     z = plan.stages[0].noise_multiplier
     noise = np.array([step.state.params[0] for step in steps]) * COHORT / 0.5
     inverse = np.linalg.inv(strategy(plan))
     np.testing.assert_allclose(np.cov(noise / z), inverse @ inverse.T, atol=0.025)
 
-    independent = make_plan(USERS, [StagePlan("a", ROUNDS, COHORT, "min_separation")], Budget(4.0))
+    independent = plan_of(sampling="min_separation")
     its_error = independent.stages[0].noise_multiplier ** 2 * np.arange(1, ROUNDS + 1).mean()
     assert noise.cumsum(axis=0).var() < 0.8 * its_error
 
@@ -82,7 +82,7 @@ def test_resuming_is_exact_and_keeps_the_runs_own_correlation(head_config, tmp_p
     record = json.loads((tmp_path / "whole/run.json").read_text())
     assert list(summary["privacy"]["stages"][0]["blt"].values()) == record["correlation"]
     helpers.interrupted(config, tmp_path / "run", monkeypatch, 5)
-    monkeypatch.delattr(correlated, "optimised")
+    monkeypatch.delattr(blt, "optimised")
     fedjax_dp.train(config, tmp_path / "run")
     assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
 
@@ -93,18 +93,18 @@ def test_resuming_is_exact_and_keeps_the_runs_own_correlation(head_config, tmp_p
         ({"noise": "blt"}, "sampling=min_separation"),
         (TURNS | {"clip_quantile": 0.5}, "clip_quantile=0"),
         ({"sampling": "min_separation", "noise_cohort_size": 30}, "simulate no cohort"),
-        (TURNS | {"correlation": correlated.Correlation((0.5,), (2.0,))}, "no known sensitivity"),
+        (TURNS | {"saved": SavedNoise([1.0], ((0.5,), (2.0,)))}, "no known sensitivity"),
     ],
 )
 def test_what_has_no_guarantee_is_refused(stage, message):
     with pytest.raises(InputError, match=message):
-        make_plan(USERS, [StagePlan("a", ROUNDS, COHORT, **stage)], Budget(4.0))
+        plan_of(**stage).summary()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("rounds", "cohort"), [(1, 10), (2, 10), (6, 60)])
 def test_short_runs_and_full_cohorts(rounds, cohort):
-    plan = make_plan(USERS, [StagePlan("a", rounds, cohort, **TURNS)], Budget(4.0))
+    plan = plan_of(USERS, rounds, cohort, **TURNS)
     assert plan.epsilon == pytest.approx(4, rel=1e-3)
 
 

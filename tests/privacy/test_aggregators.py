@@ -3,19 +3,20 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from fedjax_dp.privacy import mechanism, randomness
-from fedjax_dp.privacy.plan import Budget, StagePlan, make_plan
+from fedjax_dp.privacy import randomness, vectors
+from fedjax_dp.privacy.aggregators import Gaussian, clip_factors
+from fedjax_dp.privacy.samplers import make_sampler
 
 
-def sampler(sampling, population=200, cohort_size=30):
-    return make_plan(population, [StagePlan("a", 3000, cohort_size, sampling)], Budget(np.inf))
+def sampler(sampling):
+    return make_sampler(sampling, 200, 30)
 
 
 def test_poisson_sampling_is_an_independent_coin_per_user():
-    plan = sampler("poisson")
+    poisson = sampler("poisson")
     present = np.zeros((3000, 200), int)
     for t in range(3000):
-        np.add.at(present[t], plan.cohort(0, t), 1)
+        np.add.at(present[t], poisson.draw(0, t), 1)
     assert present.max() == 1
     assert present.mean() == pytest.approx(0.15, rel=0.01)
     assert stats.chisquare(present.sum(axis=0)).pvalue > 0.01
@@ -27,35 +28,34 @@ def test_poisson_sampling_is_an_independent_coin_per_user():
     ("sampling", "size"), [("fixed", 30), ("fixed_as_poisson", 30), ("full", 200)]
 )
 def test_other_samplers_have_a_fixed_size(sampling, size):
-    assert {len(set(sampler(sampling).cohort(0, t))) for t in range(50)} == {size}
+    assert {len(set(sampler(sampling).draw(0, t))) for t in range(50)} == {size}
 
 
 def test_all_bits_of_a_seed_count():
     seeds = (5, 5 + 2**32, 5 + 2**255)
-    assert len({tuple(sampler("poisson").cohort(seed, 0)) for seed in seeds}) == 3
+    assert len({tuple(sampler("poisson").draw(seed, 0)) for seed in seeds}) == 3
     assert len({tuple(randomness.key_data(seed, "noise", 0)) for seed in seeds}) == 3
 
 
 @pytest.mark.parametrize("z", [0.01, 1.0, 2.0, 2.1, 500.0])
 def test_vector_and_votes_together_cost_the_accounted_noise(z):
-    stage = StagePlan("a", 1, 20, clip_quantile=0.1, noise_multiplier=z)  # The votes' default is 1.
-    numbers = stage.mechanism()
-    assert (numbers.vector_noise**-2 + (2 * numbers.vote_noise) ** -2) ** -0.5 == pytest.approx(z)
-    assert z < numbers.vector_noise < 1.16 * z
+    z_v, s = map(float, Gaussian(1.0, z, 20, quantile=0.1).noise_levels())  # s is 1 by default.
+    assert (z_v**-2 + (2 * s) ** -2) ** -0.5 == pytest.approx(z)
+    assert z < z_v < 1.16 * z
 
 
 def test_the_noise_is_gaussian_far_into_its_tails():
-    draws = np.asarray(mechanism.gaussian(jax.random.key(0), 200_000))
+    draws = np.asarray(randomness.gaussian(jax.random.key(0), 200_000))
     assert stats.kstest(draws, "norm").pvalue > 0.01
     high, low = np.uint32([[0, 1, 0, 2**32 - 1, 2**20], [0, 0, 2**31, 2**32 - 1, 0]])
     expected = stats.norm.ppf([2.0**-65, 2.0**-65, 2.0**-33, 0.5, 2.0**-13]) * [-1, 1, -1, 1, -1]
-    np.testing.assert_allclose(mechanism.from_bits(high, low), expected, atol=1e-5)
+    np.testing.assert_allclose(randomness.gaussian_from_bits(high, low), expected, atol=1e-5)
 
 
 @jax.jit
 def contribution(vector, clip):
-    vectors = {"a": vector[None, :100], "b": vector[None, 100:]}
-    return mechanism.weighted_sum(vectors, mechanism.clip_factors(mechanism.norms(vectors), clip))
+    sent = {"a": vector[None, :100], "b": vector[None, 100:]}
+    return vectors.weighted_sum(sent, clip_factors(vectors.norms(sent), clip))
 
 
 def true_norm(vector, clip):

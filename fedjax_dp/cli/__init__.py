@@ -1,0 +1,135 @@
+"""The `fedjax-dp` command: its arguments. `commands` does the printing."""
+
+import argparse
+import io
+import sys
+from collections.abc import Callable, Sequence
+
+import fedjax_dp
+from fedjax_dp.cli import commands
+from fedjax_dp.config.schema import SETTINGS
+from fedjax_dp.errors import InputError
+
+_PREFIX = "--config."
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the terminal's encoding.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        rest, overrides = _take_overrides(sys.argv[1:] if argv is None else argv)
+        arguments = vars(_parser().parse_args(rest))
+        command = arguments.pop("run")
+        if "config" in arguments:
+            arguments["config"] = fedjax_dp.load_config(arguments["config"], overrides)
+        elif overrides:
+            raise InputError(f"This command takes no {_PREFIX}KEY flags. See its --help.")
+        return command(**arguments) or 0
+    except (InputError, OSError) as error:  # The latter: a full disk, or no permission.
+        print(f"fedjax-dp: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _take_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """Separates `--config.KEY=VALUE` and `--config.KEY VALUE`. A bare flag means true."""
+    pending, rest, overrides = list(argv), [], {}
+    while pending:
+        word = pending.pop(0)
+        if not word.startswith(_PREFIX):
+            rest.append(word)
+            continue
+        key, equals, value = word.removeprefix(_PREFIX).partition("=")
+        if not equals:
+            value = pending.pop(0) if pending and not pending[0].startswith("--") else "true"
+        overrides[key] = value
+    return rest, overrides
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="fedjax-dp",
+        description="Simulate user-level differentially private federated fine-tuning.",
+    )
+    parser.add_argument("--version", action="version", version=fedjax_dp.__version__)
+    parsers = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(
+        name: str, run: Callable[..., int | None], text: str, keys: str | None = None
+    ) -> argparse.ArgumentParser:
+        """`keys` is the prefix of the config keys that the command uses, if it takes a config."""
+        command = parsers.add_parser(
+            name,
+            help=text,
+            description=text,
+            epilog=None if keys is None else _key_help(keys),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        command.set_defaults(run=run)
+        if keys is not None:
+            command.add_argument(
+                "--config", required=True, help="a name such as quickstart, FILE.py or config.json"
+            )
+        command.add_argument("--json", action="store_true", help="print the result as JSON")
+        return command
+
+    train = add("train", commands.train, "Train, or carry on an interrupted run.", keys="")
+    train.add_argument("--workdir", help="the run folder")
+    train.add_argument(
+        "--dry_run", action="store_true", help="print the plan, time and memory; save nothing"
+    )
+    sweep = add(
+        "sweep", commands.sweep, "Train a grid of runs, or carry on, and compare them.", keys=""
+    )
+    sweep.add_argument("--workdir", required=True, help="the sweep folder")
+    sweep.add_argument(
+        "--grid", nargs="+", action="extend", default=[], metavar="KEY=V1,V2", help="what to vary"
+    )
+    sweep.add_argument(
+        "--no_wait", action="store_true", help="exit when other processes have the last members"
+    )
+    sweep.add_argument("--dry_run", action="store_true", help="check the grid; load no data")
+    report = add("report", commands.report, "Compare runs and sweeps in one page.")
+    report.add_argument("folders", nargs="+", metavar="DIR", help="run folders and sweep folders")
+    report.add_argument("--out", help="where to write; by default the one DIR, or else ./report")
+    audit = add(
+        "audit", commands.audit, "Test a config's guarantee with canaries and neighbours.", keys=""
+    )
+    audit.add_argument("--workdir", required=True, help="the folder for audit.json")
+    add("data", commands.data, "Convert and describe a config's data.", keys="data.")
+    predict = add("predict", commands.predict, "Label new images with a trained model.")
+    evaluate = add("evaluate", commands.evaluate, "Score a trained model on labelled data.")
+    for command in (predict, evaluate):
+        command.add_argument("model", help="a run folder or its model.safetensors")
+        command.add_argument("--weights", default="", help="the pretrained weights, if they moved")
+        command.add_argument("--backbone", help="FILE.py:FUNCTION, for a backbone of your own")
+    predict.add_argument("inputs", nargs="+", help="image files, folders of them, or a .npy array")
+    evaluate.add_argument("data", help="anything that data.path takes")
+    evaluate.add_argument("--split", default="", help="by default the test split, or the only one")
+    for name in ("input_column", "label_column", "client_column", "label_separators"):
+        setting = SETTINGS[f"data.{name}"]
+        evaluate.add_argument(f"--{name}", default=setting.default, help=setting.meaning)
+    privacy = add("privacy", commands.privacy, "Find the noise for an epsilon, or the reverse.")
+    privacy.add_argument("--population", required=True, help="the number of training users")
+    for name in ("cohort_size", "rounds"):
+        privacy.add_argument(f"--{name}", required=True, help=SETTINGS[name].meaning)
+    budget = privacy.add_mutually_exclusive_group(required=True)
+    terms = ("delta", "sampling", "noise_cohort_size", "calibration", "noise")
+    for name in ("epsilon", "noise_multiplier", *terms):
+        group = budget if name in ("epsilon", "noise_multiplier") else privacy
+        setting = SETTINGS[f"privacy.{name}"]
+        text = f"{setting.meaning} ({setting.rule.text()})"
+        group.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text)
+    privacy.add_argument(
+        "--target_noise", help="find the cohort or population with this noise on the mean update"
+    )
+    return parser
+
+
+def _key_help(prefix: str) -> str:
+    lines = [f"settings, each as {_PREFIX}KEY=VALUE:"]
+    for key, setting in SETTINGS.items():
+        if key.startswith(prefix):
+            lines += [f"  {key} ({setting.rule.text()})", f"      {setting.meaning}"]
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""Every setting, declared once in `schema`, and the loading of configs."""

@@ -1,0 +1,37 @@
+"""Refuses settings that are each valid but do not go together. A method adds checks of its own."""
+
+import importlib.util
+
+from fedjax_dp.config.schema import Config
+from fedjax_dp.errors import InputError
+
+
+def check_combination(config: Config) -> None:
+    model, server, engine = config.model, config.server, config.engine
+    if model.backbone == "none" and model.tune != "head":
+        raise InputError(f"model.tune={model.tune} needs a backbone. Set model.tune=head.")
+    if model.backbone == "none" and config.augment.enabled:
+        raise InputError("Features cannot be cropped or flipped. Turn off the augment settings.")
+    if model.tune == "lora" and model.backbone not in ("vit_b16", "dinov2_s"):
+        raise InputError("model.tune=lora needs model.backbone=vit_b16 or dinov2_s.")
+    if (model.tune == "custom") != bool(model.trainable):
+        raise InputError("model.tune=custom and model.trainable go together. Set both or neither.")
+    if config.tensorboard and not importlib.util.find_spec("tensorboardX"):
+        raise InputError("tensorboard=true needs an extra: pip install tensorboardX.")
+    if engine.process_id >= engine.num_processes or (
+        engine.num_processes > 1 and not engine.coordinator
+    ):
+        raise InputError(
+            "Several processes need engine.coordinator=HOST:PORT, engine.num_processes, and an "
+            "engine.process_id below that."
+        )
+    if engine.coordinator and engine.num_devices:
+        raise InputError("Several processes use all of their devices. Set engine.num_devices=0.")
+    if engine.remat and model.backbone_name == "custom":
+        raise InputError("engine.remat is for built-in backbones. Use flax.linen.remat in yours.")
+    if server.warmup_rounds > config.rounds:
+        raise InputError(f"server.warmup_rounds is over the {config.rounds} rounds. Lower it.")
+    if server.momentum and server.optimizer != "sgd":
+        raise InputError(f"server.momentum is for sgd, not {server.optimizer}. See server.beta1.")
+    if server.eps_placement != "corrected" and server.optimizer in ("yogi", "adagrad"):
+        raise InputError("server.eps_placement=uncorrected is for adam. Set it to corrected.")

@@ -1,0 +1,91 @@
+"""A name, a file or a mapping -> a `Config`, or the ConfigDict that users edit."""
+
+import dataclasses
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import TypeAlias
+
+from ml_collections import ConfigDict
+
+from fedjax_dp import files, plugins
+from fedjax_dp.aliases import PathLike
+from fedjax_dp.config.schema import Config
+from fedjax_dp.errors import InputError, suggest
+
+ConfigSource: TypeAlias = PathLike | Mapping[str, object] | ConfigDict | None
+
+
+def load_config(
+    source: ConfigSource = None, overrides: Mapping[str, object] | None = None
+) -> ConfigDict:
+    """Returns a complete, locked ConfigDict.
+
+    Args:
+        source: a config's name, a Python file with `get_config()`, a run's config.json, or a
+            mapping. What it leaves out takes the default; None gives all the defaults.
+        overrides: values by dotted key, such as {"privacy.epsilon": 2}. They take their keys out of
+            the source's `sweep.grid`.
+    """
+    # Types are checked when it is used, with better messages than ConfigDict's.
+    return ConfigDict(dataclasses.asdict(resolve(source, overrides)), type_safe=False).lock()
+
+
+def resolve(source: ConfigSource, overrides: Mapping[str, object] | None = None) -> Config:
+    """`load_config`, in the typed form that the rest of the package uses."""
+    changes = dict(_leaves(overrides or {}))
+    config = Config().changed(dict(_leaves(_read(source))) | changes)
+    if "sweep.grid" in changes:
+        return config
+    axes = grid_words(config)
+    kept = [axis for axis in axes if axis.partition("=")[0] not in changes]
+    return config if kept == axes else config.changed({"sweep.grid": shlex.join(kept)})
+
+
+def grid_words(config: Config) -> list[str]:
+    """Each KEY=V1,V2 of `sweep.grid`."""
+    try:
+        return shlex.split(config.sweep.grid)
+    except ValueError as error:
+        raise InputError(f"sweep.grid cannot be read: {error}.") from error
+
+
+def named_configs() -> dict[str, Path]:
+    """From inside the package in a wheel, and from beside it in a checkout."""
+    package = Path(__file__).parent.parent
+    folder = package / "configs" if (package / "configs").is_dir() else package.parent / "configs"
+    return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
+
+
+def _read(source: ConfigSource) -> Mapping[str, object] | ConfigDict:
+    found: object = {} if source is None else source
+    name = "A config"
+    if isinstance(source, str | os.PathLike):
+        named = named_configs()
+        path = named.get(str(source), files.user_path(source))
+        if not path.is_file() or path.suffix not in (".py", ".json"):
+            raise InputError(
+                f"The config {str(source)!r} is not a .py or .json file that exists, nor one of "
+                f"{', '.join(named)}. {suggest(str(source), named)}"
+            )
+        name, found = str(path), files.read_json(path) if path.suffix == ".json" else _run(path)
+    if not isinstance(found, Mapping | ConfigDict):
+        raise InputError(f"{name} must give a ConfigDict or a dict, not {type(found).__name__}.")
+    return found
+
+
+def _run(path: Path) -> object:
+    source = f"{path}:get_config"
+    with plugins.running(str(path), source):
+        return plugins.named(source)()
+
+
+def _leaves(
+    tree: Mapping[str, object] | ConfigDict, prefix: str = ""
+) -> Iterator[tuple[str, object]]:
+    for name, value in tree.items():
+        if isinstance(value, Mapping | ConfigDict):
+            yield from _leaves(value, f"{prefix}{name}.")
+        else:
+            yield f"{prefix}{name}", value

@@ -1,0 +1,101 @@
+"""What a stage computes, in the form that the engine runs: pure functions over pytrees."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from fedjax_dp.aliases import Params, PyTree, Scalar
+from fedjax_dp.config.rules import Role
+from fedjax_dp.config.schema import ClientConfig, HeadConfig, ServerConfig
+from fedjax_dp.plugins import Code
+
+
+class User(NamedTuple):
+    """One user's examples in one round.
+
+    Attributes:
+        x, y: [slots, ...]. The first `size` are real, and the rest repeat the user's first one.
+        key: for shuffling and augmentation. It derives from the seed, the round and the user's id.
+        gram: x @ x.T [slots, slots], if the executor has kept it.
+    """
+
+    x: jax.Array
+    y: jax.Array
+    size: jax.Array
+    key: jax.Array
+    gram: jax.Array | None = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Hyper:
+    """The settings inside a round, as a pytree: the `TRACED` ones are leaves, and the rest static.
+
+    `rounds` is the stage's, and `noise` the standard deviation on its mean, over the clip bound.
+    """
+
+    client: ClientConfig = dataclasses.field(default_factory=ClientConfig)
+    server: ServerConfig = dataclasses.field(default_factory=ServerConfig)
+    head: HeadConfig = dataclasses.field(default_factory=HeadConfig)
+    rounds: int = dataclasses.field(default=1, metadata={"static": True})
+    noise: Scalar = 0.0
+
+
+for _section in (ClientConfig, ServerConfig, HeadConfig):
+    _roles = {field.name: field.metadata["role"] for field in dataclasses.fields(_section)}
+    jax.tree_util.register_dataclass(
+        _section,
+        data_fields=[name for name, role in _roles.items() if Role.TRACED in role],
+        meta_fields=[name for name, role in _roles.items() if Role.TRACED not in role],
+    )
+
+
+class Padding(NamedTuple):
+    """A client's promise that padding changes its vector by rounding only, so users may share it.
+
+    Attributes:
+        batch_size: the examples in one of its steps. None: all of them.
+        boundary: it may send a `LowRank` vector for up to this many slots, and an array for more.
+            Their norms differ by more than rounding, so no user is padded across the boundary.
+        reads_gram: whether it gains from `User.gram` up to the boundary.
+    """
+
+    batch_size: int | None = None
+    boundary: int = 0
+    reads_gram: bool = False
+
+
+class Traffic(NamedTuple):
+    """How many numbers a user sends and receives in a round, and receives as the stage begins."""
+
+    sent: int
+    received: int
+    received_first: int = 0
+
+
+def stateless(params: Params, hyper: Hyper) -> PyTree:
+    return ()
+
+
+class Computation(NamedTuple):
+    """The two halves of a round.
+
+    Attributes:
+        client: (frozen, params, hyper, user) -> (vector, loss). The vector is any tree of arrays
+            and `LowRank` matrices, and the loss is only logged.
+        update: (params, server state, hyper, mean) -> (params, server state). In a private run
+            it never sees anything of the users but their noised mean.
+        init: (params, hyper) -> the first server state.
+        traffic: None: the trained tensors, each way.
+        padding: None pads a user to a power of two by its own size, which is safe for any client.
+        code: names the user's own code, if that is what runs.
+    """
+
+    client: Callable[[Params, Params, Hyper, User], tuple[PyTree, jax.Array]]
+    update: Callable[[Params, PyTree, Hyper, PyTree], tuple[Params, PyTree]]
+    init: Callable[[Params, Hyper], PyTree] = stateless
+    traffic: Traffic | None = None
+    padding: Padding | None = None
+    code: Code | None = None

@@ -1,0 +1,137 @@
+"""The devices, and all that differs between a CPU, a GPU and a TPU."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import platform
+import sys
+from pathlib import Path
+from typing import TypeVar
+
+import jax
+import numpy as np
+import psutil
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from fedjax_dp import files
+from fedjax_dp.config.schema import EngineConfig
+from fedjax_dp.engine import hosts
+from fedjax_dp.engine.packing import Limits
+from fedjax_dp.errors import InputError, log
+
+T = TypeVar("T")
+
+AXIS = "devices"
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+# Past these, a larger block is no faster on a CPU: it only falls out of the caches.
+_CPU_FEATURE_ROWS = 2048
+_CPU_PIXELS, _CPU_IMAGES = 16 * 224**2, 128
+_CPU_LANE_PARAMETERS = 2**24
+_ACCELERATOR_FACTOR = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Hardware:
+    """This process's devices, all of one kind."""
+
+    devices: tuple[jax.Device, ...]
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.devices[0].platform == "cpu"
+
+    @property
+    def capacity(self) -> int:
+        """The bytes that each device may use.
+
+        What is free at the moment would let other programs change a run's rounding.
+        """
+        if stats := self.devices[0].memory_stats():
+            return int(stats["bytes_limit"])
+        return _host_memory() // len(self.devices)
+
+    @property
+    def keeps_grams(self) -> bool:
+        """On an accelerator, computing Gram matrices again is cheaper than uploading them."""
+        return self.is_cpu
+
+    def peak_bytes(self) -> int:
+        """Of an accelerator's memory, or of this process's resident memory."""
+        if stats := self.devices[0].memory_stats():
+            return int(stats["peak_bytes_in_use"])
+        if sys.platform == "linux":  # getrusage would include the parent's peak.
+            return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+        return int(psutil.Process().memory_info().rss)
+
+    def useful_limits(self, row: tuple[int, ...], trainable: int) -> Limits:
+        """What keeps a device busy, for inputs of the shape `row` and so many trained numbers."""
+        factor = 1 if self.is_cpu else _ACCELERATOR_FACTOR
+        rows = _CPU_FEATURE_ROWS if len(row) == 1 else min(_CPU_IMAGES, _CPU_PIXELS // row[0] ** 2)
+        return Limits(factor * _CPU_LANE_PARAMETERS // max(1, trainable), factor * rows)
+
+    def replicate(self, tree: T) -> T:
+        """One copy on each device, placed as `pmap` wants an argument with `in_axes=None`."""
+        return jax.device_put(tree, _sharding(self.devices))
+
+    def shard(self, tree: T) -> T:
+        """Slice i of every array's leading axis on device i."""
+        return jax.device_put(tree, _sharding(self.devices, AXIS))
+
+    def send(self, tree: T) -> T:
+        """`shard` ahead of the call that needs it. On a CPU, that would only add a copy."""
+        return tree if self.is_cpu else self.shard(tree)
+
+
+def start(engine: EngineConfig) -> Hardware:
+    """Joins any other processes, finds the devices, and turns on the compilation cache."""
+    hosts.connect(engine.coordinator, engine.num_processes, engine.process_id)
+    hardware = find(engine.backend, engine.num_devices)
+    if engine.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
+        jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    names = ", ".join(map(str, hardware.devices))
+    log.info("Backend %s, devices: %s.", hardware.devices[0].platform, names)
+    return hardware
+
+
+def find(backend: str = "auto", count: int = 0) -> Hardware:
+    """The first `count` devices (0: all) of "cpu", "gpu", "tpu", or JAX's default backend."""
+    _keep_freed_memory()
+    try:
+        devices = jax.local_devices(backend=None if backend == "auto" else backend)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(
+            f"engine.backend={backend}: JAX finds no such device ({error}). Install JAX for that "
+            "accelerator, or set engine.backend=auto and unset JAX_PLATFORMS."
+        ) from error
+    if count > len(devices):
+        raise InputError(f"engine.num_devices is {count}, but there are only {len(devices)}.")
+    return Hardware(tuple(devices[: count or None]))
+
+
+@functools.cache
+def _host_memory() -> int:
+    limits = [psutil.virtual_memory().total]
+    for path in _CGROUP_LIMITS:
+        with contextlib.suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    return min(limits)
+
+
+@functools.cache
+def _sharding(devices: tuple[jax.Device, ...], *axes: str) -> NamedSharding:
+    return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(*axes))
+
+
+@functools.cache
+def _keep_freed_memory() -> None:
+    """Has glibc reuse large buffers rather than return them to the kernel.
+
+    XLA's CPU runtime allocates its scratch space anew for each call. By default each such buffer
+    is a fresh mapping whose pages all fault again, which can take as long as the arithmetic.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+            ctypes.CDLL(None).mallopt(option, value)

@@ -1,0 +1,206 @@
+"""From a config to a job for the engine, top to bottom: data, model, stages, plan, executors.
+
+`engine/rounds.py` runs the job, and `train` keeps its folder.
+"""
+
+import dataclasses
+import functools
+import pkgutil
+from collections.abc import Sequence
+
+from fedjax_dp import registry
+from fedjax_dp.aliases import Json
+from fedjax_dp.config.checks import check_combination
+from fedjax_dp.config.loading import ConfigSource, resolve
+from fedjax_dp.config.schema import Config
+from fedjax_dp.data.catalog import load_store
+from fedjax_dp.data.dataset import Dataset, federate
+from fedjax_dp.data.source import Columns
+from fedjax_dp.data.store import ClientData, Store
+from fedjax_dp.engine import hosts
+from fedjax_dp.engine.computation import Computation, Hyper, Traffic
+from fedjax_dp.engine.forward import Forward
+from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.packing import Layout, Limits, Shape
+from fedjax_dp.engine.rounds import Executor, Job, Member, PlacedStage
+from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.errors import InputError
+from fedjax_dp.experiment import features, workloads
+from fedjax_dp.experiment.network import Network, load_network
+from fedjax_dp.methods import own
+from fedjax_dp.methods.method import OPTIONAL_KEYS, Method, MethodConfig, Stage, Workload
+from fedjax_dp.models import tuning
+from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.privacy.calibration import SavedNoise, make_plan
+from fedjax_dp.privacy.plan import Plan, StagePlan
+from fedjax_dp.storage.rundir import FORMAT_VERSION
+
+_TYPICAL_COHORTS = 32  # So many are drawn to choose a layout.
+
+
+class Experiment:
+    """What runs that differ only in `TRACED` settings share. `config` is that of any one of them.
+
+    Each part is built on first use, so that mistakes are found before any long work. A run of an
+    older `format_version` keeps that format's users and noise.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        hardware: Hardware,
+        backbone: Backbone | None = None,
+        format_version: int = FORMAT_VERSION,
+        extract: workloads.Extract = features.cached_features,
+    ) -> None:
+        self.config, self.hardware, self.format_version = config, hardware, format_version
+        self._backbone, self._extract = backbone, extract
+        self.method = method_of(config)
+        self._workloads: dict[bool, Workload] = {}
+        self._executors: dict[int, Executor] = {}
+        self._layouts: dict[int, Layout] = {}
+
+    # 1. The data: converted once, partitioned into users, and some of those held out.
+
+    @functools.cached_property
+    def dataset(self) -> Dataset:
+        dataset = federate(store_of(self.config), self.config.data, self.format_version == 1)
+        if dataset.holds_images and self.config.model.backbone == "none":
+            raise InputError("The data holds images, so it needs a model.backbone other than none.")
+        if not dataset.holds_images and self.config.model.backbone != "none":
+            raise InputError(
+                "The data holds feature vectors, not images. Pass --config.model.backbone=none and "
+                "--config.model.tune=head, or save images with the shape [N, H, W, C]."
+            )
+        return dataset
+
+    # 2. The model: a pretrained network, unless the data is features already, and a linear head.
+
+    @functools.cached_property
+    def network(self) -> Network | None:
+        config = self.config
+        return load_network(
+            config.model, config.augment, self.hardware, config.engine.remat, self._backbone
+        )
+
+    def workload(self, stage: int = -1) -> Workload:
+        """A stage's model with the data in its form. The last stage's is the run's model."""
+        network = self.network
+        bare = not network or network.runs_once or self.stages[stage].on_pretrained_features
+        if bare not in self._workloads:
+            network = network.as_pretrained() if network and bare else network
+            self._workloads[bare] = workloads.make_workload(
+                self.dataset, network, self.hardware, self.method.whitens, self._extract
+            )
+        return self._workloads[bare]
+
+    @functools.cached_property
+    def forward(self) -> Forward:
+        """The run's model, for scoring."""
+        return workloads.forward(self.workload(), self.hardware)
+
+    # 3. The stages: what the method does with these settings and so many users.
+
+    @functools.cached_property
+    def stages(self) -> list[Stage]:
+        return self._stages_of(self.config)
+
+    def _stages_of(self, config: Config) -> list[Stage]:
+        return self.method.stages(method_config(config), self.dataset.splits["train"].num_clients)
+
+    # 4. The plan: the noise that keeps all stages within one budget.
+
+    def plan(self, config: Config, record: Json | None = None) -> Plan:
+        """Of the run with `config`. One that resumes keeps the rounds and noise in its `record`."""
+        stages = [stage.plan for stage in self._stages_of(config)]
+        if not record:
+            return make_plan(stages, config.privacy)
+        pairs = zip(stages, record["rounds"], strict=True)
+        stages = [dataclasses.replace(stage, rounds=rounds) for stage, rounds in pairs]
+        saved = SavedNoise(record["noise_multipliers"], tuple(map(tuple, record["correlation"])))
+        return make_plan(stages, config.privacy, saved)
+
+    # 5. The executors: each stage's computation, compiled for the devices.
+
+    def executor(self, stage: int) -> Executor:
+        if stage not in self._executors:
+            computation = self.stages[stage].computation(self.workload(stage))
+            self._executors[stage] = self.make_executor(computation, self.workload(stage))
+        return self._executors[stage]
+
+    def make_executor(self, computation: Computation, workload: Workload) -> Executor:
+        limits, cap = workload.limits, self.config.client.max_examples
+        if block_size := self.config.engine.block_size:
+            batch_size = (computation.padding and computation.padding.batch_size) or cap
+            limits = Limits(block_size, max(limits.examples, block_size * batch_size))
+        return VmappedUsers(computation, workload.model.frozen, self.hardware, limits, cap)
+
+    def traffic(self, stage: int) -> Traffic:
+        trained = tuning.count_parameters(None, self.workload(stage).model.params)["trainable"]
+        return self.executor(stage).computation.traffic or Traffic(trained, trained)
+
+    # 6. The job: runs of one seed, side by side.
+
+    def job(self, members: Sequence[Member], seed: int, layouts: Sequence[Json] = ()) -> Job:
+        """`layouts` are those of a run that resumes, since other shapes would round differently."""
+        stages, plan = [], members[0].plan
+        for index, stage in enumerate(plan.stages):
+            executor, users = self.executor(index), self.workload(index).splits["train"]
+            if not layouts and index not in self._layouts:
+                self._layouts[index] = lay_out(executor, users, stage, plan.first_round(index))
+            layout = tuple(Shape(*s) for s in layouts[index]) if layouts else self._layouts[index]
+            stages.append(PlacedStage(executor, users, layout, self.traffic(index).sent))
+        return Job(stages, members, seed)
+
+
+def checked_config(source: ConfigSource, backbone: Backbone | None = None) -> Config:
+    """A config that can train. A `backbone` from Python takes the place of `model.backbone`."""
+    config = resolve(source, {"model.backbone": "custom"} if backbone else {})
+    check(config)
+    return config
+
+
+def check(config: Config) -> None:
+    check_combination(config)
+    method_of(config).check(method_config(config))
+
+
+def store_of(config: Config) -> Store:
+    data = config.data
+    columns = Columns(
+        data.input_column, data.label_column, data.client_column, data.label_separators
+    )
+    return load_store(data.name, data.path, columns)
+
+
+def method_of(config: Config) -> Method:
+    name = config.algorithm
+    return (
+        pkgutil.resolve_name(registry.METHODS[name])
+        if name in registry.METHODS
+        else own.method(name)
+    )
+
+
+def method_config(config: Config) -> MethodConfig:
+    sections = config.augment, config.client, config.server, config.head, config.privacy
+    return MethodConfig(config.rounds, config.cohort_size, config.model.tune, *sections)
+
+
+def unread_keys(config: Config) -> list[str]:
+    """The settings that have no effect on a run with this config."""
+    return sorted(OPTIONAL_KEYS - set(method_of(config).reads(method_config(config))))
+
+
+def member_of(config: Config, plan: Plan, fingerprint: str) -> Member:
+    sections = config.client, config.server, config.head
+    return Member(
+        plan, [Hyper(*sections, s.rounds, s.noise_on_mean) for s in plan.stages], fingerprint
+    )
+
+
+def lay_out(executor: Executor, users: ClientData, stage: StagePlan, first_round: int) -> Layout:
+    """From cohorts of a constant seed, so that runs of any seed compile the same shapes."""
+    count = 1 if stage.sampler.rate == 1 else min(stage.rounds, _TYPICAL_COHORTS)
+    cohorts = (stage.sampler.draw(0, t) for t in range(first_round, first_round + count))
+    return executor.lay_out(users, [hosts.own_users(cohort, 0) for cohort in cohorts])

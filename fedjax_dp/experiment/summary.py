@@ -1,0 +1,125 @@
+"""What a run says of itself: warnings before it trains, and its summary and model file after."""
+
+import dataclasses
+
+import jax
+
+from fedjax_dp import __version__, files, guarantee
+from fedjax_dp.aliases import Json, Params
+from fedjax_dp.config.schema import Config, non_default
+from fedjax_dp.data.dataset import rare_classes
+from fedjax_dp.engine import hosts
+from fedjax_dp.errors import log, some
+from fedjax_dp.experiment import evaluation
+from fedjax_dp.experiment.journal import Journal
+from fedjax_dp.experiment.setup import Experiment, unread_keys
+from fedjax_dp.models.tuning import count_parameters
+from fedjax_dp.privacy.plan import Plan
+from fedjax_dp.storage import format_1
+
+_BYTES = 4  # Numbers travel as float32.
+_FEW_USERS = 5
+_UNPROTECTED = ("val", "test", "dropped_users", "throughput")
+
+
+def privacy(config: Config, plan: Plan, format_version: int) -> Json:
+    """The `privacy` part of the summary."""
+    partition = config.data.partition
+    summary: Json = plan.summary() | {
+        "partition": partition,
+        "secret_seed": config.privacy.secret_seed,
+    }
+    if partition != "natural" and plan.guarantee != "none":
+        summary["statement"] += f" Its users are the simulated ones of the {partition} partition."
+    return format_1.corrected(summary, format_1.faults(config.defining(), format_version))
+
+
+def warn_of_unread_settings(config: Config) -> None:
+    if unread := sorted(non_default(config.flat()).keys() & unread_keys(config)):
+        log.warning(
+            "These have no effect on this run of %s: %s.", config.algorithm, some(unread, 20)
+        )
+
+
+def announce(experiment: Experiment, claims: list[Json]) -> None:
+    """Logs the guarantees of runs that are about to train, and what could undo them."""
+    for line in dict.fromkeys(map(guarantee.one_line, claims)):
+        log.info("%s users; %s.", f"{claims[0]['population']:,}", line)
+    warnings = [line for claim in claims for line in guarantee.warnings(claim)]
+    private = any(claim["guarantee"] != "none" for claim in claims)
+    if private and (rare := rare_classes(experiment.dataset, _FEW_USERS)):
+        warnings.append(
+            f"Fewer than {_FEW_USERS} training users hold the class {some(map(repr, rare))}. The "
+            "model file names every class, and no epsilon hides that one exists. Merge or remove "
+            "any that could give a user away."
+        )
+    if "test" not in experiment.dataset.splits:
+        warnings.append("The data has no test split. data.test_clients=N holds out users as one.")
+    for line in dict.fromkeys(warnings):
+        log.warning("%s", line)
+
+
+def score(experiment: Experiment, split: str, params: Params) -> dict[str, float]:
+    return evaluation.evaluate(experiment.forward, params, experiment.workload().splits[split])
+
+
+def summarise(experiment: Experiment, claim: Json, journal: Journal, params: Params) -> Json:
+    """The content of summary.json, for the trained `params`."""
+    network, devices = experiment.network, experiment.hardware.devices
+    summary: Json = {"privacy": claim}
+    if "test" in experiment.dataset.splits:
+        summary["test"] = score(experiment, "test", params)
+    if "val" in experiment.dataset.splits:
+        summary["val"] = journal.rows[-1]["unprotected"]["val"]
+    if dropped := sum(row["unprotected"]["dropped"] for row in journal.rows):
+        log.warning("%d updates were NaN or infinite, and counted as zero.", dropped)
+    summary |= {
+        "parameters": count_parameters(network.backbone if network else None, params),
+        "communication": _communication(experiment, journal.plan),
+        "throughput": journal.throughput,
+        "dropped_users": dropped,
+        "system": {
+            "backend": devices[0].platform,
+            "devices": [device.device_kind for device in hosts.all_devices(devices)],
+            "versions": {"fedjax_dp": __version__, "jax": jax.__version__},
+        },
+    }
+    return summary | {"unprotected": [key for key in _UNPROTECTED if key in summary]}
+
+
+def model_description(experiment: Experiment, claim: Json) -> Json:
+    """What it takes to use the trained tensors. All of it counts as public."""
+    model, network = experiment.config.model, experiment.network
+    local = files.user_path(model.weights)
+    weights = str(local) if model.weights and local.exists() else model.weights
+    return {
+        "format_version": experiment.format_version,
+        "model": dataclasses.asdict(model) | {"backbone": model.backbone_name, "weights": weights},
+        "weights_digest": network.digest if network else "",
+        "class_names": experiment.dataset.class_names,
+        "multi_label": experiment.dataset.multi_label,
+        "privacy": claim,
+    }
+
+
+def _communication(experiment: Experiment, plan: Plan) -> Json:
+    """The most in one round, each stage's round, and what a user expects over the whole run.
+
+    The frozen backbone is taken to be there beforehand.
+    """
+    stages, sent, received = [], 0.0, 0.0
+    for index, stage in enumerate(plan.stages):
+        up, down, first = (_BYTES * count for count in experiment.traffic(index))
+        turns = stage.rounds * stage.sampler.rate
+        sent, received = sent + turns * up, received + turns * down + first
+        stages.append((stage.name, up, down + first))
+    most_up, most_down = max(up for _, up, _ in stages), max(down for _, _, down in stages)
+    keys = ("name", "upload_bytes", "download_bytes")
+    return {
+        "parameters": most_up // _BYTES,
+        "upload_bytes": most_up,
+        "download_bytes": most_down,
+        "total_upload_bytes": round(sent),
+        "total_download_bytes": round(received),
+        "stages": [dict(zip(keys, stage, strict=True)) for stage in stages],
+    }

@@ -1,0 +1,134 @@
+"""Data and a network -> the model that rounds train, and the inputs in the form that it takes."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from fedjax_dp import files
+from fedjax_dp.aliases import Params
+from fedjax_dp.data.columns import Column, Reindexed, fitted
+from fedjax_dp.data.dataset import Dataset
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import hosts, memory
+from fedjax_dp.engine.forward import Forward
+from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.packing import Limits
+from fedjax_dp.experiment import features
+from fedjax_dp.experiment.network import Network
+from fedjax_dp.methods.method import Workload
+from fedjax_dp.models import tuning
+from fedjax_dp.models.transformer import VisionTransformer
+
+Splits = dict[str, ClientData]
+Extract = Callable[[Column, object, Callable[[], Forward]], np.ndarray]  # As `cached_features`.
+
+_MEMBERS = (12, 6, 3, 1)
+
+
+def make_workload(
+    dataset: Dataset,
+    network: Network | None,
+    hardware: Hardware,
+    whitens: bool,
+    extract: Extract = features.cached_features,
+) -> Workload:
+    """On features wherever those stay the same throughout training, and otherwise on images."""
+    splits, classes = dataset.splits, len(dataset.class_names)
+    if network and not network.runs_once:
+        return on_images(splits, network, classes, hardware, whitens)
+    splits = _extracted(splits, network, hardware, extract) if network else splits
+    return on_features(splits, next(iter(splits.values())).x.shape[1], classes, hardware, whitens)
+
+
+def on_features(
+    splits: Splits, width: int, classes: int, hardware: Hardware, whitens: bool = False
+) -> Workload:
+    model = tuning.linear_head(width, classes, whitens)
+
+    def logits(frozen: Params, params: Params, x: jax.Array, keys: jax.Array) -> jax.Array:
+        return model.apply(frozen, params, x)
+
+    return Workload(splits, model, logits, _limits(model, (width,), hardware))
+
+
+def on_images(
+    splits: Splits, network: Network, classes: int, hardware: Hardware, whitens: bool = False
+) -> Workload:
+    steps = network.preprocessing
+    model = tuning.classifier(network.body(), steps.size, classes, whitens)
+
+    def logits(frozen: Params, params: Params, x: jax.Array, keys: jax.Array) -> jax.Array:
+        return model.apply(frozen, params, steps.augmented(x, keys))
+
+    def apply(frozen: Params, params: Params, x: jax.Array) -> jax.Array:
+        return model.apply(frozen, params, steps.plain(x))
+
+    decoded = {
+        name: dataclasses.replace(data, x=fitted(data.x, steps.fit(training=name == "train")))
+        for name, data in splits.items()
+    }
+    limits = _limits(model, (steps.size, steps.size, 3), hardware)
+    return Workload(decoded, model._replace(apply=apply), logits, limits)
+
+
+def forward(workload: Workload, hardware: Hardware) -> Forward:
+    return Forward(workload.model.apply, workload.model.frozen, hardware, workload.limits.examples)
+
+
+def members_at_once(head: Workload, hardware: Hardware) -> int:
+    """How many runs of a head on features fit side by side, each with the blocks of a solo run."""
+    row = head.splits["train"].x.shape[1:]
+    return next(n for n in _MEMBERS if _limits(head.model, row, hardware, n) == head.limits)
+
+
+def _extracted(splits: Splits, network: Network, hardware: Hardware, extract: Extract) -> Splits:
+    """The splits with cached features in place of their images.
+
+    Each of several processes extracts its own users, and the leader what it will evaluate on.
+    """
+    steps = network.preprocessing
+
+    @functools.cache
+    def extractor() -> Forward:
+        body = network.body()
+
+        def apply(frozen: Params, params: Params, x: jax.Array) -> jax.Array:
+            with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
+                return body.apply(frozen, params, steps.plain(x))
+
+        rows = _limits(body, (steps.size, steps.size, 3), hardware).examples
+        if hardware.is_cpu and isinstance(network.backbone.module, VisionTransformer):
+            rows = -(-rows // 4)  # Its activations are wider, and would fall out of the caches.
+        return Forward(apply, body.frozen, hardware, rows)
+
+    def extracted(name: str, data: ClientData) -> ClientData:
+        how = [steps.size, steps.mean, steps.std, steps.interpolation, steps.center_crop]
+        identity = [data.x_digest, network.name, network.digest, how]
+        images = fitted(data.x, steps.fit())
+        if jax.process_count() == 1 or features.rows_missing(images, identity) == 0:
+            return dataclasses.replace(data, x=extract(images, identity, extractor))
+        rows = data.rows
+        if name == "train":
+            users = np.arange(data.num_clients)
+            rows = data.select(np.isin(users, hosts.own_users(users))).rows
+        rows = rows if len(rows) else data.rows[:1]
+        own = extract(Reindexed(images, rows), [identity, files.digest(rows.tolist())], extractor)
+        position = np.zeros(images.shape[0], np.int64)
+        position[rows] = np.arange(len(rows))
+        return dataclasses.replace(data, x=Reindexed(own, position))
+
+    wanted = [name for name in splits if name == "train" or hosts.leads()]
+    return {name: extracted(name, splits[name]) for name in wanted}
+
+
+def _limits(
+    model: tuning.Model, row: tuple[int, ...], hardware: Hardware, members: int = 1
+) -> Limits:
+    """For a model whose inputs have the shape `row`, with so many members side by side."""
+    trained = tuning.trained(model.params)
+    useful = hardware.useful_limits(row, sum(value.size for value in trained.values()))
+    per_example = memory.activation_bytes(model.apply, model.frozen, model.params, row)
+    return memory.limits(hardware.capacity // members, model.frozen, trained, per_example, useful)

@@ -1,0 +1,108 @@
+"""What a method is: a list of stages, and the settings that it reads."""
+
+from collections.abc import Callable, Set
+from typing import NamedTuple
+
+import jax
+
+from fedjax_dp.aliases import Params
+from fedjax_dp.config.schema import (
+    AugmentConfig,
+    ClientConfig,
+    HeadConfig,
+    PrivacyConfig,
+    ServerConfig,
+    keys_of,
+)
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine.computation import Computation
+from fedjax_dp.engine.packing import Limits
+from fedjax_dp.models.tuning import Model
+from fedjax_dp.privacy.plan import StagePlan, configured_stage
+from fedjax_dp.privacy.samplers import sampler_class
+
+# (frozen, params, x [N, ...], a random key per example [N]) -> logits [N, K]
+Logits = Callable[[Params, Params, jax.Array, jax.Array], jax.Array]
+
+_SAMPLED = keys_of("rounds", "cohort_size", "privacy.clip", "privacy.sampling")
+# The settings that have an effect only if the method reads them.
+OPTIONAL_KEYS = _SAMPLED | keys_of("client.", "server.", "head.") - {"client.max_examples"}
+
+
+class MethodConfig(NamedTuple):
+    """The settings that shape a method's stages. Inside a round, it has those of `Hyper`."""
+
+    rounds: int
+    cohort_size: int
+    tune: str
+    augment: AugmentConfig
+    client: ClientConfig
+    server: ServerConfig
+    head: HeadConfig
+    privacy: PrivacyConfig
+
+
+class Workload(NamedTuple):
+    """A model, and the data in the form that it takes: images, or features for a bare head.
+
+    `model.apply` scores inputs, and `logits` also augments them. `limits` is what fits on a device.
+    """
+
+    splits: dict[str, ClientData]
+    model: Model
+    logits: Logits
+    limits: Limits
+
+    @property
+    def multi_label(self) -> bool:
+        return len(self.splits["train"].y.shape) == 2
+
+    @property
+    def on_features(self) -> bool:
+        return len(self.splits["train"].x.shape) == 2
+
+
+class Stage(NamedTuple):
+    """Some rounds of one kind. `computation` is called later, once the model is loaded.
+
+    Attributes:
+        on_pretrained_features: it trains a bare head on the pretrained backbone's features,
+            whatever `model.tune` says.
+        runs_own_code: its computation has a `code`, which is part of what defines the run.
+    """
+
+    plan: StagePlan
+    computation: Callable[[Workload], Computation]
+    on_pretrained_features: bool = False
+    runs_own_code: bool = False
+
+
+class Method(NamedTuple):
+    """A way to train.
+
+    Attributes:
+        stages: (settings, population) -> its stages, whose plans have no noise yet.
+        reads: which of `OPTIONAL_KEYS` have an effect under these settings.
+        check: raises an InputError for settings that it cannot work with.
+        whitens: whether its model has a whitening between the features and the head.
+    """
+
+    stages: Callable[[MethodConfig, int], list[Stage]]
+    reads: Callable[[MethodConfig], Set[str]]
+    check: Callable[[MethodConfig], None] = lambda config: None
+    whitens: bool = False
+
+
+def sampled_plan(name: str, config: MethodConfig, population: int) -> StagePlan:
+    """`rounds` rounds of `cohort_size` users, sampled and aggregated as `privacy` says."""
+    return configured_stage(name, config.rounds, config.cohort_size, population, config.privacy)
+
+
+def sampled_keys(config: MethodConfig) -> Set[str]:
+    """The settings that a stage with a `sampled_plan` reads."""
+    unread = set()
+    if not sampler_class(config.privacy.sampling).reads_cohort_size:
+        unread.add("cohort_size")
+    if not config.privacy.clip_quantile:
+        unread.add("privacy.clip_learning_rate")
+    return _SAMPLED - unread

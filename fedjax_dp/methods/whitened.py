@@ -1,0 +1,73 @@
+"""Gradient descent on a linear head over whitened features, in a few rounds with every user.
+
+The constants were chosen on held-out CIFAR-100 users, with ResNet-18 features.
+"""
+
+from collections.abc import Set
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_dp.aliases import Params, PyTree
+from fedjax_dp.engine.computation import Computation, Hyper, Padding, Traffic, User
+from fedjax_dp.methods import whitening
+from fedjax_dp.methods.local_sgd import cross_entropy
+from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
+from fedjax_dp.models.whitening import whitened
+
+_GAIN = 10.0  # A gradient shorter than 1 / _GAIN is not scaled up to the bound in full.
+_LOGIT_NOISE = 1.0  # What all rounds' noise together may add to a logit.
+_LARGEST_STEP = 0.6  # Times d, since the curvature on whitened rows of length 1 falls as 1 / d.
+
+
+def stages(config: MethodConfig, population: int) -> list[Stage]:
+    # More users leave less noise, so the head can go further than a few stable steps take it.
+    rounds = config.head.rounds or min(100, max(20, population // 200))
+    return whitening.stages_around("head", rounds, descent, config, population)
+
+
+def reads(config: MethodConfig) -> Set[str]:
+    return whitening.reads(config) | {"head.rounds", "head.step"}
+
+
+def descent(workload: Workload) -> Computation:
+    """From zero, with the longest step that the noise and stability allow."""
+    width, classes = workload.model.params["head/kernel"].shape
+
+    def client(
+        frozen: Params, params: Params, hyper: Hyper, user: User
+    ) -> tuple[PyTree, jax.Array]:
+        x, y = whitened(params, user.x), whitening.targets(user, classes)
+        logits, real = x @ params["head/kernel"] + params["head/bias"], whitening.real_rows(user)
+        error = real * (y - jax.nn.sigmoid(logits)) if workload.multi_label else _errors(logits, y)
+        loss = cross_entropy(logits, user.y) @ real[:, 0] / jnp.maximum(user.size, 1)
+        return whitening.head_vector(x, _GAIN * error, user.size), loss
+
+    def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
+        step = _LOGIT_NOISE / (hyper.noise * hyper.rounds**0.5 + 1e-30)
+        step = hyper.head.step * jnp.minimum(step, _LARGEST_STEP * width)
+        moved = {
+            "head/kernel": params["head/kernel"] + step * mean["head/kernel"],
+            "head/bias": params["head/bias"] + step * whitening.BIAS_FEATURE * mean["head/bias"],
+        }
+        return params | moved, state
+
+    head = (width + 1) * classes
+    traffic = Traffic(head, head, whitening.triangle(width))
+    return Computation(client, update, traffic=traffic, padding=Padding(boundary=width))
+
+
+def _errors(logits: jax.Array, y: jax.Array) -> jax.Array:
+    """Labels minus probabilities [n, K], without two things that would use up the user's bound.
+
+    One is which classes this user tends to have, which cancels between users: that is partly
+    added to the logits. The other is examples that the model is far from getting right.
+    """
+    probabilities = jax.nn.softmax(logits + 0.6 * jnp.log(1 + y.sum(axis=0)))
+    weights = (y * whitening.class_weights(y) * jnp.sqrt(probabilities + 0.1)).sum(
+        axis=1, keepdims=True
+    )
+    return weights * (y - probabilities)
+
+
+WHITENED = Method(stages, reads, whitening.check, whitens=True)

@@ -1,0 +1,174 @@
+"""How users' vectors become a round's mean: what each user does, and what the server does."""
+
+import abc
+import dataclasses
+import pkgutil
+from typing import ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+
+from fedjax_dp import registry
+from fedjax_dp.aliases import Array, Json, PyTree, Scalar
+from fedjax_dp.config.schema import PrivacyConfig
+from fedjax_dp.privacy import randomness, vectors
+from fedjax_dp.privacy.accounting import Release
+from fedjax_dp.privacy.samplers import Sampler
+
+MIN_CLIP, MAX_CLIP = 1e-12, 1e12  # Within these, the squares that matter fit in float32.
+_MARGIN = 1 - 2.0**-15  # Covers the rounding error of a float32 norm and scaling.
+
+Buffers = tuple[Array, ...]  # Earlier rounds' noise, each as long as a flattened vector.
+Correlation = tuple[tuple[float, ...], ...]  # What `Aggregator.fitted` found. A run keeps it.
+
+
+class Contribution(NamedTuple):
+    """What some users hand the server, summed. `vector` is a tree of arrays; the rest, numbers."""
+
+    vector: PyTree
+    weight: jax.Array
+    votes: jax.Array
+
+
+class Mean(NamedTuple):
+    """What the server makes of a cohort's `Contribution`, and the aggregator's next state."""
+
+    vector: PyTree
+    clip: Array
+    buffers: Buffers
+
+
+@dataclasses.dataclass(frozen=True)
+class Aggregator(abc.ABC):
+    """A pytree of numbers, so that runs which differ only in those share a compilation.
+
+    Each kind is a frozen dataclass that is registered with JAX, as those below are.
+
+    Attributes:
+        clip: the first bound on a user's norm.
+        noise_multiplier, cohort_size: as they are applied. The stage's plan fills them in.
+    """
+
+    clip: Scalar = 1.0
+    noise_multiplier: Scalar = 0.0
+    cohort_size: Scalar = 1.0
+
+    clips: ClassVar[bool] = True
+
+    @classmethod
+    def from_config(cls, privacy: PrivacyConfig) -> Self:
+        return cls(privacy.clip)
+
+    @abc.abstractmethod
+    def contribute(self, clip: jax.Array, sent: PyTree, norms: Array, sizes: Array) -> Contribution:
+        """The users' half, for their vectors `sent`, `norms` [users] and `sizes` [users].
+
+        A size of 0 marks an empty place, and a norm that is not finite a vector to leave out.
+        """
+
+    @abc.abstractmethod
+    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Mean:
+        """The server's half. `clip` is the bound that `total` was clipped to."""
+
+    def fitted(self, sampler: Sampler, rounds: int, saved: Correlation | None) -> Self:
+        """Made ready for a stage, or an InputError. `saved` is a resumed run's `correlation`."""
+        return self
+
+    @property
+    def correlation(self) -> Correlation:
+        """Empty if the rounds' noise is independent."""
+        return ()
+
+    def first_buffers(self, length: int) -> Buffers:
+        return ()
+
+    def release(self, sampler: Sampler, rounds: int, z: float) -> Release:
+        """What the first `rounds` rounds cost, with noise of z times the sensitivity."""
+        return sampler.release(rounds, z)
+
+    def describe(self) -> Json:
+        """What another accountant needs besides the noise multiplier, for the summary."""
+        return {}
+
+
+def make_aggregator(privacy: PrivacyConfig) -> Aggregator:
+    kind = pkgutil.resolve_name(registry.AGGREGATORS[privacy.noise])
+    return (kind if privacy.enabled else WeightedMean).from_config(privacy)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class WeightedMean(Aggregator):
+    """No privacy: users count by their examples, and nothing is clipped or noised."""
+
+    clips = False
+
+    def contribute(self, clip: jax.Array, sent: PyTree, norms: Array, sizes: Array) -> Contribution:
+        weights = jnp.where(jnp.isfinite(norms), sizes, 0).astype(jnp.float32)
+        return Contribution(vectors.weighted_sum(sent, weights), weights.sum(), jnp.float32(0))
+
+    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Mean:
+        mean = jax.tree.map(lambda leaf: leaf / jnp.maximum(total.weight, 1), total.vector)
+        return Mean(mean, clip, buffers)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Gaussian(Aggregator):
+    """DP-FedAvg, with the adaptive bound of Andrew et al. (2021) unless `quantile` is 0.
+
+    A user contributes its vector, scaled to a norm of at most C, and a vote of +1/2 if the norm was
+    within C or else -1/2. Both sums get Gaussian noise, and are divided by the expected cohort m:
+
+        mean = (sum of vectors + N(0, (z_v C)^2)) / m
+        C   <- C exp(-rate (clamp((sum of votes + N(0, s^2)) / m + 1/2, 0, 1) - quantile))
+
+    Together they are one Gaussian release with the multiplier z = (z_v^-2 + (2 s)^-2)^-1/2.
+    """
+
+    quantile: Scalar = 0.0
+    rate: Scalar = 0.2
+
+    @classmethod
+    def from_config(cls, privacy: PrivacyConfig) -> Self:
+        return cls(privacy.clip, quantile=privacy.clip_quantile, rate=privacy.clip_learning_rate)
+
+    def contribute(self, clip: jax.Array, sent: PyTree, norms: Array, sizes: Array) -> Contribution:
+        weights = jnp.where(sizes > 0, clip_factors(norms, clip), 0.0)
+        votes = jnp.where(sizes > 0, jnp.where(norms <= clip, 0.5, -0.5), 0.0)
+        return Contribution(vectors.weighted_sum(sent, weights), weights.sum(), votes.sum())
+
+    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Mean:
+        leaves, structure = jax.tree.flatten(total.vector)
+        sizes = [leaf.size for leaf in leaves]
+        draws = randomness.gaussian(key, sum(sizes) + 1)
+        fresh, vote_draw = jax.lax.split(draws, [sum(sizes), 1])
+        noise, buffers = self.correlate(buffers, fresh)
+        z_v, s = self.noise_levels()
+        mean = [
+            (leaf + z_v * clip * part.reshape(leaf.shape)) / self.cohort_size
+            for leaf, part in zip(leaves, jax.lax.split(noise, sizes), strict=True)
+        ]
+        within = jnp.clip((total.votes + s * vote_draw[0]) / self.cohort_size + 0.5, 0, 1)
+        change = jnp.where(self.quantile > 0, jnp.exp(-self.rate * (within - self.quantile)), 1)
+        next_clip = jnp.clip(clip * change, MIN_CLIP, MAX_CLIP)
+        return Mean(jax.tree.unflatten(structure, mean), next_clip, buffers)
+
+    def noise_levels(self) -> tuple[jax.Array, jax.Array]:
+        """z_v and s. With a fixed bound the votes go unused, and the vectors get z itself."""
+        z = self.noise_multiplier
+        # Andrew et al. give the votes noise of m/20, which cannot be paid for once z >= m/10.
+        # Raising it to z where need be keeps z_v within 16% of z.
+        s = jnp.maximum(self.cohort_size / 20, z)
+        z_v = jnp.where(self.quantile > 0, z / jnp.sqrt(1 - (z / (2 * s)) ** 2), z)
+        return z_v, jnp.where(z > 0, s, 0)
+
+    def correlate(self, buffers: Buffers, fresh: jax.Array) -> tuple[jax.Array, Buffers]:
+        """A round's noise from its `fresh` draws, and the next buffers."""
+        return fresh, buffers
+
+
+def clip_factors(norms: Array, clip: Scalar) -> jax.Array:
+    """What to multiply each vector by. Zero where the norm is not finite."""
+    limit = clip * _MARGIN
+    return jnp.where(jnp.isfinite(norms), limit / jnp.maximum(norms, limit), 0.0)

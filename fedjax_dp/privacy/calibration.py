@@ -1,0 +1,90 @@
+"""Stages and a budget -> the Plan with the least noise that keeps within the budget."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fedjax_dp.config.schema import PrivacyConfig
+from fedjax_dp.errors import InputError
+from fedjax_dp.privacy import accounting
+from fedjax_dp.privacy.aggregators import Correlation
+from fedjax_dp.privacy.plan import Plan, StagePlan
+
+MIN_DELTA = 1e-12  # Below this, the accountant's own rounding would matter.
+
+
+class SavedNoise(NamedTuple):
+    """Of a run that resumes. No new calibration may change its noise."""
+
+    multipliers: Sequence[float]
+    correlation: Correlation
+
+
+def make_plan(
+    stages: Sequence[StagePlan], privacy: PrivacyConfig, saved: SavedNoise | None = None
+) -> Plan:
+    """Gives the stages the noise that `privacy` asks for.
+
+    A `privacy.noise_multiplier` is the last stage's. The others' follow from their shares, which
+    takes them to have everyone in each round.
+    """
+    population = stages[0].sampler.population
+    delta = privacy.delta or max(population**-1.1, MIN_DELTA)
+    if not privacy.enabled:
+        return Plan(tuple(stages), delta)
+    if delta >= 1:
+        raise InputError("With one user, the default delta is 1. Add users or set privacy.delta.")
+    _check_stages(stages)
+    correlation = saved.correlation if saved else None
+    fitted = (
+        dataclasses.replace(s, aggregator=s.aggregator.fitted(s.sampler, s.rounds, correlation))
+        for s in stages
+    )
+    plan = Plan(tuple(fitted), delta)
+    if saved:
+        return plan.with_noise(saved.multipliers)
+    z = _calibrated(plan, privacy) if privacy.noise_multiplier is None else privacy.noise_multiplier
+    return _with_last_noise(plan, z)
+
+
+def _check_stages(stages: Sequence[StagePlan]) -> None:
+    samplers = [stage.sampler for stage in stages]
+    if len(stages) > 1 and (alone := [s.name for s in samplers if not s.independent_rounds]):
+        raise InputError(
+            f"privacy.sampling={alone[0]} is for algorithm=fedopt, with its one stage."
+        )
+    if len({sampler.adjacency for sampler in samplers} - {None}) > 1:
+        raise InputError("The stages' samplers have no adjacency in common. Use one kind.")
+
+
+def _with_last_noise(plan: Plan, z: float) -> Plan:
+    *earlier, last = plan.stages
+    if not earlier:
+        return plan.with_noise([z])
+    release = dataclasses.replace(last, noise_multiplier=z).release(last.rounds, plan.adjacency)
+    single = accounting.equivalent_noise(release, plan.delta, plan.adjacency)
+    others = [single * math.sqrt(s.rounds * last.share / s.share) for s in earlier]
+    # Rounded, so that another machine's last bits give the same noise.
+    return plan.with_noise([*(float(f"{each:.6g}") for each in others), z])
+
+
+def _calibrated(plan: Plan, privacy: PrivacyConfig) -> float:
+    """The last stage's noise multiplier."""
+    if privacy.calibration == "correct":
+        z = accounting.calibrate(lambda z: _with_last_noise(plan, z).epsilon, privacy.epsilon)
+    elif len(plan.stages) == 1 and plan.adjacency == accounting.ADD_OR_REMOVE:
+        sampler, rounds = plan.stages[0].accounted_sampler, plan.rounds
+        z = accounting.calibrate_as_published(
+            sampler.population, sampler.cohort_size, rounds, privacy.epsilon, plan.delta
+        )
+    else:
+        raise InputError(
+            "privacy.calibration=published is for algorithm=fedopt with poisson or "
+            "fixed_as_poisson sampling. Set it to correct."
+        )
+    if math.isinf(z):
+        raise InputError(
+            f"No noise level gives an epsilon as low as {privacy.epsilon:g}. Raise it."
+        )
+    return z

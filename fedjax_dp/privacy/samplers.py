@@ -1,0 +1,151 @@
+"""Who takes part in a round. A sampler owns both its draw and its accounting, so the two agree."""
+
+import abc
+import dataclasses
+import functools
+import math
+import pkgutil
+from typing import ClassVar
+
+import dp_accounting
+import numpy as np
+
+from fedjax_dp import registry
+from fedjax_dp.aliases import Json
+from fedjax_dp.errors import InputError
+from fedjax_dp.privacy import accounting, randomness
+from fedjax_dp.privacy.accounting import Release
+
+
+@dataclasses.dataclass(frozen=True)
+class Sampler(abc.ABC):
+    """Draws `cohort_size` of `population` users a round, or that many on average.
+
+    Attributes:
+        name: its key in the registry.
+        adjacency: which data sets count as neighbours. None suits whatever other stages need.
+        guarantee: "formal", or "approximate" if `release` is not a proven account of `draw`.
+        independent_rounds: whether each round is drawn afresh. Only then can a stage stand beside
+            others, or simulate a larger cohort.
+    """
+
+    name: str
+    population: int
+    cohort_size: int
+
+    adjacency: ClassVar[str | None] = accounting.ADD_OR_REMOVE
+    guarantee: ClassVar[str] = "formal"
+    independent_rounds: ClassVar[bool] = True
+    reads_cohort_size: ClassVar[bool] = True
+
+    @property
+    def rate(self) -> float:
+        return self.cohort_size / self.population
+
+    @abc.abstractmethod
+    def draw(self, seed: int, round_index: int) -> np.ndarray:
+        """The indices of a round's users, in ascending order."""
+
+    @abc.abstractmethod
+    def release(self, rounds: int, z: float) -> Release:
+        """What `rounds` rounds cost if each has independent noise of z times the sensitivity."""
+
+    def describe(self, rounds: int) -> Json:
+        """What another accountant needs besides the rate, for the summary."""
+        return {}
+
+
+def sampler_class(name: str) -> type[Sampler]:
+    return pkgutil.resolve_name(registry.SAMPLERS[name])
+
+
+def make_sampler(name: str, population: int, cohort_size: int) -> Sampler:
+    kind = sampler_class(name)
+    if kind.reads_cohort_size and cohort_size > population:
+        raise InputError(
+            f"cohort_size is {cohort_size:,}, but the population is {population:,} training "
+            "users. Lower cohort_size, or set privacy.sampling=full."
+        )
+    return kind(name, population, cohort_size if kind.reads_cohort_size else population)
+
+
+class Poisson(Sampler):
+    """An independent coin for each user."""
+
+    def draw(self, seed: int, round_index: int) -> np.ndarray:
+        # A uniform subset of binomial size is a coin per user, at a cost of O(cohort).
+        rng = randomness.generator(seed, "cohort", round_index)
+        return _subset(rng, self.population, int(rng.binomial(self.population, self.rate)))
+
+    def release(self, rounds: int, z: float) -> Release:
+        event = dp_accounting.PoissonSampledDpEvent(self.rate, dp_accounting.GaussianDpEvent(z))
+        return Release(event, rounds, z, self.rate)
+
+
+class FixedSize(Sampler):
+    """A uniform subset of exactly `cohort_size` users."""
+
+    adjacency = accounting.REPLACE
+
+    def draw(self, seed: int, round_index: int) -> np.ndarray:
+        rng = randomness.generator(seed, "cohort", round_index)
+        return _subset(rng, self.population, self.cohort_size)
+
+    def release(self, rounds: int, z: float) -> Release:
+        event = dp_accounting.SampledWithoutReplacementDpEvent(
+            self.population, self.cohort_size, dp_accounting.GaussianDpEvent(z)
+        )
+        return Release(event, rounds, z, self.rate)
+
+
+class FixedAsPoisson(Sampler):
+    """The paper's practice: cohorts of a fixed size, accounted as if they were Poisson samples."""
+
+    guarantee = "approximate"
+    draw = FixedSize.draw
+    release = Poisson.release
+
+
+class Everyone(Sampler):
+    adjacency = None
+    reads_cohort_size = False
+
+    def draw(self, seed: int, round_index: int) -> np.ndarray:
+        return np.arange(self.population)
+
+    def release(self, rounds: int, z: float) -> Release:
+        return accounting.gaussian(z, rounds)
+
+
+class InTurns(Sampler):
+    """Users take turns, in one random order. The accounting takes no credit for that randomness."""
+
+    adjacency = accounting.ZERO_OUT
+    independent_rounds = False
+
+    @property
+    def separation(self) -> int:
+        """The fewest rounds from a user's turn to its next."""
+        return self.population // self.cohort_size
+
+    def most_turns(self, rounds: int) -> int:
+        return -(-rounds * self.cohort_size // self.population)
+
+    def draw(self, seed: int, round_index: int) -> np.ndarray:
+        turns = round_index * self.cohort_size + np.arange(self.cohort_size)
+        return np.sort(_order(seed, self.population)[turns % self.population])
+
+    def release(self, rounds: int, z: float) -> Release:
+        return accounting.gaussian(z / math.sqrt(self.most_turns(rounds)))
+
+    def describe(self, rounds: int) -> Json:
+        return {"min_separation": self.separation, "max_participations": self.most_turns(rounds)}
+
+
+def _subset(rng: np.random.Generator, population: int, size: int) -> np.ndarray:
+    return np.sort(rng.choice(population, size, replace=False))
+
+
+@functools.lru_cache(maxsize=1)
+def _order(seed: int, population: int) -> np.ndarray:
+    return randomness.generator(seed, "order").permutation(population)

@@ -1,0 +1,153 @@
+"""A sweep's folder, and the training of its members.
+
+    sweep.json    format_version, and each member's folder and changed settings
+    NAME/         a run folder for each member
+    results.csv, report.html, tables/, figures/
+
+A process takes the members whose folders no other holds, so any number can work on one sweep.
+"""
+
+import contextlib
+import functools
+from collections.abc import Hashable
+from pathlib import Path
+
+from fedjax_dp import files
+from fedjax_dp.aliases import Json, Value
+from fedjax_dp.config.schema import Config, is_tuned
+from fedjax_dp.engine import hardware
+from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.experiment import workloads
+from fedjax_dp.experiment.setup import Experiment
+from fedjax_dp.experiment.train import train_together
+from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.reporting import pages, results, runs
+from fedjax_dp.storage.checkpoints import saved_rounds
+from fedjax_dp.storage.rundir import BusyError, RunDir, open_run
+from fedjax_dp.sweeps import grid as grids
+from fedjax_dp.sweeps.grid import Point
+
+
+class SweepFolder:
+    def __init__(self, base: Config, folder: Path, backbone: Backbone | None) -> None:
+        self._folder, self._backbone = folder, backbone
+        self._config = functools.partial(grids.member_config, base)
+        self._latest: tuple[str, Experiment] | None = None
+        self.hardware = hardware.start(base.engine)
+        # All members need the same held-out users, so a folder of format 1 stays one.
+        self._version = runs.index_version(folder)
+
+    def check(self, members: list[Point], chooses: bool) -> None:
+        """Refuses a grid with an impossible member before any is trained."""
+        for points in results.grouped(members, lambda point: grids.program(self._config(point))):
+            for point in points:
+                config = self._config(point)
+                with grids.naming(point):
+                    experiment = self._experiment(config)
+                    experiment.plan(config)
+            if chooses and "val" not in experiment.dataset.splits:
+                raise InputError(
+                    "sweep.refit and sweep.private_rates choose on validation data, and there is "
+                    "none. Set data.val_clients."
+                )
+        if "val" not in experiment.dataset.splits and any(map(is_tuned, members[0])):
+            log.warning("Without validation data, no settings are chosen. See data.val_clients.")
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with files.locked(self._folder / ".sweep"):
+            taken = [n for n in ("run.json", *pages.OUTPUTS) if (self._folder / n).exists()]
+            if taken and not (self._folder / runs.INDEX).exists():
+                raise InputError(
+                    f"{self._folder} is not a sweep folder: it has {some(taken)}. "
+                    "Choose another --workdir."
+                )
+            if (self._folder / runs.INDEX).exists():
+                runs.read_index(self._folder)  # It may be of a newer format.
+            else:
+                runs.write_index(self._folder, None, self._version)
+
+    def train(self, members: list[Point], wait: bool) -> bool:
+        """Returns whether all have ended. Those held by others are left until last."""
+        log.info("Sweeping %d members.", len(members))
+        with files.locked(self._folder / ".sweep"):
+            if not set(map(grids.folder_name, members)) <= set(runs.read_index(self._folder) or ()):
+                runs.write_index(self._folder, None, self._version)  # The results are out of date.
+        busy = []
+        for points in results.grouped(members, lambda point: grids.program(self._config(point))):
+            width = _members_at_once(self._experiment(self._config(points[0])))
+            for alike in results.grouped(points, self._cohorts):
+                for batch in (alike[i : i + width] for i in range(0, len(alike), width)):
+                    try:
+                        self._train_batch(batch, wait=False)
+                    except BusyError:
+                        busy.append(batch)
+        for batch in busy if wait else ():
+            log.info("Waiting for another process that has %s.", grids.folder_name(batch[0]))
+            self._train_batch(batch, wait=True)
+        folders = (RunDir(self._folder / grids.folder_name(p)) for batch in busy for p in batch)
+        return wait or all(_has_ended(folder) for folder in folders)
+
+    def best(self, members: list[Point]) -> list[Point]:
+        """For each combination of the keys that are not tuned, a member with the best settings."""
+        named = {grids.folder_name(point): point for point in members}
+        rows = results.summarise([runs.load_run(self._folder / name) for name in named])
+        return [named[row.runs[0].path.name] for row in rows if row.selected]
+
+    def report(self, members: list[tuple[Point, Value]]) -> list[Json]:
+        index = {
+            grids.folder_name(point): {"settings": point, "tuned_without": held_out}
+            for point, held_out in members
+        }
+        with files.locked(self._folder / ".sweep"):
+            runs.write_index(self._folder, index, self._version)
+            return pages.write_comparison(runs.find_runs([self._folder]), self._folder)
+
+    def _train_batch(self, batch: list[Point], wait: bool) -> None:
+        members, names = list(map(self._config, batch)), list(map(grids.folder_name, batch))
+        with contextlib.ExitStack() as stack:
+            held = {n: stack.enter_context(open_run(self._folder / n, wait)) for n in sorted(names)}
+            for name, config in zip(names, members, strict=True):
+                held[name].require_same("settings", config.defining())
+            log.info("Members: %s", some(names, 3))
+            folders = [None if held[name].diverged else held[name] for name in names]
+            for part in _by_history(folders):
+                train_together(self._experiment(members[0]), members, part)
+            for name in filter(lambda name: held[name].diverged, names):
+                log.warning("%s: %s", name, held[name].diverged.partition(". ")[0])
+
+    def _cohorts(self, point: Point) -> Hashable:
+        """Members run side by side only if they draw the same users and all clip, or none."""
+        config = self._config(point)
+        return config.seed, config.privacy.enabled
+
+    def _experiment(self, config: Config) -> Experiment:
+        """Only the latest is kept, since each may hold a backbone."""
+        if not self._latest or self._latest[0] != grids.program(config):
+            experiment = Experiment(config, self.hardware, self._backbone, self._version)
+            self._latest = grids.program(config), experiment
+        return self._latest[1]
+
+
+def _members_at_once(experiment: Experiment) -> int:
+    """A head of one stage gains from sharing its blocks. Any other run keeps the device busy."""
+    (stage, *others), network = experiment.stages, experiment.network
+    if others or stage.runs_own_code or (network and not network.runs_once):
+        return 1
+    if experiment.config.privacy.secret_seed:  # Each member then has cohorts of its own.
+        return 1
+    return workloads.members_at_once(experiment.workload(), experiment.hardware)
+
+
+def _by_history(folders: list[RunDir | None]) -> list[list[RunDir | None]]:
+    """Members that have got equally far. Together, all would go back to the one furthest behind."""
+
+    def reached(folder: RunDir | None) -> int | None:
+        return max(saved_rounds(folder.path / "checkpoints"), default=0) if folder else None
+
+    return [
+        [folder if reached(folder) == rounds else None for folder in folders]
+        for rounds in {reached(folder) for folder in folders if folder}
+    ]
+
+
+def _has_ended(folder: RunDir) -> bool:
+    return folder.finished or bool(folder.diverged)
