@@ -1,16 +1,23 @@
 import atexit
+import importlib.metadata
 import os
 import shutil
 import signal
 import tempfile
 
+# Most of the tests' time would go to optimising tiny programs. OPTIMIZE=1 compiles them as users'
+# programs are. XLA aborts on a flag that it does not know, so the newer one goes by version.
+QUICK = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    QUICK += " --xla_cpu_use_fusion_emitters=false"
+os.environ["TEST_XLA_FLAGS"] = QUICK = "" if os.environ.get("OPTIMIZE") else QUICK
 # Before JAX loads: four virtual devices, of which most tests use one.
-os.environ["XLA_FLAGS"] = "--xla_force_host_platform_device_count=4"
+os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=4 {QUICK}"
 os.environ["TQDM_DISABLE"] = "1"
-# Many tests compile the same small programs.
-os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fedjax_dp_tests")
-os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
-atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers share the programs that many tests compile.
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fedjax_dp_tests")
+    os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
+    atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 
 import pytest

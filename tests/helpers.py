@@ -36,6 +36,7 @@ from fedjax_dp.privacy.plan import configured_stage
 from fedjax_dp.storage import rundir
 
 ROOT = Path(__file__).parent.parent
+XLA_FLAGS = os.environ["TEST_XLA_FLAGS"]  # For another process, with one device.
 FUZZ_CASES = int(os.environ.get("FUZZ_CASES", 30))  # For each format.
 
 
@@ -132,7 +133,7 @@ def plan_for(data, rounds=1, cohort_size=None, z=None, **privacy):
 def stage_for(computation, data, plan, devices=1, lanes=4, cap=512, vector_length=0):
     executor = VmappedUsers(computation, {}, hardware(devices), Limits(lanes, 64 * lanes), cap)
     layout = executor.lay_out(data, [plan.cohort(0, 0)])
-    return rounds.PlacedStage(executor, data, layout, vector_length)
+    return rounds.RunnableStage(executor, data, layout, vector_length)
 
 
 def member(plan, hyper=None, fingerprint=""):
@@ -188,7 +189,7 @@ def launch(*arguments, **environment):
     """`fedjax-dp` in a fresh process with one device."""
     return subprocess.Popen(
         [sys.executable, "-m", "fedjax_dp", *map(str, arguments)],
-        env=os.environ | {"XLA_FLAGS": "", "PYTHONPATH": str(ROOT)} | environment,
+        env=os.environ | {"XLA_FLAGS": XLA_FLAGS, "PYTHONPATH": str(ROOT)} | environment,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

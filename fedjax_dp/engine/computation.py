@@ -33,14 +33,14 @@ class User(NamedTuple):
 class Hyper:
     """The settings inside a round, as a pytree: the `TRACED` ones are leaves, and the rest static.
 
-    `rounds` is the stage's, and `noise` the standard deviation on its mean, over the clip bound.
+    `rounds` is the stage's, and `noise_on_mean` a standard deviation, over the clip bound.
     """
 
     client: ClientConfig = dataclasses.field(default_factory=ClientConfig)
     server: ServerConfig = dataclasses.field(default_factory=ServerConfig)
     head: HeadConfig = dataclasses.field(default_factory=HeadConfig)
     rounds: int = dataclasses.field(default=1, metadata={"static": True})
-    noise: Scalar = 0.0
+    noise_on_mean: Scalar = 0.0
 
 
 for _section in (ClientConfig, ServerConfig, HeadConfig):
@@ -52,8 +52,10 @@ for _section in (ClientConfig, ServerConfig, HeadConfig):
     )
 
 
-class Padding(NamedTuple):
-    """A client's promise that padding changes its vector by rounding only, so users may share it.
+class SharedPadding(NamedTuple):
+    """A client's promise that the amount of padding changes its vector by rounding only.
+
+    Users of different sizes may then be padded to one shape.
 
     Attributes:
         batch_size: the examples in one of its steps. None: all of them.
@@ -97,5 +99,5 @@ class Computation(NamedTuple):
     update: Callable[[Params, PyTree, Hyper, PyTree], tuple[Params, PyTree]]
     init: Callable[[Params, Hyper], PyTree] = stateless
     traffic: Traffic | None = None
-    padding: Padding | None = None
+    padding: SharedPadding | None = None
     code: Code | None = None

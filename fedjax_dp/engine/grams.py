@@ -17,20 +17,20 @@ class GramTables:
         own = hosts.own_users(np.arange(users.num_clients))
         shape_of = np.searchsorted([s.slots for s in layout], np.minimum(users.sizes[own], cap))
         for index, (lanes, slots) in enumerate(layout):
-            members = own[shape_of == index]
-            if slots > users.x.shape[1] or not 0 < 4 * len(members) * slots**2 <= room:
+            of_shape = own[shape_of == index]
+            if slots > users.x.shape[1] or not 0 < 4 * len(of_shape) * slots**2 <= room:
                 continue
-            table = self._tables[slots] = np.empty((len(members), slots, slots), np.float32)
+            table = self._tables[slots] = np.empty((len(of_shape), slots, slots), np.float32)
             room -= table.nbytes
-            self._row[members] = np.arange(len(members))
-            for start in range(0, len(members), lanes):
-                block = blocks.gather(users, members[start : start + lanes], slots, cap, 0, 0)
+            self._row[of_shape] = np.arange(len(of_shape))
+            for start in range(0, len(of_shape), lanes):
+                block = blocks.gather(users, of_shape[start : start + lanes], slots, cap, 0, 0)
                 table[start : start + lanes] = gram_matrices(np.asarray(block.x))
 
     def attach(self, block: blocks.Block) -> blocks.Block:
-        """Whether a table fits depends on everyone, so a matrix is the same with or without one.
+        """Kept and fresh matrices must be equal to the bit.
 
-        Another routine would round differently, and unstable local training amplifies that.
+        Whether a table fits depends on the other users, and unstable local SGD amplifies rounding.
         """
         _, _, slots, width = block.x.shape
         if slots > width:

@@ -59,16 +59,16 @@ def all_devices(local: Sequence[jax.Device]) -> Sequence[jax.Device]:
     return local if jax.process_count() == 1 else jax.devices(local[0].platform)
 
 
-def share(value: T) -> T:
+def broadcast(value: T) -> T:
     """The leader's `value`, which JSON must be able to hold. The others' is ignored."""
     if jax.process_count() == 1:
         return value
     content = np.frombuffer(json.dumps(value).encode(), np.uint8)
-    length = int(share_arrays(np.array(len(content), np.int32)))
-    return json.loads(share_arrays(np.resize(content, length)).astype(np.uint8).tobytes())
+    length = int(broadcast_arrays(np.array(len(content), np.int32)))
+    return json.loads(broadcast_arrays(np.resize(content, length)).astype(np.uint8).tobytes())
 
 
-def share_arrays(tree: T) -> T:
+def broadcast_arrays(tree: T) -> T:
     """The leader's arrays. The others pass arrays of the same shapes."""
     if jax.process_count() == 1:
         return tree
@@ -95,7 +95,7 @@ def _failures(failed: bool) -> list[int]:
 
 def require_same(facts: Mapping[str, object]) -> None:
     """Processes that disagreed on the data or the settings would break the guarantee."""
-    leaders = share(facts)
+    leaders = broadcast(facts)
     with together():
         if differing := [key for key in facts if facts[key] != leaders.get(key)]:
             raise InputError(f"This process and process 0 differ in {', '.join(differing)}.")

@@ -35,18 +35,18 @@ class State(NamedTuple):
     round: Array  # How many are done.
     params: Params
     server: PyTree  # The state of `Computation.update`.
-    clip: Array
-    noise: Buffers = ()
+    clip: Array  # The clip bound.
+    noise: Buffers = ()  # What correlated noise keeps of earlier rounds.
 
 
-class Numbers(NamedTuple):
+class MemberSettings(NamedTuple):
     """The values in which members may differ. Arrays lead with [members]."""
 
     hyper: Hyper
     aggregator: Aggregator
 
 
-class Round(NamedTuple):
+class RoundDraws(NamedTuple):
     """One round's draws. Its keys are uint32 data: [2] for users, and [members, 2] for noise."""
 
     seed: int
@@ -72,19 +72,19 @@ class Sums(NamedTuple):
 
 
 class Report(NamedTuple):
-    """A round's tally, its bound, and whether it left the model finite, as arrays [members]."""
+    """A round's tally, its clip bound, and whether it left the model finite, each [members]."""
 
     tally: Tally
     clip: Array
     finite: Array
 
 
-class Step(NamedTuple):
+class RoundResult(NamedTuple):
     """A finished round. The first that a stage yields includes its compilation."""
 
     state: State
     report: Report
-    compiled: bool
+    includes_compilation: bool
 
 
 class Executor(Protocol):
@@ -100,14 +100,14 @@ class Executor(Protocol):
         users: ClientData,
         layout: Layout,
         state: State,
-        numbers: Numbers,
-        rounds: Iterable[Round],
+        settings: MemberSettings,
+        rounds: Iterable[RoundDraws],
     ) -> Generator[tuple[State, Report], None, None]:
         """For each round: the clients, `sum_users` over all of them, and `finish_round`."""
 
 
-class PlacedStage(NamedTuple):
-    """A stage that is ready to run. `vector_length` sizes the buffers of correlated noise."""
+class RunnableStage(NamedTuple):
+    """A stage that is ready to run. `vector_length` counts the numbers in a user's vector."""
 
     executor: Executor
     users: ClientData
@@ -126,21 +126,21 @@ class Member(NamedTuple):
 class Job(NamedTuple):
     """Members that train side by side. Their plans must draw the same cohorts."""
 
-    stages: Sequence[PlacedStage]
+    stages: Sequence[RunnableStage]
     members: Sequence[Member]
     seed: int
 
 
-def run_rounds(job: Job, state: State) -> Generator[Step, None, None]:
+def run_rounds(job: Job, state: State) -> Generator[RoundResult, None, None]:
     """Yields each round from `state` to the end of the last stage."""
     plan, done = job.members[0].plan, int(state.round[0])
     if len({tuple((s.sampler, s.rounds) for s in each.plan.stages) for each in job.members}) > 1:
         raise ValueError("Members that run together must sample alike.")
 
-    def draw(t: int) -> Round:
+    def draw(t: int) -> RoundDraws:
         cohort = hosts.own_users(plan.cohort(job.seed, t))
         noise = [randomness.key_data(job.seed, "noise", m.fingerprint, t) for m in job.members]
-        return Round(
+        return RoundDraws(
             job.seed, t, cohort, randomness.key_data(job.seed, "users", t), np.stack(noise)
         )
 
@@ -149,9 +149,10 @@ def run_rounds(job: Job, state: State) -> Generator[Step, None, None]:
         if index > 0 and done <= first:  # A new stage keeps only the parameters.
             state = _begin(job, index, state.params)
         rounds = map(draw, range(max(done, first), plan.first_round(index + 1)))
-        results = executor.run(users, layout, state, numbers_for(job, index), rounds)
-        for i, (state, report) in enumerate(results):
-            yield Step(state, report, compiled=i == 0)
+        results = executor.run(users, layout, state, settings_for(job, index), rounds)
+        for i, (after, report) in enumerate(results):
+            state = after  # The next stage begins from the last.
+            yield RoundResult(state, report, includes_compilation=i == 0)
 
 
 def sum_users(
@@ -178,12 +179,12 @@ def sum_users(
 
 
 def finish_round(
-    computation: Computation, sums: Sums, state: State, numbers: Numbers, noise_key: Array
+    computation: Computation, sums: Sums, state: State, settings: MemberSettings, noise_key: Array
 ) -> tuple[State, Report]:
     """One member's noise and update, from its sums over the whole cohort."""
     key = randomness.as_key(noise_key)
-    mean, clip, noise = numbers.aggregator.finish(state.clip, state.noise, sums.contribution, key)
-    params, server = computation.update(state.params, state.server, numbers.hyper, mean)
+    mean, clip, noise = settings.aggregator.finish(state.clip, state.noise, sums.contribution, key)
+    params, server = computation.update(state.params, state.server, settings.hyper, mean)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
     return State(state.round + 1, params, server, clip, noise), Report(
         sums.tally, state.clip, finite
@@ -195,15 +196,18 @@ def initial_state(job: Job, params: Params, stage: int = 0) -> State:
     return _begin(job, stage, _stack([params] * len(job.members)))
 
 
-def numbers_for(job: Job, stage: int) -> Numbers:
+def settings_for(job: Job, stage: int) -> MemberSettings:
     return _stack(
-        [Numbers(m.hypers[stage], m.plan.stages[stage].applied_aggregator) for m in job.members]
+        [
+            MemberSettings(m.hypers[stage], m.plan.stages[stage].applied_aggregator)
+            for m in job.members
+        ]
     )
 
 
 def _begin(job: Job, index: int, params: Params) -> State:
-    stage, plan, numbers = job.stages[index], job.members[0].plan, numbers_for(job, index)
-    server = jax.jit(jax.vmap(stage.executor.computation.init))(params, numbers.hyper)
+    stage, plan, settings = job.stages[index], job.members[0].plan, settings_for(job, index)
+    server = jax.jit(jax.vmap(stage.executor.computation.init))(params, settings.hyper)
     first = np.full(len(job.members), plan.first_round(index), np.int32)
     buffers = plan.stages[index].aggregator.first_buffers(stage.vector_length)
     clip = np.array([m.plan.stages[index].aggregator.clip for m in job.members], np.float32)

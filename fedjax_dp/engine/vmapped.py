@@ -12,7 +12,7 @@ import collections
 import contextlib
 import functools
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -27,12 +27,29 @@ from fedjax_dp.engine.feeding import prefetch
 from fedjax_dp.engine.grams import GramTables
 from fedjax_dp.engine.hardware import AXIS, Hardware
 from fedjax_dp.engine.packing import Layout, Limits
-from fedjax_dp.engine.rounds import Numbers, Report, Round, State, Sums, finish_round, sum_users
+from fedjax_dp.engine.rounds import (
+    MemberSettings,
+    Report,
+    RoundDraws,
+    State,
+    Sums,
+    finish_round,
+    sum_users,
+)
 from fedjax_dp.privacy import randomness
 
 T = TypeVar("T")
+_END_OF_ROUND = None
 _BLOCKS_IN_FLIGHT = 2
 _GRAM_SHARE = 8  # Gram matrices may take one part in so many of the memory.
+
+
+class MemberInputs(NamedTuple):
+    """What users need of each member of a sweep. Arrays lead with [members]."""
+
+    params: Params
+    clip: Array
+    settings: MemberSettings
 
 
 class VmappedUsers:
@@ -80,52 +97,56 @@ class VmappedUsers:
         users: ClientData,
         layout: Layout,
         state: State,
-        numbers: Numbers,
-        rounds: Iterable[Round],
+        settings: MemberSettings,
+        rounds: Iterable[RoundDraws],
     ) -> Generator[tuple[State, Report], None, None]:
-        state, numbers = self._hardware.replicate((state, numbers))
-        sums = self._compile(users, layout, (state.params, state.clip, numbers))
+        state, settings = self._hardware.replicate((state, settings))
+        sums = self._compile(users, layout, MemberInputs(state.params, state.clip, settings))
         in_flight: collections.deque[jax.Array] = collections.deque()
         with contextlib.closing(self._stream(users, layout, rounds)) as stream:
-            for round_, block in stream:
-                if block is None:
-                    (state, report), sums = self._finish(sums, state, numbers, round_.noise_keys)
+            for draws, block in stream:
+                if block is _END_OF_ROUND:
+                    (state, report), sums = self._finish(sums, state, settings, draws.noise_keys)
                     yield state, jax.device_get(report)
                     continue
-                members = state.params, state.clip, numbers
-                sums, done = self._add_block(sums, self._frozen, block, round_.user_key, members)
+                members = MemberInputs(state.params, state.clip, settings)
+                sums, done = self._add_block(sums, self._frozen, block, draws.user_key, members)
                 in_flight.append(done)
                 if len(in_flight) > _BLOCKS_IN_FLIGHT:  # Or the whole cohort would queue up.
                     in_flight.popleft().block_until_ready()
 
     def _stream(
-        self, users: ClientData, layout: Layout, rounds: Iterable[Round]
-    ) -> Generator[tuple[Round, Block | None], None, None]:
-        """Each round's blocks and then None, loaded ahead on threads across the rounds' ends."""
+        self, users: ClientData, layout: Layout, rounds: Iterable[RoundDraws]
+    ) -> Generator[tuple[RoundDraws, Block | None], None, None]:
+        """Each round's blocks and then its end, loaded ahead on threads."""
         sizes, devices = np.minimum(users.sizes, self._cap), len(self._hardware.devices)
 
-        def packed() -> Iterator[tuple[Round, tuple[np.ndarray, int] | None]]:
-            for round_ in rounds:
-                for lanes in packing.pack(round_.cohort, sizes, layout, devices):
-                    yield round_, lanes
-                yield round_, None
+        def tasks() -> Iterator[tuple[RoundDraws, np.ndarray | None, int]]:
+            for draws in rounds:
+                for indices, slots in packing.pack(draws.cohort, sizes, layout, devices):
+                    yield draws, indices, slots
+                yield draws, _END_OF_ROUND, 0
 
-        def load(task: tuple[Round, tuple[np.ndarray, int] | None]) -> tuple[Round, Block | None]:
-            round_, lanes = task
-            return round_, lanes and self._load(users, layout, *lanes, round_.seed, round_.number)
+        def load(
+            task: tuple[RoundDraws, np.ndarray | None, int],
+        ) -> tuple[RoundDraws, Block | None]:
+            draws, indices, slots = task
+            if indices is None:
+                return draws, _END_OF_ROUND
+            return draws, self._load(users, layout, indices, slots, draws.seed, draws.number)
 
-        return prefetch(load, packed())
+        return prefetch(load, tasks())
 
     def _load(
         self,
         users: ClientData,
         layout: Layout,
-        lanes: np.ndarray,
+        indices: np.ndarray,
         slots: int,
         seed: int = 0,
         t: int = 0,
     ) -> Block:
-        block = blocks.gather(users, lanes, slots, self._cap, seed, t)
+        block = blocks.gather(users, indices, slots, self._cap, seed, t)
         padding = self.computation.padding
         if padding and padding.reads_gram and self._hardware.keeps_grams:
             if (users, layout) not in self._grams:  # Only the latest are kept.
@@ -136,7 +157,7 @@ class VmappedUsers:
             block = self._grams[users, layout].attach(block)
         return self._hardware.send(block)
 
-    def _compile(self, users: ClientData, layout: Layout, members: PyTree) -> Sums:
+    def _compile(self, users: ClientData, layout: Layout, members: MemberInputs) -> Sums:
         """Runs an empty block of each shape, and returns the empty sums for the first round."""
         devices, key = len(self._hardware.devices), np.zeros(2, np.uint32)
         empty = [self._load(users, layout, np.full((devices, n), -1), slots) for n, slots in layout]
@@ -151,16 +172,16 @@ class VmappedUsers:
 
 
 def _sum_block(
-    computation: Computation, frozen: Params, block: Block, user_key: Array, members: PyTree
+    computation: Computation, frozen: Params, block: Block, user_key: Array, members: MemberInputs
 ) -> Sums:
     """Each member's sums over the users of one device's block."""
     keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(user_key), block.id)
     users = User(block.x, block.y, block.size, keys, block.gram)  # type: ignore[arg-type]
 
-    def member(params: Params, clip: jax.Array, numbers: Numbers) -> Sums:
-        client = functools.partial(computation.client, frozen, params, numbers.hyper)
+    def member(params: Params, clip: jax.Array, settings: MemberSettings) -> Sums:
+        client = functools.partial(computation.client, frozen, params, settings.hyper)
         vectors, losses = jax.vmap(client)(users)
-        return sum_users(numbers.aggregator, clip, vectors, losses, block.size)
+        return sum_users(settings.aggregator, clip, vectors, losses, block.size)
 
     # On images, members take turns: each fills the device, and JAX cannot batch the gradient of a
     # convolution's kernel over both members and users.
@@ -168,7 +189,12 @@ def _sum_block(
 
 
 def _add_block(
-    computation: Computation, sums: Sums, frozen: Params, block: Block, key: Array, members: PyTree
+    computation: Computation,
+    sums: Sums,
+    frozen: Params,
+    block: Block,
+    key: Array,
+    members: MemberInputs,
 ) -> tuple[Sums, Array]:
     """`sums` is donated to the next call, so there is a second output to wait on."""
     added = _sum_block(computation, frozen, block, key, members)
@@ -176,11 +202,11 @@ def _add_block(
 
 
 def _finish(
-    computation: Computation, sums: Sums, state: State, numbers: Numbers, noise_keys: Array
+    computation: Computation, sums: Sums, state: State, settings: MemberSettings, noise_keys: Array
 ) -> tuple[tuple[State, Report], Sums]:
     """Also returns empty sums for the next round."""
     member = functools.partial(finish_round, computation)
-    result = over_members(member, jax.lax.psum(sums, AXIS), state, numbers, noise_keys)
+    result = over_members(member, jax.lax.psum(sums, AXIS), state, settings, noise_keys)
     return result, jax.tree.map(jnp.zeros_like, sums)
 
 

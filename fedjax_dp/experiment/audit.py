@@ -109,7 +109,7 @@ def _scores(plan: Plan, controls: int, seed: int, machine: hardware.Hardware) ->
     executor = VmappedUsers(canaries.RELEASE, {}, machine, Limits(_LANES, _LANES), 1)
     length = sum(value.size for value in params.values())
     stages = [
-        rounds.PlacedStage(executor, users, setup.lay_out(executor, users, stage, 0), length)
+        rounds.RunnableStage(executor, users, setup.lay_out(executor, users, stage, 0), length)
         for stage in plan.stages
     ]
     job = rounds.Job(stages, [rounds.Member(plan, [Hyper()] * len(stages), "audit")], seed)

@@ -40,10 +40,10 @@ def run_to_end(
     """
     total, live = job.members[0].plan.rounds, dict(journals)
     state = _restore(job, params, live)
-    done = hosts.share(int(state.round[0]))
+    done = hosts.broadcast(int(state.round[0]))
     for journal in live.values():
         journal.rewind(done)
-    state = hosts.share_arrays(state)
+    state = hosts.broadcast_arrays(state)
     with (
         progress_bar("Training", total, "round", done) as bar,
         held_signals() as signals,
@@ -78,8 +78,9 @@ def run_to_end(
 
 def follow(job: Job, params: Params) -> None:
     """The other processes' part of `run_to_end`: the leader's state, and then the rounds."""
-    stage = job.members[0].plan.stage_index(max(0, hosts.share(0) - 1))
-    for _ in run_rounds(job, hosts.share_arrays(initial_state(job, params, stage))):
+    done = hosts.broadcast(0)  # The leader's value takes the place of this one.
+    stage = job.members[0].plan.stage_index(max(0, done - 1))
+    for _ in run_rounds(job, hosts.broadcast_arrays(initial_state(job, params, stage))):
         pass
 
 

@@ -1,4 +1,4 @@
-"""The frozen-feature cache: Head without augmentation runs the backbone once per image.
+"""The frozen-feature cache: a bare head without augmentation runs the backbone once per image.
 
     KEY/features.npy   float32 [N, D], a row for each row of the store's split
     KEY/state.json     format_version, and how many rows are safely on disk

@@ -28,17 +28,19 @@ def contents(experiment: Experiment, record: Json) -> dict[str, str]:
     }
     for name, code in _own_code(experiment).items():
         found[name], then = code.lowered, record.get("contents", {}).get(name)
-        if then and then != code.lowered and _only_upgraded(name, code, record):
+        if (
+            then
+            and then != code.lowered
+            and _is_unedited(name, code, record.get("code", {}).get(name))
+        ):
             found[name] = then
     return found
 
 
 def code_record(experiment: Experiment) -> Json:
     """What lets a later installation tell its own changes from an edit of the user's code."""
-    codes = _own_code(experiment)
-    return {
-        name: {"written": code.written, "lowered_by": _lowerer()} for name, code in codes.items()
-    }
+    codes = _own_code(experiment).items()
+    return {name: code._asdict() | {"lowered_by": _lowerer()} for name, code in codes}
 
 
 def fingerprint(config: Config, found: dict[str, str], plan: Plan) -> str:
@@ -59,14 +61,13 @@ def _own_code(experiment: Experiment) -> dict[str, Code]:
     return {name: code for name, code in codes.items() if code}
 
 
-def _only_upgraded(name: str, code: Code, record: Json) -> bool:
-    then = record.get("code", {}).get(name)
-    if then is None:  # Any code has the guarantee, so a doubt need not cost the run.
-        log.warning(
-            "A run of format 1 cannot show that %s is unedited. Going on as if it is.", name
-        )
+def _is_unedited(name: str, code: Code, then: Json | None) -> bool:
+    if then is None:  # The guarantee holds for any code, so this warns rather than refuses.
+        log.warning("A run of format 1 cannot show that %s is unedited. Going on as if so.", name)
         return True
-    return then["written"] == code.written and then["lowered_by"] != _lowerer()
+    if then["lowered_by"] == _lowerer():
+        return then["lowered"] == code.lowered
+    return then["written"] == code.written
 
 
 def _lowerer() -> str:

@@ -25,7 +25,9 @@ class Journal:
         self.rows: list[Json] = []
         self.diverged = False
         self._checkpoints = Checkpoints(folder.path / "checkpoints")
-        self._timing = np.zeros((2, 3))  # (rounds, users, seconds), without and with compiling.
+        # (rounds, users, seconds) of this stage's steady rounds, and of those that compiled. The
+        # latter's seconds include the earlier stages'.
+        self._timing = np.zeros((2, 3))
         self._wants_board = tensorboard
         self._board: SummaryWriter | None = None
 
@@ -55,11 +57,11 @@ class Journal:
             for row in self.rows:
                 self._plot(row)
 
-    def add(self, report: Report, compiled: bool, seconds: float) -> None:
+    def add(self, report: Report, includes_compilation: bool, seconds: float) -> None:
         """Takes a round in. If that shows divergence, the folder says so from then on."""
         if len(self.rows) == self.plan.first_round(self.plan.stage_index(len(self.rows))):
             self._timing = np.array([[0, 0, 0], [0, 0, self._timing[:, 2].sum()]])  # A new stage.
-        self._timing[int(compiled)] += (1, report.tally.users, seconds)
+        self._timing[int(includes_compilation)] += (1, report.tally.users, seconds)
         self.rows.append(_row(self.plan, len(self.rows) + 1, report))
         if cause := _divergence(self.rows, bool(report.finite), self.plan):
             self.diverged = True
@@ -81,7 +83,8 @@ class Journal:
 
     @property
     def throughput(self) -> dict[str, float]:
-        rounds, users, seconds = self._timing[0 if self._timing[0, 0] else 1].tolist()
+        steady, compiling = self._timing.tolist()
+        rounds, users, seconds = steady if any(steady) else compiling
         return {
             "clients_per_second": users / seconds,
             "seconds_per_round": seconds / rounds,

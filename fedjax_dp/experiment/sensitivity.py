@@ -54,7 +54,9 @@ def _measure(
 
     executor = experiment.make_executor(computation._replace(update=keep_mean), workload)
 
-    def one_round(data: ClientData, params: Params, clip: float) -> tuple[np.ndarray, rounds.Step]:
+    def one_round(
+        data: ClientData, params: Params, clip: float
+    ) -> tuple[np.ndarray, rounds.RoundResult]:
         """The sum over the clip bound, in the layout that a run on `data` would have."""
         size = data.num_clients if stage.sampler.rate == 1 else min(cohort_size, data.num_clients)
         usual = dataclasses.replace(stage.sampler, population=data.num_clients, cohort_size=size)
@@ -62,7 +64,7 @@ def _measure(
         present = tuple(np.flatnonzero(~np.isin(data.ids, absent)).tolist())
         given = _GivenCohort("given", data.num_clients, cohort_size, present)
         quiet = StagePlan("sum", 1, given, dataclasses.replace(stage.aggregator, clip=clip))
-        placed = rounds.PlacedStage(executor, data, layout, experiment.traffic(index).sent)
+        placed = rounds.RunnableStage(executor, data, layout, experiment.traffic(index).sent)
         job = rounds.Job([placed], [rounds.Member(Plan((quiet,), 0.5), [hyper], "")], 0)
         (step,) = rounds.run_rounds(job, rounds.initial_state(job, params))
         mean = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(step.state.server)]

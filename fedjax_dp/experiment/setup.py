@@ -1,6 +1,11 @@
 """From a config to a job for the engine, top to bottom: data, model, stages, plan, executors.
 
-`engine/rounds.py` runs the job, and `train` keeps its folder.
+    experiment = Experiment(config, hardware)
+    plan = experiment.plan(config)                        # Reads the data, and calibrates.
+    job = experiment.job([member_of(config, plan, fingerprint)], config.seed)
+    for result in run_rounds(job, initial_state(job, experiment.workload().model.params)): ...
+
+`engine/rounds.py` has that loop, and `train` adds the run folder around it.
 """
 
 import dataclasses
@@ -22,7 +27,7 @@ from fedjax_dp.engine.computation import Computation, Hyper, Traffic
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Layout, Limits, Shape
-from fedjax_dp.engine.rounds import Executor, Job, Member, PlacedStage
+from fedjax_dp.engine.rounds import Executor, Job, Member, RunnableStage
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError
 from fedjax_dp.experiment import features, workloads
@@ -83,16 +88,18 @@ class Experiment:
             config.model, config.augment, self.hardware, config.engine.remat, self._backbone
         )
 
-    def workload(self, stage: int = -1) -> Workload:
+    def workload(self, stage_index: int = -1) -> Workload:
         """A stage's model with the data in its form. The last stage's is the run's model."""
         network = self.network
-        bare = not network or network.runs_once or self.stages[stage].on_pretrained_features
-        if bare not in self._workloads:
-            network = network.as_pretrained() if network and bare else network
-            self._workloads[bare] = workloads.make_workload(
+        on_features = (
+            not network or network.runs_once or self.stages[stage_index].on_pretrained_features
+        )
+        if on_features not in self._workloads:
+            network = network.as_pretrained() if network and on_features else network
+            self._workloads[on_features] = workloads.make_workload(
                 self.dataset, network, self.hardware, self.method.whitens, self._extract
             )
-        return self._workloads[bare]
+        return self._workloads[on_features]
 
     @functools.cached_property
     def forward(self) -> Forward:
@@ -115,18 +122,22 @@ class Experiment:
         stages = [stage.plan for stage in self._stages_of(config)]
         if not record:
             return make_plan(stages, config.privacy)
-        pairs = zip(stages, record["rounds"], strict=True)
+        pairs = zip(stages, record.get("rounds") or [s.rounds for s in stages], strict=True)
         stages = [dataclasses.replace(stage, rounds=rounds) for stage, rounds in pairs]
-        saved = SavedNoise(record["noise_multipliers"], tuple(map(tuple, record["correlation"])))
+        saved = SavedNoise(
+            record["noise_multipliers"], tuple(map(tuple, record.get("correlation", ())))
+        )
         return make_plan(stages, config.privacy, saved)
 
     # 5. The executors: each stage's computation, compiled for the devices.
 
-    def executor(self, stage: int) -> Executor:
-        if stage not in self._executors:
-            computation = self.stages[stage].computation(self.workload(stage))
-            self._executors[stage] = self.make_executor(computation, self.workload(stage))
-        return self._executors[stage]
+    def executor(self, stage_index: int) -> Executor:
+        if stage_index not in self._executors:
+            computation = self.stages[stage_index].computation(self.workload(stage_index))
+            self._executors[stage_index] = self.make_executor(
+                computation, self.workload(stage_index)
+            )
+        return self._executors[stage_index]
 
     def make_executor(self, computation: Computation, workload: Workload) -> Executor:
         limits, cap = workload.limits, self.config.client.max_examples
@@ -135,9 +146,11 @@ class Experiment:
             limits = Limits(block_size, max(limits.examples, block_size * batch_size))
         return VmappedUsers(computation, workload.model.frozen, self.hardware, limits, cap)
 
-    def traffic(self, stage: int) -> Traffic:
-        trained = tuning.count_parameters(None, self.workload(stage).model.params)["trainable"]
-        return self.executor(stage).computation.traffic or Traffic(trained, trained)
+    def traffic(self, stage_index: int) -> Traffic:
+        trained = tuning.count_parameters(None, self.workload(stage_index).model.params)[
+            "trainable"
+        ]
+        return self.executor(stage_index).computation.traffic or Traffic(trained, trained)
 
     # 6. The job: runs of one seed, side by side.
 
@@ -149,7 +162,7 @@ class Experiment:
             if not layouts and index not in self._layouts:
                 self._layouts[index] = lay_out(executor, users, stage, plan.first_round(index))
             layout = tuple(Shape(*s) for s in layouts[index]) if layouts else self._layouts[index]
-            stages.append(PlacedStage(executor, users, layout, self.traffic(index).sent))
+            stages.append(RunnableStage(executor, users, layout, self.traffic(index).sent))
         return Job(stages, members, seed)
 
 

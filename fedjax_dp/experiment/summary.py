@@ -17,7 +17,7 @@ from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage import format_1
 
-_BYTES = 4  # Numbers travel as float32.
+_BYTES = 4  # MemberSettings travel as float32.
 _FEW_USERS = 5
 _UNPROTECTED = ("val", "test", "dropped_users", "throughput")
 

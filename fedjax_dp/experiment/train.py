@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax
 
@@ -13,14 +14,25 @@ from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import describe, federate
 from fedjax_dp.engine import hardware, hosts
+from fedjax_dp.engine.rounds import Job
 from fedjax_dp.errors import DivergedError, log
 from fedjax_dp.experiment import driver, identity, setup, summary
 from fedjax_dp.experiment.journal import Journal
 from fedjax_dp.experiment.setup import Experiment
 from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.reporting.pages import write_run_page
 from fedjax_dp.storage import export
 from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir, open_run
+
+
+class _Run(NamedTuple):
+    """`contents` is from `identity`, and `record` the run.json that was there, if any."""
+
+    config: Config
+    plan: Plan
+    contents: dict[str, str]
+    record: Json
 
 
 def describe_data(config: ConfigSource) -> Json:
@@ -46,11 +58,13 @@ def train(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
             folder = stack.enter_context(open_run(workdir)) if hosts.leads() else None
             if folder:
                 folder.require_same("settings", loaded.defining())
-        version = hosts.share((folder and folder.record.get("format_version")) or FORMAT_VERSION)
+        version = hosts.broadcast(
+            (folder and folder.record.get("format_version")) or FORMAT_VERSION
+        )
         train_together(Experiment(loaded, machine, backbone, version), [loaded], [folder])
         if folder and folder.diverged:
             raise DivergedError(folder.diverged)
-        return hosts.share(folder.summary() if folder else {})
+        return hosts.broadcast(folder.summary() if folder else {})
 
 
 def train_together(
@@ -61,37 +75,15 @@ def train_together(
     One whose folder is None or finished is computed all the same, and nothing of it is written. In
     a narrower job the others would round differently. Of several processes, only one has folders.
     """
-    records = hosts.share([folder.record if folder else {} for folder in folders])
-    with hosts.together():
-        plans = list(map(experiment.plan, configs, records))
-        contents = [identity.contents(experiment, record) for record in records]
-        for folder, found in zip(folders, contents, strict=True):
-            if folder:
-                folder.require_same("contents", found)
-    noise = files.digest([(plan.noise_multipliers, plan.correlation) for plan in plans])
-    hosts.require_same(contents[0] | {"the noise": noise})
+    runs = _checked_runs(experiment, configs, folders)
     wanted = {i: folder for i, folder in enumerate(folders) if folder and not folder.finished}
-    if not hosts.share(bool(wanted)):
+    if not hosts.broadcast(bool(wanted)):
         log.info("The run is finished already.")
         return
-    pairs = list(zip(configs, plans, strict=True))
-    claims = [summary.privacy(config, plan, experiment.format_version) for config, plan in pairs]
+    claims = [summary.privacy(run.config, run.plan, experiment.format_version) for run in runs]
     summary.announce(experiment, claims)
-
-    with hosts.together():
-        params = experiment.workload().model.params
-        experiment.workload(0)  # Any features are extracted here.
-    seed, earlier = configs[0].seed, records[min(wanted, default=0)]
-    if configs[0].privacy.secret_seed:
-        seed = hosts.share(folders[0].secret_seed() if folders[0] else 0)
-    members = [
-        setup.member_of(config, plan, identity.fingerprint(config, found, plan))
-        for (config, plan), found in zip(pairs, contents, strict=True)
-    ]
-    placement = _placement(experiment)
-    job = experiment.job(
-        members, seed, earlier["layouts"] if earlier.get("placement") == placement else ()
-    )
+    job = _job(experiment, runs, folders[0], runs[min(wanted, default=0)].record)
+    params = experiment.workload().model.params
     if not hosts.leads():
         driver.follow(job, params)
         return
@@ -99,22 +91,8 @@ def train_together(
     with contextlib.ExitStack() as stack:
         journals = {}
         for i, folder in wanted.items():
-            record = {
-                "format_version": experiment.format_version,
-                "settings": configs[i].defining(),
-                "unread": setup.unread_keys(configs[i]),
-                "contents": contents[i],
-                "code": records[i].get("code", {})
-                if records[i]
-                else identity.code_record(experiment),
-                "noise_multipliers": plans[i].noise_multipliers,
-                "rounds": [stage.rounds for stage in plans[i].stages],
-                "correlation": plans[i].correlation,
-                "placement": placement,
-                "layouts": [stage.layout for stage in job.stages],
-            }
-            folder.begin(dataclasses.asdict(configs[i]), record)
-            journal = Journal(folder, plans[i], experiment.config.tensorboard)
+            folder.begin(dataclasses.asdict(configs[i]), _record(experiment, runs[i], job))
+            journal = Journal(folder, runs[i].plan, experiment.config.tensorboard)
             journals[i] = stack.enter_context(contextlib.closing(journal))
         has_val = "val" in experiment.dataset.splits
         validate = functools.partial(summary.score, experiment, "val") if has_val else None
@@ -125,6 +103,54 @@ def train_together(
             _finish(experiment, claims[i], journal, trained[i])
         else:
             write_run_page(journal.folder.path)
+
+
+def _checked_runs(
+    experiment: Experiment, configs: Sequence[Config], folders: Sequence[RunDir | None]
+) -> list[_Run]:
+    """Refuses a folder that holds another run, and processes that disagree."""
+    runs, records = [], hosts.broadcast([folder.record if folder else {} for folder in folders])
+    with hosts.together():
+        for config, folder, record in zip(configs, folders, records, strict=True):
+            plan, contents = experiment.plan(config, record), identity.contents(experiment, record)
+            if folder:
+                folder.require_same("contents", contents)
+            runs.append(_Run(config, plan, contents, record))
+    noise = [(run.plan.noise_multipliers, run.plan.correlation) for run in runs]
+    hosts.require_same(runs[0].contents | {"the noise": files.digest(noise)})
+    return runs
+
+
+def _job(experiment: Experiment, runs: list[_Run], first: RunDir | None, record: Json) -> Job:
+    with hosts.together():  # Features are extracted here, which may fail in one process alone.
+        for index in range(len(experiment.stages)):
+            experiment.workload(index)
+    seed = runs[0].config.seed
+    if experiment.config.privacy.secret_seed:
+        seed = hosts.broadcast(first.secret_seed() if first else 0)
+    members = [
+        setup.member_of(config, plan, identity.fingerprint(config, contents, plan))
+        for config, plan, contents, _ in runs
+    ]
+    same_place = record.get("placement") == _placement(experiment)
+    return experiment.job(members, seed, record["layouts"] if same_place else ())
+
+
+def _record(experiment: Experiment, run: _Run, job: Job) -> Json:
+    """The content of run.json."""
+    return {
+        "format_version": experiment.format_version,
+        "settings": run.config.defining(),
+        # Finished runs of format 1 list none, and the others of their sweep must compare equal.
+        "unread": setup.unread_keys(run.config) if experiment.format_version > 1 else [],
+        "contents": run.contents,
+        "code": identity.code_record(experiment),
+        "noise_multipliers": run.plan.noise_multipliers,
+        "rounds": [stage.rounds for stage in run.plan.stages],
+        "correlation": run.plan.correlation,
+        "placement": _placement(experiment),
+        "layouts": [stage.layout for stage in job.stages],
+    }
 
 
 def _placement(experiment: Experiment) -> Json:

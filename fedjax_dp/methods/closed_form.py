@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_dp.aliases import Params, PyTree, Scalar
-from fedjax_dp.engine.computation import Computation, Hyper, Padding, Traffic, User
+from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, Traffic, User
 from fedjax_dp.methods import whitening
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
 from fedjax_dp.methods.whitening import BIAS_FEATURE
@@ -32,11 +32,13 @@ def class_statistics(workload: Workload) -> Computation:
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
         solve = _each_label if multi_label else _one_of_many
-        kernel, bias = solve(mean["head/kernel"], mean["head/bias"] / BIAS_FEATURE, hyper.noise)
+        kernel, bias = solve(
+            mean["head/kernel"], mean["head/bias"] / BIAS_FEATURE, hyper.noise_on_mean
+        )
         return params | {"head/kernel": kernel, "head/bias": bias}, state
 
     traffic = Traffic((width + 1) * (classes + multi_label), 0, whitening.triangle(width))
-    return Computation(client, update, traffic=traffic, padding=Padding(boundary=width))
+    return Computation(client, update, traffic=traffic, padding=SharedPadding(boundary=width))
 
 
 def _one_of_many(sums: jax.Array, counts: jax.Array, noise: Scalar) -> tuple[jax.Array, jax.Array]:

@@ -9,7 +9,7 @@ import optax
 
 from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.config.schema import ClientConfig, keys_of
-from fedjax_dp.engine.computation import Computation, Hyper, Padding, User
+from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, User
 from fedjax_dp.methods import server
 from fedjax_dp.methods.linear_sgd import linear_sgd
 from fedjax_dp.methods.local_sgd import local_sgd
@@ -34,9 +34,11 @@ def reads(config: MethodConfig) -> Set[str]:
 
 def computation(settings: ClientConfig, workload: Workload) -> Computation:
     """A user's vector is its delta: its parameters after local training, minus the server's."""
-    clips_gradients, padding = settings.clip_norm > 0, Padding(settings.batch_size)
+    clips_gradients, padding = settings.clip_norm > 0, SharedPadding(settings.batch_size)
     if workload.on_features:
-        padding = Padding(settings.batch_size, workload.splits["train"].x.shape[1], reads_gram=True)
+        padding = SharedPadding(
+            settings.batch_size, workload.splits["train"].x.shape[1], reads_gram=True
+        )
 
     def client(
         frozen: Params, params: Params, hyper: Hyper, user: User

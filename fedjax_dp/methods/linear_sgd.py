@@ -21,7 +21,7 @@ def linear_sgd(
     params: Params, client: ClientConfig, user: User, clips_gradients: bool
 ) -> tuple[PyTree, jax.Array]:
     x = user.x
-    if len(x) > x.shape[1]:  # This is the `Padding.boundary`.
+    if len(x) > x.shape[1]:  # This is the `SharedPadding.boundary`.
         return _with_own_weights(params, client, user, clips_gradients)
     gram = jnp.matmul(x, x.T, precision="highest") if user.gram is None else user.gram
     first_logits = x @ params["head/kernel"] + params["head/bias"]

@@ -26,7 +26,7 @@ Logits = Callable[[Params, Params, jax.Array, jax.Array], jax.Array]
 
 _SAMPLED = keys_of("rounds", "cohort_size", "privacy.clip", "privacy.sampling")
 # The settings that have an effect only if the method reads them.
-OPTIONAL_KEYS = _SAMPLED | keys_of("client.", "server.", "head.") - {"client.max_examples"}
+OPTIONAL_KEYS = (_SAMPLED | keys_of("client.", "server.", "head.")) - {"client.max_examples"}
 
 
 class MethodConfig(NamedTuple):

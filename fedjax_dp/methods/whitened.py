@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_dp.aliases import Params, PyTree
-from fedjax_dp.engine.computation import Computation, Hyper, Padding, Traffic, User
+from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, Traffic, User
 from fedjax_dp.methods import whitening
 from fedjax_dp.methods.local_sgd import cross_entropy
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
@@ -18,6 +18,8 @@ from fedjax_dp.models.whitening import whitened
 _GAIN = 10.0  # A gradient shorter than 1 / _GAIN is not scaled up to the bound in full.
 _LOGIT_NOISE = 1.0  # What all rounds' noise together may add to a logit.
 _LARGEST_STEP = 0.6  # Times d, since the curvature on whitened rows of length 1 falls as 1 / d.
+_SKEW_REMOVED = 0.6  # How much of a user's own log class counts is added to its logits.
+_LEAST_WEIGHT = 0.1  # Under the square root, for an example that the model gets wholly wrong.
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
@@ -44,7 +46,7 @@ def descent(workload: Workload) -> Computation:
         return whitening.head_vector(x, _GAIN * error, user.size), loss
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
-        step = _LOGIT_NOISE / (hyper.noise * hyper.rounds**0.5 + 1e-30)
+        step = _LOGIT_NOISE / (hyper.noise_on_mean * hyper.rounds**0.5 + 1e-30)
         step = hyper.head.step * jnp.minimum(step, _LARGEST_STEP * width)
         moved = {
             "head/kernel": params["head/kernel"] + step * mean["head/kernel"],
@@ -54,7 +56,7 @@ def descent(workload: Workload) -> Computation:
 
     head = (width + 1) * classes
     traffic = Traffic(head, head, whitening.triangle(width))
-    return Computation(client, update, traffic=traffic, padding=Padding(boundary=width))
+    return Computation(client, update, traffic=traffic, padding=SharedPadding(boundary=width))
 
 
 def _errors(logits: jax.Array, y: jax.Array) -> jax.Array:
@@ -63,8 +65,8 @@ def _errors(logits: jax.Array, y: jax.Array) -> jax.Array:
     One is which classes this user tends to have, which cancels between users: that is partly
     added to the logits. The other is examples that the model is far from getting right.
     """
-    probabilities = jax.nn.softmax(logits + 0.6 * jnp.log(1 + y.sum(axis=0)))
-    weights = (y * whitening.class_weights(y) * jnp.sqrt(probabilities + 0.1)).sum(
+    probabilities = jax.nn.softmax(logits + _SKEW_REMOVED * jnp.log(1 + y.sum(axis=0)))
+    weights = (y * whitening.class_weights(y) * jnp.sqrt(probabilities + _LEAST_WEIGHT)).sum(
         axis=1, keepdims=True
     )
     return weights * (y - probabilities)

@@ -17,7 +17,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_dp.aliases import Array, Params, PyTree
-from fedjax_dp.engine.computation import Computation, Hyper, Padding, Traffic, User
+from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, Traffic, User
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import fedopt
 from fedjax_dp.methods.method import MethodConfig, Stage, Workload
@@ -50,14 +50,15 @@ def stages_around(
         return Stage(plan, build, on_pretrained_features=True)
 
     stages = [
-        stage("mean", 1, mean, share * _MEAN_SHARE),
-        stage("covariance", 1, covariance, share * (1 - _MEAN_SHARE)),
+        stage("mean", 1, mean_stage, share * _MEAN_SHARE),
+        stage("covariance", 1, covariance_stage, share * (1 - _MEAN_SHARE)),
         stage(name, rounds, head, 1 - share),
     ]
     if config.tune == "head":
         return stages
     (tuning_stage,) = fedopt.stages(config, population)
-    plan = dataclasses.replace(tuning_stage.plan, share=1 / config.head.share - 1)
+    rest = (1 - config.head.share) / config.head.share  # Beside the 1 of the stages above.
+    plan = dataclasses.replace(tuning_stage.plan, share=rest)
     if not config.privacy.enabled:  # Users count the same, as they did for the head.
         plan = dataclasses.replace(plan, aggregator=Gaussian(clip=MAX_CLIP))
     return [*stages, Stage(plan, lambda work: _holding_whitening(tuning_stage.computation(work)))]
@@ -83,7 +84,7 @@ def check(config: MethodConfig) -> None:
         )
 
 
-def mean(workload: Workload) -> Computation:
+def mean_stage(workload: Workload) -> Computation:
     def client(frozen: Params, params: Params, hyper: Hyper, user: User) -> tuple[Array, jax.Array]:
         total = (real_rows(user) * whitening.unit(user.x)).sum(axis=0)
         return total / jnp.maximum(user.size, 1), jnp.float32(NO_LOSS)
@@ -93,14 +94,14 @@ def mean(workload: Workload) -> Computation:
     ) -> tuple[Params, PyTree]:
         # Where the noise outweighs the mean, subtracting it all would point every row the same way.
         squared = jnp.square(mean).sum()
-        signal = jnp.clip(squared - len(mean) * hyper.noise**2, 0, 1)
+        signal = jnp.clip(squared - len(mean) * hyper.noise_on_mean**2, 0, 1)
         return params | {whitening.MEAN: mean * signal / jnp.maximum(squared, 1e-30)}, state
 
     width = len(workload.model.params["head/kernel"])
-    return Computation(client, update, traffic=Traffic(width, 0), padding=Padding())
+    return Computation(client, update, traffic=Traffic(width, 0), padding=SharedPadding())
 
 
-def covariance(workload: Workload) -> Computation:
+def covariance_stage(workload: Workload) -> Computation:
     def client(
         frozen: Params, params: Params, hyper: Hyper, user: User
     ) -> tuple[PyTree, jax.Array]:
@@ -114,14 +115,14 @@ def covariance(workload: Workload) -> Computation:
         values, vectors = jnp.linalg.eigh((mean + mean.T) / 2)
         values = jnp.maximum(values, 0)
         # Half of the noise's own largest eigenvalue, which is sqrt(2 d) standard deviations.
-        ridge = hyper.noise * (len(mean) / 2) ** 0.5 + _LEAST_RIDGE * values.mean()
+        ridge = hyper.noise_on_mean * (len(mean) / 2) ** 0.5 + _LEAST_RIDGE * values.mean()
         gains = jax.lax.rsqrt(1 + values / jnp.maximum(hyper.head.ridge * ridge, 1e-20))
         matrix = jnp.matmul(vectors * gains, vectors.T, precision="highest")
         return params | {whitening.MATRIX: matrix}, state
 
     width = len(workload.model.params["head/kernel"])
     traffic = Traffic(triangle(width), received=width)
-    return Computation(client, update, traffic=traffic, padding=Padding(boundary=width))
+    return Computation(client, update, traffic=traffic, padding=SharedPadding(boundary=width))
 
 
 def triangle(width: int) -> int:

@@ -29,7 +29,7 @@ logging.getLogger("absl").addFilter(lambda record: "_compute_log_a_frac" not in 
 
 
 class Release(NamedTuple):
-    """`rounds` sums, each with Gaussian noise of `noise_multiplier` times its sensitivity.
+    """`rounds` sums, each with noise of `noise_multiplier` times its sensitivity.
 
     `event` is one of them, with the sampling that takes a share `rate` of the users into it.
     """
@@ -50,6 +50,8 @@ def epsilon(releases: tuple[Release, ...], delta: float, adjacency: str) -> floa
     """The epsilon of all `releases` together."""
     if min(r.noise_multiplier for r in releases) < 1e-6:
         return math.inf
+    if not all(_is_gaussian(r.event) for r in releases):  # What follows is for that noise alone.
+        return _rdp(releases, delta, adjacency)
     # Without sampling, Gaussians compose exactly into one. With it, that is still a bound.
     combined = sum(r.rounds / r.noise_multiplier**2 for r in releases) ** -0.5
     bound = float(dp_accounting.get_epsilon_gaussian(combined, delta))
@@ -120,6 +122,10 @@ def equivalent_noise(release: Release, delta: float, adjacency: str) -> float:
     if release.rate == 1 or not 0 < spent < 1e3:
         return SENSITIVITY[adjacency] * release.noise_multiplier / math.sqrt(release.rounds)
     return SENSITIVITY[adjacency] * float(dp_accounting.get_sigma_gaussian(spent, delta))
+
+
+def _is_gaussian(event: dp_accounting.DpEvent) -> bool:
+    return isinstance(getattr(event, "event", event), dp_accounting.GaussianDpEvent)
 
 
 def _composed(releases: tuple[Release, ...]) -> dp_accounting.DpEvent:

@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from fedjax_dp import registry
 from fedjax_dp.aliases import Array, Json, PyTree, Scalar
 from fedjax_dp.config.schema import PrivacyConfig
-from fedjax_dp.privacy import randomness, vectors
+from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.accounting import Release
 from fedjax_dp.privacy.samplers import Sampler
+from fedjax_dp.privacy.vectors import weighted_sum
 
 MIN_CLIP, MAX_CLIP = 1e-12, 1e12  # Within these, the squares that matter fit in float32.
 _MARGIN = 1 - 2.0**-15  # Covers the rounding error of a float32 norm and scaling.
@@ -23,14 +24,20 @@ Correlation = tuple[tuple[float, ...], ...]  # What `Aggregator.fitted` found. A
 
 
 class Contribution(NamedTuple):
-    """What some users hand the server, summed. `vector` is a tree of arrays; the rest, numbers."""
+    """What some users hand the server, summed over them.
+
+    Attributes:
+        vector: their weighted vectors, as a tree of arrays.
+        weight: their weights.
+        votes: +1/2 for each who was within the clip bound, and -1/2 for each other.
+    """
 
     vector: PyTree
     weight: jax.Array
     votes: jax.Array
 
 
-class Mean(NamedTuple):
+class Aggregate(NamedTuple):
     """What the server makes of a cohort's `Contribution`, and the aggregator's next state."""
 
     vector: PyTree
@@ -46,11 +53,12 @@ class Aggregator(abc.ABC):
 
     Attributes:
         clip: the first bound on a user's norm.
-        noise_multiplier, cohort_size: as they are applied. The stage's plan fills them in.
+        noise_multiplier, cohort_size: as they are applied. Only `StagePlan.applied_aggregator`
+            has them, since the noise is calibrated after the stages are made.
     """
 
     clip: Scalar = 1.0
-    noise_multiplier: Scalar = 0.0
+    noise_multiplier: Scalar = float("nan")
     cohort_size: Scalar = 1.0
 
     clips: ClassVar[bool] = True
@@ -60,14 +68,16 @@ class Aggregator(abc.ABC):
         return cls(privacy.clip)
 
     @abc.abstractmethod
-    def contribute(self, clip: jax.Array, sent: PyTree, norms: Array, sizes: Array) -> Contribution:
-        """The users' half, for their vectors `sent`, `norms` [users] and `sizes` [users].
+    def contribute(
+        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array
+    ) -> Contribution:
+        """The users' half. Each leaf of `vectors`, `norms` and `sizes` leads with [users].
 
         A size of 0 marks an empty place, and a norm that is not finite a vector to leave out.
         """
 
     @abc.abstractmethod
-    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Mean:
+    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
         """The server's half. `clip` is the bound that `total` was clipped to."""
 
     def fitted(self, sampler: Sampler, rounds: int, saved: Correlation | None) -> Self:
@@ -103,13 +113,15 @@ class WeightedMean(Aggregator):
 
     clips = False
 
-    def contribute(self, clip: jax.Array, sent: PyTree, norms: Array, sizes: Array) -> Contribution:
+    def contribute(
+        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array
+    ) -> Contribution:
         weights = jnp.where(jnp.isfinite(norms), sizes, 0).astype(jnp.float32)
-        return Contribution(vectors.weighted_sum(sent, weights), weights.sum(), jnp.float32(0))
+        return Contribution(weighted_sum(vectors, weights), weights.sum(), jnp.float32(0))
 
-    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Mean:
+    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
         mean = jax.tree.map(lambda leaf: leaf / jnp.maximum(total.weight, 1), total.vector)
-        return Mean(mean, clip, buffers)
+        return Aggregate(mean, clip, buffers)
 
 
 @jax.tree_util.register_dataclass
@@ -127,18 +139,24 @@ class Gaussian(Aggregator):
     """
 
     quantile: Scalar = 0.0
-    rate: Scalar = 0.2
+    clip_learning_rate: Scalar = 0.2
 
     @classmethod
     def from_config(cls, privacy: PrivacyConfig) -> Self:
-        return cls(privacy.clip, quantile=privacy.clip_quantile, rate=privacy.clip_learning_rate)
+        return cls(
+            privacy.clip,
+            quantile=privacy.clip_quantile,
+            clip_learning_rate=privacy.clip_learning_rate,
+        )
 
-    def contribute(self, clip: jax.Array, sent: PyTree, norms: Array, sizes: Array) -> Contribution:
+    def contribute(
+        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array
+    ) -> Contribution:
         weights = jnp.where(sizes > 0, clip_factors(norms, clip), 0.0)
         votes = jnp.where(sizes > 0, jnp.where(norms <= clip, 0.5, -0.5), 0.0)
-        return Contribution(vectors.weighted_sum(sent, weights), weights.sum(), votes.sum())
+        return Contribution(weighted_sum(vectors, weights), weights.sum(), votes.sum())
 
-    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Mean:
+    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
         leaves, structure = jax.tree.flatten(total.vector)
         sizes = [leaf.size for leaf in leaves]
         draws = randomness.gaussian(key, sum(sizes) + 1)
@@ -150,9 +168,9 @@ class Gaussian(Aggregator):
             for leaf, part in zip(leaves, jax.lax.split(noise, sizes), strict=True)
         ]
         within = jnp.clip((total.votes + s * vote_draw[0]) / self.cohort_size + 0.5, 0, 1)
-        change = jnp.where(self.quantile > 0, jnp.exp(-self.rate * (within - self.quantile)), 1)
-        next_clip = jnp.clip(clip * change, MIN_CLIP, MAX_CLIP)
-        return Mean(jax.tree.unflatten(structure, mean), next_clip, buffers)
+        rate = jnp.where(self.quantile > 0, self.clip_learning_rate, 0)
+        next_clip = jnp.clip(clip * jnp.exp(-rate * (within - self.quantile)), MIN_CLIP, MAX_CLIP)
+        return Aggregate(jax.tree.unflatten(structure, mean), next_clip, buffers)
 
     def noise_levels(self) -> tuple[jax.Array, jax.Array]:
         """z_v and s. With a fixed bound the votes go unused, and the vectors get z itself."""

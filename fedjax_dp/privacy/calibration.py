@@ -31,11 +31,11 @@ def make_plan(
     """
     population = stages[0].sampler.population
     delta = privacy.delta or max(population**-1.1, MIN_DELTA)
+    _check_stages(stages)
     if not privacy.enabled:
         return Plan(tuple(stages), delta)
     if delta >= 1:
         raise InputError("With one user, the default delta is 1. Add users or set privacy.delta.")
-    _check_stages(stages)
     correlation = saved.correlation if saved else None
     fitted = (
         dataclasses.replace(s, aggregator=s.aggregator.fitted(s.sampler, s.rounds, correlation))

@@ -26,8 +26,9 @@ class StagePlan:
     """Consecutive rounds with one sampler, one aggregator and one noise level.
 
     Attributes:
-        share: the stage's part of the budget. A stage costs 1/z^2, for the z of one release of
-            everyone that has the stage's epsilon. The run's epsilon does not rely on this.
+        share: its weight when the budget is divided. Each stage is taken as one unsampled Gaussian
+            of equal epsilon, whose 1/z^2 is in proportion to this. The run's epsilon is accounted
+            from the noise itself, and does not rely on the shares.
         noise_cohort_size: a larger cohort whose noise level is simulated, or 0.
         noise_multiplier: the z that is accounted. `make_plan` sets it.
     """

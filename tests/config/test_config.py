@@ -1,3 +1,4 @@
+import hashlib
 import math
 
 import pytest
@@ -87,3 +88,11 @@ def test_the_fingerprint_ignores_paths_and_speed_settings():
     assert fingerprint({"data.path": "x", "engine.block_size": 3, "eval_every": 1}) == usual
     others = [{"privacy.epsilon": 4}, {"privacy.clip": 1}, {"server.learning_rate": 1}]
     assert len({usual, fingerprint({}, "other data"), *map(fingerprint, others)}) == 5
+
+
+def test_a_fingerprint_never_changes():
+    """Or a stopped run would go on with other noise. A new setting at its default has no part."""
+    config, plan = resolve({"rounds": 7}), helpers.plan_for(helpers.client_data([1]), z=2.0)
+    text = b'[{"rounds": 7}, [{"the weights": "w"}, [2.0]]]'
+    found = identity.fingerprint(config, {"the weights": "w", "the test data": "t"}, plan)
+    assert found == hashlib.sha256(text).hexdigest()

@@ -62,3 +62,8 @@ def test_a_class_of_very_few_users_gets_a_warning(head_config, tmp_path, capsys,
     assert "Fewer than 5 training users hold the class '3'." in capsys.readouterr().err
     fedjax_dp.train(config | {"privacy.epsilon": "inf"}, tmp_path / "public")
     assert "Fewer than" not in capsys.readouterr().err
+
+
+def test_a_sweep_warns_whichever_member_is_private(head_config, tmp_path, capsys):
+    fedjax_dp.sweep(head_config, tmp_path / "s", {"privacy.noise_multiplier": [0, 1]})
+    assert "seed is public" in capsys.readouterr().err

@@ -1,5 +1,6 @@
 """An algorithm and a backbone from outside the package, as docs/extending.md gives them."""
 
+import jax
 import numpy as np
 import pytest
 from scipy import special
@@ -113,3 +114,43 @@ def test_the_algorithm_trains_the_backbones_film_on_flipped_images(signum, tmp_p
     assert fedjax_dp.train(config, tmp_path / "run")["parameters"]["adapter"] == 128
     found = fedjax_dp.predict(tmp_path / "run", arrays["test_x"], backbone=backbone)
     assert [int(each["label"]) for each in found] == arrays["test_y"].tolist()
+
+
+@pytest.mark.parametrize("own", ["algorithm", "backbone"])
+def test_a_run_resumes_after_an_upgrade_but_not_after_an_edit(signum, tmp_path, monkeypatch, own):
+    mine = helpers.doc_example("mine.py", tmp_path)
+    config = {
+        "algorithm": f"{signum}:SIGNUM" if own == "algorithm" else "fedopt",
+        "data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays()),
+        "model": {"backbone": f"{mine}:make", "tune": "film", "image_size": 8},
+        "rounds": 4,
+        "cohort_size": 4,
+        "checkpoint_every": 1,
+        "engine.num_devices": 1,
+    }
+    fedjax_dp.train(config, tmp_path / "whole")
+    helpers.interrupted(config, tmp_path / "run", monkeypatch, 2)
+    as_text = jax.stages.Lowered.as_text  # Another version of JAX writes other text.
+    monkeypatch.setattr(jax.stages.Lowered, "as_text", lambda self: f"{as_text(self)}// Newer")
+
+    file, old, new = (
+        (signum, "p - rate", "p + rate") if own == "algorithm" else (mine, "relu", "elu")
+    )
+    edit(file, old, new)
+    with pytest.raises(InputError, match=f"the {own}'s code changed"):
+        fedjax_dp.train(config, tmp_path / "run")
+    edit(file, new, old)
+    helpers.interrupted(config, tmp_path / "run", monkeypatch, 3)
+    fedjax_dp.train(config, tmp_path / "run")
+    assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
+
+
+def test_an_edit_of_an_imported_file_is_another_run(head_config, signum, tmp_path, monkeypatch):
+    (tmp_path / "gain_of_signum.py").write_text("GAIN = 1")
+    edit(signum, "import optax", "import optax\nimport gain_of_signum")
+    edit(signum, "p - rate", "p - gain_of_signum.GAIN * rate")
+    config = head_config | {"algorithm": f"{signum}:SIGNUM"}
+    helpers.interrupted(config, tmp_path / "run", monkeypatch, 1)
+    monkeypatch.setattr("gain_of_signum.GAIN", 2)
+    with pytest.raises(InputError, match="the algorithm's code changed"):
+        fedjax_dp.train(config, tmp_path / "run")

@@ -12,8 +12,8 @@ from fedjax_dp.methods import whitening as moments
 from fedjax_dp.models import tuning, whitening
 
 STAGES = {
-    "mean": moments.mean,
-    "covariance": moments.covariance,
+    "mean": moments.mean_stage,
+    "covariance": moments.covariance_stage,
     "class_statistics": closed_form.class_statistics,
     "head": whitened.descent,
 }
@@ -80,9 +80,9 @@ def test_the_whitening_matches_numpy():
     plan = dataclasses.replace(one, stages=one.stages * 2)
     params = tuning.linear_head(6, 3, whitens=True).params
     workload = helpers.head_workload(data)
-    found = run([moments.mean(workload), moments.covariance(workload)], data, plan, params)[
-        -1
-    ].state.params
+    found = run(
+        [moments.mean_stage(workload), moments.covariance_stage(workload)], data, plan, params
+    )[-1].state.params
 
     users = [unit(data.x[rows].astype(float)) for rows in np.split(data.rows, data.offsets[1:-1])]
     mean = np.mean([x.mean(axis=0) for x in users], axis=0)

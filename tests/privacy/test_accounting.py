@@ -207,3 +207,8 @@ def test_a_stage_of_few_users_leaves_the_others_their_share():
     assert 7.99 < plan.epsilon <= 8
     alone = dp_accounting.get_sigma_gaussian(8, plan.delta)
     assert 0.75 < 4 * (alone / plan.stages[0].noise_multiplier) ** 2 < 1
+
+
+def test_other_noise_is_not_accounted_as_gaussian():
+    release = accounting.Release(dp_accounting.LaplaceDpEvent(10.0), 1, 10.0, 1.0)
+    assert 0.1 <= accounting.epsilon((release,), 1e-12, "add_or_remove") < 0.12

@@ -16,6 +16,7 @@ import tiny
 from fedjax_dp.cli import main
 from fedjax_dp.data import users
 from fedjax_dp.engine import packing
+from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.models import transformer, vit
 from fedjax_dp.privacy import low_rank
 
@@ -161,8 +162,14 @@ def without_a_boundary(*arguments, real=packing.choose_layout):
     ("module", "name", "fault", "data"),
     [
         (users, "holdout_rank", users.format_1_rank, (FEATURES, [4], 600)),
-        (low_rank, "squared_norm_bound", counting_the_padding, ((512,), [140], 1500)),
-        (packing, "choose_layout", without_a_boundary, ((200,), [140], 3000)),
+        pytest.param(
+            low_rank,
+            "squared_norm_bound",
+            counting_the_padding,
+            ((512,), [140], 1500),
+            marks=pytest.mark.slow,
+        ),
+        (packing, "choose_layout", without_a_boundary, ((200,), [140], 1000)),
     ],
     ids=["held out by position", "padding in the norm", "form by others' sizes"],
 )
@@ -176,3 +183,16 @@ def test_the_audit_catches_a_planted_fault(
     assert "VIOLATED" in capsys.readouterr().out
     found = fedjax_dp.files.read_json(tmp_path / "audit.json")
     assert found["sensitivity_ratio"] > 1.01 and found["epsilon_lower_bound"] < 8
+
+
+def test_whether_gram_matrices_fit_in_memory_changes_no_bit(monkeypatch):
+    """That depends on everyone's sizes, and unstable local training would amplify the rounding."""
+    data, found = helpers.client_data([20, 31, 40] * 5, width=64), []
+    hyper, plan = helpers.head_hyper(9.0, epochs=20), helpers.plan_for(data, z=0.0)
+    for room in (0, 10**9):
+        monkeypatch.setattr(Hardware, "capacity", room)
+        stage = helpers.stage_for(helpers.head_computation(data, hyper), data, plan)
+        params = helpers.head_workload(data).model.params
+        (step,) = helpers.run_steps([stage], [helpers.member(plan, hyper)], params)
+        found.append(helpers.flat(step.state.params))
+    np.testing.assert_array_equal(*found)

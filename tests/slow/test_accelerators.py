@@ -76,7 +76,7 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
         work.model.frozen,
         block,
         state,
-        rounds.numbers_for(job, 0),
+        rounds.settings_for(job, 0),
         np.zeros((1, 2), np.uint32),
     )
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)

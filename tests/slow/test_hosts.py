@@ -27,7 +27,7 @@ def launch_pair(config, workdir, second=None):
             "--json",
             *helpers.flags(config | {"engine.process_id": i} | changes),
             f"--workdir={folder}",
-            XLA_FLAGS="--xla_force_host_platform_device_count=2",
+            XLA_FLAGS=f"--xla_force_host_platform_device_count=2 {helpers.XLA_FLAGS}",
         )
         for i, (folder, changes) in enumerate([(workdir, {}), (f"{workdir}-second", second or {})])
     ]

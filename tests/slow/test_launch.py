@@ -22,7 +22,7 @@ AWKWARD = "--workdir=my runs/$(touch x);'a'"
 def launcher(name, *arguments, status=0, **environment):
     done = subprocess.run(
         [sys.executable, helpers.ROOT / f"launch/{name}.py", *map(str, arguments)],
-        env=os.environ | {"XLA_FLAGS": ""} | environment,
+        env=os.environ | {"XLA_FLAGS": helpers.XLA_FLAGS} | environment,
         capture_output=True,
         text=True,
         timeout=900,

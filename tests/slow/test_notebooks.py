@@ -51,7 +51,7 @@ def test_a_notebook_runs(path, tmp_path, resnet_file, monkeypatch):
     shutil.copytree(helpers.ROOT, checkout, ignore=leave)
     site = own_kernel(tmp_path / "env")
     monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "env"))
-    monkeypatch.setenv("XLA_FLAGS", "")
+    monkeypatch.setenv("XLA_FLAGS", helpers.XLA_FLAGS)
 
     notebook = nbformat.read(path, as_version=4)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")

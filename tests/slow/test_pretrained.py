@@ -26,7 +26,7 @@ def test_resnet_features_match_numpy_at_224():
 
 def test_the_quickstart(tmp_path):
     command = ["train", "--config=quickstart", f"--workdir={tmp_path / 'run'}", "--json"]
-    summary = json.loads(helpers.finish(helpers.launch(*command))[0])
+    summary = json.loads(helpers.finish(helpers.launch(*command, XLA_FLAGS=""))[0])
     assert summary["test"]["accuracy"] >= 0.85
     assert summary["privacy"]["epsilon"] <= 8
     assert summary["privacy"]["guarantee"] == "formal"

@@ -61,6 +61,8 @@ def test_a_finished_run_is_printed_evaluated_and_reported(kind):
 
 
 def test_a_stopped_sweep_ends_as_it_did_in_the_release():
+    done = next(Path("sweep_finished").glob("seed=1*"))
+    shutil.copytree(done, Path("sweep_stopped", done.name))
     config = next(Path("sweep_stopped").glob("*/config.json"))
     grid = {"seed": [0, 1], "server.learning_rate": [0.01, 0.1]}
     rows, expected = (
@@ -89,7 +91,8 @@ def test_a_run_that_a_fault_may_have_touched_is_not_called_formal(kind, faults, 
     assert fedjax_dp.report(folder)[0]["guarantee"] == label
     assert ("formal" in Path(folder, "report.html").read_text()) == (not faults)
     if state == "stopped":
-        assert export.load_model(Path(folder, "model.safetensors"))[1]["privacy"] == privacy
+        _, description = export.load_model(Path(folder, "model.safetensors"))
+        assert (description["privacy"], description["format_version"]) == (privacy, 1)
         assert {row["guarantee"] for row in helpers.metrics(folder)} == {label}
 
 

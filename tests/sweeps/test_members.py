@@ -1,0 +1,126 @@
+"""Members that share a compilation equal the runs alone, and none is a duplicate."""
+
+import jax
+import numpy as np
+import pytest
+
+import fedjax_dp
+import helpers
+import tiny
+from fedjax_dp.config.loading import resolve
+from fedjax_dp.config.rules import Role
+from fedjax_dp.config.schema import SETTINGS
+from fedjax_dp.engine import rounds
+from fedjax_dp.experiment import setup
+from fedjax_dp.sweeps import grid
+from fedjax_dp.sweeps.folder import SweepFolder
+
+LOCAL = {"rounds": 3, "client.batch_size": 2, "client.clip_norm": 1.0, "privacy.sampling": "full"}
+FAMILIES = {  # Settings under which the others have an effect, and another value for each of those.
+    "rates": (
+        LOCAL | {"privacy.clip": 1.0},
+        {
+            "client.learning_rate": 0.02,
+            "client.proximal": 2.0,
+            "client.clip_norm": 0.2,
+            "server.learning_rate": 0.3,
+            "server.beta1": 0.5,
+            "server.beta2": 0.5,
+            "server.eps": 0.1,
+            "server.weight_decay": 0.5,
+        },
+    ),
+    "privacy": (
+        LOCAL | {"server.optimizer": "sgd", "privacy.sampling": "poisson", "rounds": 2},
+        {
+            "seed": 1,
+            "server.momentum": 0.9,
+            "privacy.epsilon": 4.0,
+            "privacy.delta": 1e-4,
+            "privacy.noise_multiplier": 2.0,
+            "privacy.calibration": "published",
+            "privacy.clip": 0.5,
+            "privacy.clip_quantile": 0.8,
+            "privacy.clip_learning_rate": 2.0,
+            "privacy.noise_cohort_size": 40,
+        },
+    ),
+    "head": (
+        LOCAL | {"algorithm": "whitened", "head.rounds": 2, "model.tune": "film", "rounds": 1},
+        {"head.step": 2.0, "head.ridge": 9.0, "head.whitening_share": 0.5, "head.share": 0.3},
+    ),
+}
+
+
+def test_every_traced_setting_is_in_a_family():
+    traced = {key for key, setting in SETTINGS.items() if Role.TRACED in setting.role}
+    assert traced == {key for _, values in FAMILIES.values() for key in values}
+
+
+@pytest.mark.parametrize(
+    "family", ["rates", "privacy", pytest.param("head", marks=pytest.mark.slow)]
+)
+def test_a_member_equals_the_run_alone(head_config, tmp_path, family):
+    changes, values = FAMILIES[family]
+    if family == "head":
+        images = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=60))
+        head_config |= {"data.path": images, "model.backbone": tiny.SPEC, "model.image_size": 8}
+    base = resolve(head_config | changes)
+    points = [{"seed": 0}, *({key: value} for key, value in values.items())]
+    assert len({grid.program(base.changed(point)) for point in points}) == 1
+    sweep = SweepFolder(base, tmp_path / "s", None)
+    sweep.check(points, chooses=False)
+    sweep.train(points, wait=True)
+    for name in map(grid.folder_name, points[1:]):
+        fedjax_dp.train(tmp_path / "s" / name / "config.json", tmp_path / name)
+        member, alone = (
+            helpers.flat(helpers.tensors(p / name)) for p in (tmp_path / "s", tmp_path)
+        )
+        np.testing.assert_allclose(member, alone, rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def test_members_train_all_of_a_convolution(tmp_path):
+    """Both through `sweep`, and side by side in one job."""
+    config = tiny.CONFIG | {"model.backbone": f"{helpers.doc_example('mine.py', tmp_path)}:make"}
+    config |= {"data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())}
+    config |= {"model.tune": "all", "rounds": 2, "privacy.noise_multiplier": 0}
+    rates = [{"client.learning_rate": rate} for rate in (0.01, 0.02)]
+    rows = fedjax_dp.sweep(config, tmp_path / "s", {"client.learning_rate": [0.01, 0.02]})
+
+    experiment = setup.Experiment(base := resolve(config), helpers.hardware())
+    members = [setup.member_of(base.changed(rate), experiment.plan(base), "") for rate in rates]
+    job = experiment.job(members, 0)
+    *_, last = rounds.run_rounds(job, rounds.initial_state(job, experiment.workload().model.params))
+    for i, row in enumerate(rows):
+        together = helpers.flat(jax.device_get(last.state.params), i)
+        np.testing.assert_allclose(together, helpers.flat(helpers.tensors(row["runs"][0])), 0, 1e-3)
+
+
+def test_a_setting_that_the_method_does_not_read_gets_a_warning(head_config, tmp_path, capsys):
+    fedjax_dp.train(head_config | {"head.step": 2}, tmp_path / "fedopt")
+    assert "no effect on this run of fedopt: head.step.\n" in capsys.readouterr().err
+    fedjax_dp.dry_run(head_config | {"algorithm": "closed_form", "head.ridge": 2})
+    unread = "closed_form: cohort_size, rounds, server.learning_rate.\n"
+    assert unread in capsys.readouterr().err
+
+
+def test_duplicates_are_trained_once_and_not_reported_as_tuned(head_config, tmp_path):
+    axes = {"algorithm": ["fedopt", "closed_form"], "server.learning_rate": [0.0, 0.1]}
+    rows = fedjax_dp.sweep(head_config | {"data.val_clients": 10}, tmp_path / "s", axes)
+    found = [(row["algorithm"], row["server.learning_rate"], row["selected"]) for row in rows]
+    assert found == [("fedopt", 0, False), ("fedopt", 0.1, True), ("closed_form", None, True)]
+    assert len(list(tmp_path.glob("s/*/run.json"))) == 3
+
+
+@pytest.mark.parametrize(
+    ("axes", "count"),
+    [
+        ({"server.optimizer": ["adam", "sgd"], "server.beta1": [0.5, 0.9]}, 3),
+        ({"privacy.sampling": ["poisson", "full"], "cohort_size": [10, 20]}, 3),
+        ({"algorithm": ["whitened"], "model.tune": ["head", "film"], "rounds": [1, 2]}, 3),
+        ({"algorithm": ["whitened", "closed_form"], "head.step": [1, 2], "head.ridge": [1, 2]}, 6),
+        ({"algorithm": ["mine.py:IT"], "server.beta1": [0.5, 0.9], "head.step": [1, 2]}, 2),
+    ],
+)
+def test_which_members_are_duplicates(axes, count):
+    assert len(grid.points(resolve(None), axes)) == count
