@@ -1,9 +1,10 @@
 """The errors that a user can mend, and the log on stderr."""
 
+import contextlib
 import difflib
 import logging
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 
 class _Stderr(logging.Handler):
@@ -29,6 +30,27 @@ class InputError(ValueError):
 
 class DivergedError(InputError):
     """Training produced NaN or infinite values."""
+
+
+@contextlib.contextmanager
+def explained(
+    problem: str, *kinds: type[Exception], end: str = "", cause: Callable[[Exception], str] = str
+) -> Iterator[None]:
+    """Raises an error of these `kinds` again as the InputError "{problem}: {cause(error)}{end}".
+
+    An InputError explains itself, and so passes unchanged unless `kinds` names it.
+    """
+    try:
+        yield
+    except kinds as error:
+        if isinstance(error, InputError) and InputError not in kinds:
+            raise
+        raise InputError(f"{problem}: {cause(error)}{end}") from error
+
+
+def strerror(error: Exception) -> str:
+    """What an OSError says, without its number and file name."""
+    return str(getattr(error, "strerror", error))
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

@@ -14,7 +14,7 @@ import filelock
 import platformdirs
 
 from fedjax_dp.aliases import PathLike
-from fedjax_dp.errors import InputError, log
+from fedjax_dp.errors import InputError, explained, log, strerror
 
 MAX_UNPACKED_BYTES = 16 * 2**30
 
@@ -33,13 +33,9 @@ def cache_dir(kind: str) -> Path:
     """The subfolder `kind` of $FEDJAX_DP_CACHE, or of the user's cache folder."""
     root = os.environ.get("FEDJAX_DP_CACHE") or platformdirs.user_cache_dir("fedjax_dp")
     folder = user_path(root) / kind
-    try:
+    fix = ". Set FEDJAX_DP_CACHE to a writable folder."
+    with explained(f"Cannot use the cache folder {folder}", OSError, end=fix, cause=strerror):
         folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise InputError(
-            f"Cannot use the cache folder {folder}: {error.strerror}. "
-            "Set FEDJAX_DP_CACHE to a writable folder."
-        ) from error
     return folder
 
 
@@ -59,10 +55,8 @@ def to_json(value: object, indent: int | None = None) -> str:
 
 
 def read_json(path: Path) -> Any:
-    try:
+    with explained(f"Cannot read {path}", OSError, ValueError, RecursionError):
         return json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise InputError(f"Cannot read {path}: {error}") from error
 
 
 def write_json(path: Path, value: object) -> None:

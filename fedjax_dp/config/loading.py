@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 from fedjax_dp import files, plugins
 from fedjax_dp.aliases import PathLike
 from fedjax_dp.config.schema import Config
-from fedjax_dp.errors import InputError, suggest
+from fedjax_dp.errors import InputError, explained, suggest
 
 ConfigSource: TypeAlias = PathLike | Mapping[str, object] | ConfigDict | None
 
@@ -45,10 +45,8 @@ def resolve(source: ConfigSource, overrides: Mapping[str, object] | None = None)
 
 def grid_words(config: Config) -> list[str]:
     """Each KEY=V1,V2 of `sweep.grid`."""
-    try:
+    with explained("sweep.grid cannot be read", ValueError, end="."):
         return shlex.split(config.sweep.grid)
-    except ValueError as error:
-        raise InputError(f"sweep.grid cannot be read: {error}.") from error
 
 
 def named_configs() -> dict[str, Path]:

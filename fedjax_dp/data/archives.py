@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from fedjax_dp import files
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 from fedjax_dp.progress import progress_bar
 
 _MAX_RATIO = 500  # Images as floats compress about 20 times; a run of zeros by over 1,000.
@@ -79,10 +79,6 @@ def read_member(stream: IO[bytes], archive: Path, max_bytes: int) -> bytes:
     return content
 
 
-@contextlib.contextmanager
-def _reading(archive: Path, *errors: type[Exception]) -> Iterator[None]:
-    damage: tuple[type[Exception], ...] = (tarfile.TarError, *errors)
-    try:
-        yield
-    except damage as error:
-        raise InputError(f"{archive} is damaged or cut short: {error}. Fetch it again.") from error
+def _reading(archive: Path, *errors: type[Exception]) -> contextlib.AbstractContextManager[None]:
+    problem = f"{archive} is damaged or cut short"
+    return explained(problem, tarfile.TarError, *errors, end=". Fetch it again.")

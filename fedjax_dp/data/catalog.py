@@ -9,7 +9,7 @@ from fedjax_dp import files
 from fedjax_dp.data import convert, download, images, store
 from fedjax_dp.data.readers import digits, flair, folders, hdf5, manifest, npz, parquet, tff
 from fedjax_dp.data.source import Columns, Source
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.errors import InputError, explained, log, some, strerror
 
 _CONVERTER_VERSION = 2  # Raise it when the same files would convert to something else.
 
@@ -61,10 +61,8 @@ def _read_named(name: str, columns: Columns, scratch: Path) -> Source:
 
 def _stamp(file: Path) -> list[object]:
     """Changes whenever the file does. The ctime catches edits that restore the mtime."""
-    try:
+    with explained(f"Cannot read {file}", OSError, end=".", cause=strerror):
         status = file.stat()
-    except OSError as error:
-        raise InputError(f"Cannot read {file}: {error.strerror}.") from error
     return [os.path.normpath(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 

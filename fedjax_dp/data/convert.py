@@ -12,7 +12,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.data import images, labels, store, users
 from fedjax_dp.data.source import SPLITS, Chunk, Source, Where
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 from fedjax_dp.progress import progress_bar
 
 _MAX_NATIVE_PIXELS = 256 * 256  # Larger image files are shrunk before they go to the device.
@@ -97,10 +97,8 @@ class _SplitWriter:
 
     def _add_files(self, contents: list[bytes], where: Where) -> None:
         for row, content in enumerate(contents):
-            try:
+            with explained(where(row), InputError, end=". Replace or remove it."):
                 pixels = images.decode(content)
-            except InputError as error:
-                raise InputError(f"{where(row)}: {error}. Replace or remove it.") from error
             self._encoded_file.write(content)
             self._file_sizes.append(len(content))
             self._row_type = self._row_type or ("uint8", pixels.shape)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 import numpy as np
 from PIL import Image, ImageOps
 
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained, strerror
 
 if TYPE_CHECKING:
     import jax
@@ -58,12 +58,10 @@ def encode_jpeg(pixels: np.ndarray) -> bytes:
 
 
 def read_file(path: Path) -> bytes:
-    try:
+    with explained(f"Cannot read {path}", OSError, end=".", cause=strerror):
         if path.stat().st_size > MAX_FILE_BYTES:
             raise InputError(f"{path} is over {MAX_FILE_BYTES >> 20} MiB, too large for an image.")
         return path.read_bytes()
-    except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}.") from error
 
 
 def decode(content: bytes, fit: Fit | None = None) -> np.ndarray:

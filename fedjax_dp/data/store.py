@@ -23,7 +23,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
 from fedjax_dp.data.labels import Labels
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 
 FORMAT_VERSION = 2
 
@@ -77,18 +77,15 @@ class Store(NamedTuple):
 
 
 def open_store(folder: Path) -> Store:
-    try:
+    damage = (InputError, OSError, ValueError, LookupError, EOFError, TypeError, AttributeError)
+    fix = ". Delete that folder, and it is converted again."
+    with explained(f"The converted data in {folder} cannot be opened", *damage, end=fix):
         meta = files.read_json(folder / "meta.json")
         if meta["format_version"] > FORMAT_VERSION:
             raise ValueError(f"its format {meta['format_version']} needs a newer fedjax_dp")
         labels = Labels(**meta["labels"])
         splits = {n: _open_split(folder / n, info, labels) for n, info in meta["splits"].items()}
         return Store(splits, labels)
-    except (OSError, ValueError, LookupError, EOFError, TypeError, AttributeError) as error:
-        raise InputError(
-            f"The converted data in {folder} cannot be opened: {error}. "
-            "Delete that folder, and it is converted again."
-        ) from error
 
 
 def _open_split(folder: Path, info: Json, labels: Labels) -> Split:

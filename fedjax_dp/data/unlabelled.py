@@ -10,7 +10,7 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.data import images
 from fedjax_dp.data.readers import folders
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 
 
 def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
@@ -27,10 +27,8 @@ def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
             if not found:
                 raise InputError("There are no images to label.")
             return [str(path) for path in found], found
-        try:
+        with explained(f"{paths[0]} is not a complete .npy file", OSError, ValueError):
             inputs = np.lib.format.open_memmap(paths[0], "r")
-        except (OSError, ValueError) as error:
-            raise InputError(f"{paths[0]} is not a complete .npy file: {error}") from error
     x = np.asarray(inputs)
     if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
         raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
@@ -60,7 +58,5 @@ class ImageFiles:
 
     def _load(self, path: Path) -> np.ndarray:
         content = images.read_file(path)
-        try:
+        with explained(str(path), InputError, end="."):
             return images.resized(images.decode(content).astype(np.float32), self._fit)
-        except InputError as error:
-            raise InputError(f"{path}: {error}.") from error

@@ -10,7 +10,7 @@ import safetensors.numpy
 
 from fedjax_dp import files
 from fedjax_dp.aliases import PyTree
-from fedjax_dp.errors import InputError, some
+from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.models.backbone import unflatten
 
 _HUB_FILE = "model.safetensors"
@@ -64,7 +64,8 @@ def read_tensors(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
         raise InputError(
             f"{path} is a pickle, which can run code when it is opened. Convert it to safetensors."
         )
-    try:
+    # safetensors, zipfile and NumPy's header parser raise many kinds of error.
+    with explained(f"{path} is not a complete checkpoint", Exception):
         if path.suffix == ".npz":
             with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as npz:
                 entries = npz.zip.infolist() if npz.zip else []
@@ -72,10 +73,6 @@ def read_tensors(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
                 tensors = dict(npz)
         else:
             tensors = safetensors.numpy.load_file(path)
-    except InputError:
-        raise
-    except Exception as error:  # From safetensors, zipfile or NumPy's header parser.
-        raise InputError(f"{path} is not a complete checkpoint: {error}") from error
     return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
 
 

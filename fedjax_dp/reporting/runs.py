@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.schema import NEED_PRIVACY, Config
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.storage import format_1
 from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir, read_versioned
 
@@ -41,10 +41,8 @@ class SavedRun(NamedTuple):
         """The complete rows, since the run may be writing one."""
         path = self.path / "metrics.jsonl"
         lines = path.read_bytes().split(b"\n")[:-1] if path.exists() else []
-        try:
+        with explained(f"{path} is damaged", ValueError):
             rows = [json.loads(line) for line in lines]
-        except ValueError as error:
-            raise InputError(f"{path} is damaged: {error}") from error
         return [format_1.relabelled(row, self.faults) for row in rows]
 
 
@@ -53,13 +51,11 @@ def load_run(path: Path, tuned_without: int | None = None) -> SavedRun:
     if not folder.record:
         raise InputError(f"{path} is neither a run folder nor a sweep folder.")
     config = files.read_json(path / "config.json")
-    try:
+    with explained(f"{path / 'config.json'} is damaged", KeyError, TypeError, cause=repr):
         data, model = config["data"], config["model"]
         sources = {"data": data["path"] or data["name"], "algorithm": config["algorithm"]}
         sources |= {f"data.{name}": data[name] for name in _COLUMNS}
         sources |= {f"model.{name}": model[name] for name in ("backbone", "weights")}
-    except (KeyError, TypeError) as error:
-        raise InputError(f"{path / 'config.json'} is damaged: {error!r}") from error
     settings = sources | Config().defining() | folder.record["settings"] | sources
     settings["privacy.epsilon"] = float(settings["privacy.epsilon"])  # It may be "inf".
     if settings["privacy.noise_multiplier"] is None and math.isinf(settings["privacy.epsilon"]):

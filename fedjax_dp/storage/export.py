@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 
 FORMAT_VERSION = 2  # The layout is that of 1, whose epsilon may be wrong: see `format_1`.
 _FIELDS = {"model": dict, "class_names": list, "multi_label": bool, "weights_digest": str}
@@ -31,17 +31,14 @@ def load_model(path: Path) -> tuple[Params, Json]:
             f"{path} does not exist. Give a finished run's folder or its model file. A sweep has "
             "a run folder inside for each member, and its report names the chosen ones."
         )
-    try:
-        with safetensors.safe_open(path, "np") as file:
-            description = json.loads((file.metadata() or {})["fedjax_dp"])
-            if description["format_version"] > FORMAT_VERSION:
-                raise ValueError(
-                    f"its format {description['format_version']} needs a newer release"
-                )
-            if wrong := [k for k, kind in _FIELDS.items() if not isinstance(description[k], kind)]:
-                raise ValueError(f"its {wrong[0]} is damaged")
-            if not all(isinstance(name, str) for name in description["class_names"]):
-                raise ValueError("its class_names is damaged")
-            return {name: file.get_tensor(name) for name in file.keys()}, description  # noqa: SIM118
-    except (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not a complete model from fedjax_dp: {error!r}") from error
+    problem = f"{path} is not a complete model from fedjax_dp"
+    damage = (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError)
+    with explained(problem, *damage, cause=repr), safetensors.safe_open(path, "np") as file:
+        description = json.loads((file.metadata() or {})["fedjax_dp"])
+        if (version := description["format_version"]) > FORMAT_VERSION:
+            raise ValueError(f"its format {version} needs a newer release")
+        if wrong := [k for k, kind in _FIELDS.items() if not isinstance(description[k], kind)]:
+            raise ValueError(f"its {wrong[0]} is damaged")
+        if not all(isinstance(name, str) for name in description["class_names"]):
+            raise ValueError("its class_names is damaged")
+        return {name: file.get_tensor(name) for name in file.keys()}, description  # noqa: SIM118

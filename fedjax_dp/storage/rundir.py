@@ -24,7 +24,7 @@ import filelock
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.schema import SETTINGS
-from fedjax_dp.errors import InputError, some
+from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.storage import format_1
 
 FORMAT_VERSION = 2  # Also of sweep.json and audit.json.
@@ -80,15 +80,11 @@ class RunDir:
         path = self.path / "secret_seed"
         if not self.record:
             files.write_atomically(path, secrets.token_hex(32).encode(), mode=0o600)
-        try:
+        fix = ". Restore the file, or use a new --workdir."
+        with explained(f"The run cannot resume without its {path}", OSError, ValueError, end=fix):
             digits = path.read_text().strip()
             if not re.fullmatch("[0-9a-fA-F]{64}", digits):  # A shorter one could be guessed.
                 raise ValueError("it is cut short or damaged, and must be 64 hexadecimal digits")
-        except (OSError, ValueError) as error:
-            raise InputError(
-                f"The run cannot resume without its {path}: {error}. Restore the file, or use a "
-                "new --workdir."
-            ) from error
         return int(digits, 16)
 
     @property

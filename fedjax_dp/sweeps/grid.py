@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from fedjax_dp import files
@@ -21,7 +21,7 @@ from fedjax_dp.config.schema import (
     known,
     non_default,
 )
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.experiment import setup
 
 MAX_MEMBERS = 10_000
@@ -57,14 +57,10 @@ def checked_axes(config: Config, grid: Grid = ()) -> Axes:
     return axes
 
 
-@contextlib.contextmanager
-def naming(point: Point) -> Iterator[None]:
+def naming(point: Point) -> contextlib.AbstractContextManager[None]:
     """Says which member an InputError is about."""
-    try:
-        yield
-    except InputError as error:
-        changes = " ".join(f"{key}={value}" for key, value in point.items())
-        raise InputError(f"With {changes}: {error}") from error
+    changes = " ".join(f"{key}={value}" for key, value in point.items())
+    return explained(f"With {changes}", InputError)
 
 
 def private_rates(config: Config) -> list[float]:

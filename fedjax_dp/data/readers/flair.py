@@ -17,7 +17,7 @@ from fedjax_dp.aliases import Json
 from fedjax_dp.data import archives, images
 from fedjax_dp.data.readers import hdf5
 from fedjax_dp.data.source import Example, Source, chunked, require_split
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.errors import InputError, explained, log, some
 
 METADATA = "labels_and_metadata.json"
 _FIELDS = ("labels", "fine_grained_labels")
@@ -39,11 +39,10 @@ def read_raw(metadata: Path, others: list[Path], label: str) -> Source:
         names = tuple(map(sys.intern, item[field]))
         return _Photo(str(item["image_id"]), sys.intern(item["user_id"]), split, names)
 
-    try:
+    damage = (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
+    with explained(f"{metadata} is not FLAIR's list of images", *damage, cause=repr):
         listed = json.loads(metadata.read_bytes(), object_hook=compact)
         photos = {photo.image: photo for photo in listed}
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        raise InputError(f"{metadata} is not FLAIR's list of images: {error!r}") from error
     if len(photos) < len(listed):
         raise InputError(f"{metadata} lists {len(listed) - len(photos)} images twice.")
     names = sorted({name for photo in listed for name in photo.labels})

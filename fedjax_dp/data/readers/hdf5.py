@@ -6,7 +6,7 @@ from pathlib import Path
 
 import h5py
 
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 
 SUFFIXES = (".h5", ".hdf5")
 _MAX_BYTES, _MAX_ROWS = 2**31, 2**20  # FLAIR's largest user has 4,151 images, in 0.8 GB.
@@ -14,15 +14,10 @@ _MAX_BYTES, _MAX_ROWS = 2**31, 2**20  # FLAIR's largest user has 4,151 images, i
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[h5py.File]:
-    try:
-        with h5py.File(path, "r") as file:
-            yield file
-    except InputError:
-        raise
-    except (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise InputError(
-            f"{path} is not a complete HDF5 file in the layout of TFF or FLAIR: {error}"
-        ) from error
+    problem = f"{path} is not a complete HDF5 file in the layout of TFF or FLAIR"
+    damage = (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError)
+    with explained(problem, *damage), h5py.File(path, "r") as file:
+        yield file
 
 
 def bounded(array: h5py.Dataset) -> h5py.Dataset:

@@ -11,7 +11,7 @@ from tensorflow_datasets.core import DatasetBuilder
 from fedjax_dp.data import images
 from fedjax_dp.data.readers.table import find_column
 from fedjax_dp.data.source import Columns, Example, Source, chunked, split_named
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.errors import InputError, explained, log, some
 
 _BATCH = 256
 
@@ -81,13 +81,8 @@ def _input(x: np.ndarray | bytes, where: str) -> np.ndarray | bytes:
     return images.channels_last(x[None], where)[0]
 
 
-@contextlib.contextmanager
-def _explained(name: object) -> Iterator[None]:
-    try:
-        yield
-    except InputError:
-        raise
-    except Exception as error:  # Builders are other people's code, and raise anything.
+def _explained(name: object) -> contextlib.AbstractContextManager[None]:
+    def describe(error: Exception) -> str:
         cause = str(error).strip().partition("\n")[0]
         if isinstance(error, ImportError | NotImplementedError):
             cause += (
@@ -95,4 +90,7 @@ def _explained(name: object) -> Iterator[None]:
                 f"TFRecord. Where TensorFlow is installed, run `tfds build {name} "
                 "--file_format=array_record --data_dir=DIR`, and then set TFDS_DATA_DIR=DIR here."
             )
-        raise InputError(f"tfds:{name} cannot be read: {cause}") from error
+        return cause
+
+    # Builders are other people's code, and raise anything.
+    return explained(f"tfds:{name} cannot be read", Exception, cause=describe)

@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_dp.data import archives, images
 from fedjax_dp.data.readers import hdf5
 from fedjax_dp.data.source import Example, Source, chunked, require_split, splits_mentioned
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 
 _CIFAR100 = """
     apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus
@@ -58,12 +58,10 @@ def _source(path: Path, examples: Iterator[Example], count: int | None = None) -
 
 @contextlib.contextmanager
 def _connected(database: Path, name: Path) -> Iterator[sqlite3.Connection]:
-    try:
+    with explained(f"{name} is not a complete TFF SQLite file", sqlite3.Error):
         uri = f"{database.as_uri()}?mode=ro&immutable=1"
         with contextlib.closing(sqlite3.connect(uri, uri=True)) as connection:
             yield connection
-    except sqlite3.Error as error:
-        raise InputError(f"{name} is not a complete TFF SQLite file: {error}") from error
 
 
 def _sqlite_examples(database: Path, name: Path) -> Iterator[Example]:
@@ -76,10 +74,8 @@ def _sqlite_examples(database: Path, name: Path) -> Iterator[Example]:
     with _connected(database, name) as connection:
         for number, split, client, content in connection.execute(query):
             where = f"{name}, row {number}"
-            try:
+            with explained(f"{where} is not a tf.Example", DecodeError, TypeError):
                 proto = tf_example_pb2.Example.FromString(content)
-            except (DecodeError, TypeError) as error:
-                raise InputError(f"{where} is not a tf.Example: {error}") from error
             values = {
                 key: np.array(feature.int64_list.value or feature.float_list.value)
                 for key, feature in proto.features.feature.items()
@@ -106,12 +102,11 @@ def _hdf5_examples(paths: list[Path]) -> Iterator[Example]:
 
 
 def _example(split: str, values: Mapping[str, np.ndarray], where: str, client: str) -> Example:
-    try:
+    problem = f"{where} is not a CIFAR-100 or EMNIST example"
+    with explained(problem, KeyError, ValueError, cause=repr):
         label = values["label"].item()
         if "pixels" in values:
             pixels = images.to_uint8(values["pixels"].reshape(28, 28, 1), 255)
             return Example(split, pixels, label, where, client)
         pixels = images.to_uint8(values["image"].reshape(32, 32, 3), 1)
         return Example(split, pixels, label, where, client, values["coarse_label"].item())
-    except (KeyError, ValueError) as error:
-        raise InputError(f"{where} is not a CIFAR-100 or EMNIST example: {error!r}") from error
