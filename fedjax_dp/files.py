@@ -1,12 +1,13 @@
 """The cache folder, and writes that a kill or a second process cannot leave half done."""
 
 import contextlib
+import functools
 import hashlib
 import json
 import math
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -66,11 +67,9 @@ def write_json(path: Path, value: object) -> None:
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
     """Readers see the old content or the new, never a part. The caller holds the folder's lock."""
     partial = path.with_name(f".{path.name}.partial")
+    opener = functools.partial(os.open, mode=mode)
     try:
-        with (
-            writing(path),
-            open(partial, "wb", opener=lambda name, flags: os.open(name, flags, mode)) as file,
-        ):
+        with writing(path), open(partial, "wb", opener=opener) as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
@@ -90,6 +89,13 @@ def writing(path: Path) -> Iterator[None]:
         raise
 
 
+def sync(paths: Iterable[Path]) -> None:
+    """Returns once these files are on the disk."""
+    for path in paths:
+        with path.open("ab") as file:
+            os.fsync(file.fileno())
+
+
 def digest(value: object) -> str:
     """A SHA-256 name for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
@@ -105,14 +111,12 @@ def locked(path: Path) -> Iterator[None]:
     """Lets one process at a time work on a cache entry. A killed holder frees the lock."""
     lock = filelock.FileLock(path.with_name(path.name + ".lock"))
     try:
-        lock.acquire(timeout=0)
+        held = lock.acquire(timeout=0)
     except filelock.Timeout:
         log.warning("Waiting for another process that is preparing %s", path)
-        lock.acquire()
-    try:
+        held = lock.acquire()
+    with held:
         yield
-    finally:
-        lock.release()
 
 
 def build_once(folder: Path, build: Callable[[Path], None]) -> Path:

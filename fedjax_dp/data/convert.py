@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import os
 import zlib
 from pathlib import Path
 
@@ -40,9 +39,7 @@ def write_store(source: Source, folder: Path) -> None:
     if len(set(kinds.values())) > 1:
         found = ", ".join(f"{name} has {kind}" for name, kind in kinds.items())
         raise InputError(f"The splits of {source.name} do not match: {found}.")
-    for path in (path for name in splits for path in (folder / name).iterdir()):
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
+    files.sync(path for name in splits for path in (folder / name).iterdir())
     meta = {"labels": classes._asdict(), "splits": splits}
     files.write_json(folder / "meta.json", {"format_version": store.FORMAT_VERSION, **meta})
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import os
 import shutil
 from pathlib import Path
 from typing import TypeVar
@@ -11,6 +10,7 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
+from fedjax_dp import files
 from fedjax_dp.aliases import PyTree
 from fedjax_dp.errors import InputError, log
 
@@ -34,9 +34,8 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         logging.getLogger("absl").setLevel(logging.ERROR)  # Orbax warns of its own internals.
         # One process writes, so Orbax must not wait for the others.
-        alone = ocp.options.MultiprocessingOptions(
-            active_processes={0} if jax.process_count() > 1 else None
-        )
+        active = {0} if jax.process_count() > 1 else None
+        alone = ocp.options.MultiprocessingOptions(active_processes=active)
         handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
         self._orbax = ocp.Checkpointer(handler, multiprocessing_options=alone)
         self._folder = folder.absolute()
@@ -56,9 +55,7 @@ class Checkpoints:
                 f"Cannot save {path}: {_first_words(error)}\nThe earlier checkpoints are kept. If "
                 "the disk is full, make room and run the same command again."
             ) from error
-        for file in (file for file in path.rglob("*") if file.is_file()):
-            with file.open("r+b") as opened:  # On the disk before an older one goes.
-                os.fsync(opened.fileno())
+        files.sync(filter(Path.is_file, path.rglob("*")))  # On the disk before an older one goes.
         for older in self.saved_rounds()[_KEPT:]:
             self._discard(older)
 

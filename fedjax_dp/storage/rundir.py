@@ -13,7 +13,6 @@ summary.json        written last, so it marks the run as finished
 
 import contextlib
 import json
-import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -117,8 +116,7 @@ class RunDir:
             file.write(files.to_json(format_1.relabelled(row, self.faults)) + "\n")
 
     def sync_metrics(self) -> None:
-        with (self.path / "metrics.jsonl").open("a") as file:
-            os.fsync(file.fileno())
+        files.sync([self.path / "metrics.jsonl"])
 
     def finish(self, summary: Json) -> None:
         files.write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION} | summary)
@@ -152,17 +150,15 @@ def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
     lock = filelock.FileLock(path / ".lock")
     try:
         path.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=-1 if wait else 0)
+        held = lock.acquire(timeout=-1 if wait else 0)
     except filelock.Timeout as error:
         raise BusyError(
             f"Another process is writing to {path}. Wait for it, or use another --workdir."
         ) from error
     except OSError as error:
         raise InputError(f"Cannot use {path} as the run folder: {error.strerror}.") from error
-    try:
+    with held:
         yield RunDir(path)
-    finally:
-        lock.release()
 
 
 def read_versioned(path: Path, keys: tuple[str, ...]) -> Json:
