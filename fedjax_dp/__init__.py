@@ -12,34 +12,20 @@ from typing import TYPE_CHECKING
 from fedjax_dp.errors import DivergedError, InputError
 
 if TYPE_CHECKING:
-    from fedjax_dp.config.loading import load_config
-    from fedjax_dp.experiment.audit import audit
-    from fedjax_dp.experiment.dry_run import dry_run
-    from fedjax_dp.experiment.inference import evaluate, predict
-    from fedjax_dp.experiment.planning import plan_privacy
-    from fedjax_dp.experiment.train import describe_data, train
-    from fedjax_dp.methods.own import Algorithm
-    from fedjax_dp.models.backbone import Backbone
-    from fedjax_dp.reporting.pages import report
-    from fedjax_dp.sweeps.sweep import sweep
+    from fedjax_dp.config.loading import load_config as load_config
+    from fedjax_dp.experiment.audit import audit as audit
+    from fedjax_dp.experiment.dry_run import dry_run as dry_run
+    from fedjax_dp.experiment.inference import evaluate as evaluate
+    from fedjax_dp.experiment.inference import predict as predict
+    from fedjax_dp.experiment.planning import plan_privacy as plan_privacy
+    from fedjax_dp.experiment.train import describe_data as describe_data
+    from fedjax_dp.experiment.train import train as train
+    from fedjax_dp.methods.own import Algorithm as Algorithm
+    from fedjax_dp.models.backbone import Backbone as Backbone
+    from fedjax_dp.reporting.pages import report as report
+    from fedjax_dp.sweeps.sweep import sweep as sweep
 
 __version__ = "0.2.0"
-__all__ = [
-    "Algorithm",
-    "Backbone",
-    "DivergedError",
-    "InputError",
-    "audit",
-    "describe_data",
-    "dry_run",
-    "evaluate",
-    "load_config",
-    "plan_privacy",
-    "predict",
-    "report",
-    "sweep",
-    "train",
-]
 
 # Imported on first use, since JAX and the accountant take seconds to load.
 _HOMES = {
@@ -56,6 +42,7 @@ _HOMES = {
     "sweep": "sweeps.sweep",
     "train": "experiment.train",
 }
+__all__ = ["DivergedError", "InputError", *_HOMES]
 
 
 def __getattr__(name: str) -> object:

@@ -12,26 +12,8 @@ from collections.abc import Iterator, Mapping
 
 from fedjax_dp import registry
 from fedjax_dp.aliases import Value
-from fedjax_dp.config.rules import (
-    DELTA,
-    EPSILON,
-    FLAG,
-    FRACTION,
-    NON_NEGATIVE,
-    PATTERN,
-    POSITIVE,
-    SEED,
-    TEXT,
-    Role,
-    Setting,
-    between,
-    integer,
-    one_of,
-    or_empty,
-    or_own_code,
-    section,
-    setting,
-)
+from fedjax_dp.config import rules
+from fedjax_dp.config.rules import Role, Setting, section, setting
 from fedjax_dp.errors import InputError, suggest
 
 _BACKBONES = ("resnet18", "bit_r50", "vit_b16", "dinov2_s", "none", "custom")
@@ -40,25 +22,25 @@ _BACKBONES = ("resnet18", "bit_r50", "vit_b16", "dinov2_s", "none", "custom")
 # fmt: off
 @dataclasses.dataclass(frozen=True)
 class DataConfig:
-    name: str = setting("", or_empty(one_of(("digits", "cifar100", "emnist", "flair"))), "The data set to use, downloaded if need be, when `data.path` is empty.", Role.LOCATION)
-    path: str = setting("", TEXT, "A file, a folder or `tfds:NAME`. The format is detected.", Role.LOCATION)
-    input_column: str = setting("", TEXT, "The column of images or features. Empty: detected.", Role.LOCATION)
-    label_column: str = setting("", TEXT, "The column of labels. Empty: detected. FLAIR has `labels` and `fine_grained_labels`.", Role.LOCATION)
-    label_separators: str = setting("|;,", TEXT, "The characters that separate several labels in a cell of a CSV manifest.", Role.LOCATION)
-    client_column: str = setting("", TEXT, "The column of user ids. Empty: detected.", Role.LOCATION)
-    partition: str = setting("natural", one_of(("natural", "iid", "dirichlet", "pachinko")), "`natural` uses the data's own user ids; the others simulate users.")
-    num_clients: int = setting(0, integer(0), "Users to simulate. Not used by `natural`.")
-    alpha: float = setting(0.1, between(1e-6, 1e6), "Dirichlet concentration over classes, or over coarse labels under `pachinko`.")
-    beta: float = setting(10.0, between(1e-6, 1e6), "Pachinko's concentration over the fine labels of a coarse label.")
-    val_clients: int = setting(0, integer(0), "Users to hold out for validation, in place of the data's own validation split.")
-    test_clients: int = setting(0, integer(0), "Users to hold out for testing, for data without a test split.")
-    partition_seed: int = setting(0, SEED, "Seeds the partition and the choice of held-out users.")
+    name: str = setting("", rules.or_empty(rules.one_of(("digits", "cifar100", "emnist", "flair"))), "The data set to use, downloaded if need be, when `data.path` is empty.", Role.LOCATION)
+    path: str = setting("", rules.TEXT, "A file, a folder or `tfds:NAME`. The format is detected.", Role.LOCATION)
+    input_column: str = setting("", rules.TEXT, "The column of images or features. Empty: detected.", Role.LOCATION)
+    label_column: str = setting("", rules.TEXT, "The column of labels. Empty: detected. FLAIR has `labels` and `fine_grained_labels`.", Role.LOCATION)
+    label_separators: str = setting("|;,", rules.TEXT, "The characters that separate several labels in a cell of a CSV manifest.", Role.LOCATION)
+    client_column: str = setting("", rules.TEXT, "The column of user ids. Empty: detected.", Role.LOCATION)
+    partition: str = setting("natural", rules.one_of(("natural", "iid", "dirichlet", "pachinko")), "`natural` uses the data's own user ids; the others simulate users.")
+    num_clients: int = setting(0, rules.integer(0), "Users to simulate. Not used by `natural`.")
+    alpha: float = setting(0.1, rules.between(1e-6, 1e6), "Dirichlet concentration over classes, or over coarse labels under `pachinko`.")
+    beta: float = setting(10.0, rules.between(1e-6, 1e6), "Pachinko's concentration over the fine labels of a coarse label.")
+    val_clients: int = setting(0, rules.integer(0), "Users to hold out for validation, in place of the data's own validation split.")
+    test_clients: int = setting(0, rules.integer(0), "Users to hold out for testing, for data without a test split.")
+    partition_seed: int = setting(0, rules.SEED, "Seeds the partition and the choice of held-out users.")
 
 
 @dataclasses.dataclass(frozen=True)
 class AugmentConfig:
-    crop: bool = setting(False, FLAG, "Resize to 256/224 of the image size and take a random crop.")
-    flip: str = setting("none", one_of(("none", "horizontal", "both")), "Flip each training image at random.")
+    crop: bool = setting(False, rules.FLAG, "Resize to 256/224 of the image size and take a random crop.")
+    flip: str = setting("none", rules.one_of(("none", "horizontal", "both")), "Flip each training image at random.")
 
     @property
     def enabled(self) -> bool:
@@ -67,15 +49,15 @@ class AugmentConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    backbone: str = setting("resnet18", or_own_code(one_of(_BACKBONES), "FUNCTION"), "`none` is for inputs that are features already, and `custom` for a backbone passed in from Python.")
-    weights: str = setting("", TEXT, "A Hugging Face id, or a local file or folder. Empty: the backbone's default.", Role.LOCATION)
-    image_size: int = setting(224, integer(8, 1024), "The side, in pixels, to which images are resized.")
-    tune: str = setting("head", one_of(("head", "film", "all", "lora", "custom")), "What is trained besides the head.")
-    trainable: str = setting("", PATTERN, "Under `model.tune=custom`: the paths of the backbone parameters to train.")
-    lora_rank: int = setting(4, integer(1, 256), "Of the adapter on each attention projection.")
-    pre_logits: bool = setting(False, FLAG, "Keep ViT-B's last dense layer and tanh, as the paper does. Other backbones have none.")
-    dtype: str = setting("float32", one_of(("float32", "bfloat16")), "What the backbone computes in, except under `head`. Deltas, norms and noise are always float32.")
-    resize: str = setting("auto", one_of(("auto", "whole", "center_crop")), "Use the whole image or its centre. `auto`: as the backbone expects.")
+    backbone: str = setting("resnet18", rules.or_own_code(rules.one_of(_BACKBONES), "FUNCTION"), "`none` is for inputs that are features already, and `custom` for a backbone passed in from Python.")
+    weights: str = setting("", rules.TEXT, "A Hugging Face id, or a local file or folder. Empty: the backbone's default.", Role.LOCATION)
+    image_size: int = setting(224, rules.integer(8, 1024), "The side, in pixels, to which images are resized.")
+    tune: str = setting("head", rules.one_of(("head", "film", "all", "lora", "custom")), "What is trained besides the head.")
+    trainable: str = setting("", rules.PATTERN, "Under `model.tune=custom`: the paths of the backbone parameters to train.")
+    lora_rank: int = setting(4, rules.integer(1, 256), "Of the adapter on each attention projection.")
+    pre_logits: bool = setting(False, rules.FLAG, "Keep ViT-B's last dense layer and tanh, as the paper does. Other backbones have none.")
+    dtype: str = setting("float32", rules.one_of(("float32", "bfloat16")), "What the backbone computes in, except under `head`. Deltas, norms and noise are always float32.")
+    resize: str = setting("auto", rules.one_of(("auto", "whole", "center_crop")), "Use the whole image or its centre. `auto`: as the backbone expects.")
 
     @property
     def backbone_name(self) -> str:
@@ -85,50 +67,50 @@ class ModelConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ClientConfig:
-    learning_rate: float = setting(0.1, NON_NEGATIVE, "Of local SGD.", Role.TRACED)
-    epochs: int = setting(1, integer(1, 10**4), "Passes over a user's examples in a round.")
-    batch_size: int = setting(16, integer(1), "A user's last batch may be shorter.")
-    max_examples: int = setting(512, integer(1), "A larger user trains on a fresh random sample of this size in each round.")
-    clip_norm: float = setting(0.0, NON_NEGATIVE, "Bound on each tensor's gradient at each local step. 0: none.", Role.TRACED | Role.OFF_AT_ZERO)
-    proximal: float = setting(0.0, NON_NEGATIVE, "FedProx's mu. 0: none.", Role.TRACED)
+    learning_rate: float = setting(0.1, rules.NON_NEGATIVE, "Of local SGD.", Role.TRACED)
+    epochs: int = setting(1, rules.integer(1, 10**4), "Passes over a user's examples in a round.")
+    batch_size: int = setting(16, rules.integer(1), "A user's last batch may be shorter.")
+    max_examples: int = setting(512, rules.integer(1), "A larger user trains on a fresh random sample of this size in each round.")
+    clip_norm: float = setting(0.0, rules.NON_NEGATIVE, "Bound on each tensor's gradient at each local step. 0: none.", Role.TRACED | Role.OFF_AT_ZERO)
+    proximal: float = setting(0.0, rules.NON_NEGATIVE, "FedProx's mu. 0: none.", Role.TRACED)
 
 
 @dataclasses.dataclass(frozen=True)
 class ServerConfig:
-    optimizer: str = setting("adam", one_of(("adam", "yogi", "adagrad", "sgd")), "`sgd` at a learning rate of 1 is FedAvg.")
-    learning_rate: float = setting(0.01, NON_NEGATIVE, "The peak of the schedule.", Role.TRACED)
-    schedule: str = setting("constant", one_of(("constant", "cosine", "linear")), "`cosine` and `linear` decay towards 0 after the warm-up.")
-    warmup_rounds: int = setting(0, integer(0), "Rounds of linear warm-up.")
-    beta1: float = setting(0.9, FRACTION, "Of Adam and Yogi.", Role.TRACED)
-    beta2: float = setting(0.999, FRACTION, "Of Adam and Yogi.", Role.TRACED)
-    eps: float = setting(1e-8, between(1e-16, 1e16), "Bounds the step of Adam, Yogi and Adagrad where updates are small.", Role.TRACED)
-    eps_placement: str = setting("corrected", one_of(("corrected", "uncorrected")), "Whether Adam adds `eps` after its bias correction (optax) or before it (Keras and the paper).")
-    momentum: float = setting(0.0, FRACTION, "Of `sgd`.", Role.TRACED)
-    weight_decay: float = setting(0.0, NON_NEGATIVE, "Decoupled decay of the trained tensors towards 0.", Role.TRACED)
+    optimizer: str = setting("adam", rules.one_of(("adam", "yogi", "adagrad", "sgd")), "`sgd` at a learning rate of 1 is FedAvg.")
+    learning_rate: float = setting(0.01, rules.NON_NEGATIVE, "The peak of the schedule.", Role.TRACED)
+    schedule: str = setting("constant", rules.one_of(("constant", "cosine", "linear")), "`cosine` and `linear` decay towards 0 after the warm-up.")
+    warmup_rounds: int = setting(0, rules.integer(0), "Rounds of linear warm-up.")
+    beta1: float = setting(0.9, rules.FRACTION, "Of Adam and Yogi.", Role.TRACED)
+    beta2: float = setting(0.999, rules.FRACTION, "Of Adam and Yogi.", Role.TRACED)
+    eps: float = setting(1e-8, rules.between(1e-16, 1e16), "Bounds the step of Adam, Yogi and Adagrad where updates are small.", Role.TRACED)
+    eps_placement: str = setting("corrected", rules.one_of(("corrected", "uncorrected")), "Whether Adam adds `eps` after its bias correction (optax) or before it (Keras and the paper).")
+    momentum: float = setting(0.0, rules.FRACTION, "Of `sgd`.", Role.TRACED)
+    weight_decay: float = setting(0.0, rules.NON_NEGATIVE, "Decoupled decay of the trained tensors towards 0.", Role.TRACED)
 
 
 @dataclasses.dataclass(frozen=True)
 class HeadConfig:
-    rounds: int = setting(0, integer(0, 10**5), "Gradient rounds of `whitened`. 0: chosen from the population.")
-    step: float = setting(1.0, POSITIVE, "A factor on the step that `whitened` chooses.", Role.TRACED)
-    ridge: float = setting(1.0, POSITIVE, "A factor on what is added to the covariance's eigenvalues before whitening.", Role.TRACED)
-    whitening_share: float = setting(0.12, between(0.001, 0.999), "The part of the head's budget that goes to the mean and the covariance.", Role.TRACED)
-    share: float = setting(0.8, between(0.001, 0.999), "The head's part of the budget, when `model.tune` adds rounds of `fedopt` after it.", Role.TRACED)
+    rounds: int = setting(0, rules.integer(0, 10**5), "Gradient rounds of `whitened`. 0: chosen from the population.")
+    step: float = setting(1.0, rules.POSITIVE, "A factor on the step that `whitened` chooses.", Role.TRACED)
+    ridge: float = setting(1.0, rules.POSITIVE, "A factor on what is added to the covariance's eigenvalues before whitening.", Role.TRACED)
+    whitening_share: float = setting(0.12, rules.between(0.001, 0.999), "The part of the head's budget that goes to the mean and the covariance.", Role.TRACED)
+    share: float = setting(0.8, rules.between(0.001, 0.999), "The head's part of the budget, when `model.tune` adds rounds of `fedopt` after it.", Role.TRACED)
 
 
 @dataclasses.dataclass(frozen=True)
 class PrivacyConfig:
-    epsilon: float = setting(8.0, EPSILON, "The budget of the whole run. `inf` trains without privacy.", Role.TRACED)
-    delta: float | None = setting(None, DELTA, "Unset: N^-1.1 for N training users.", Role.TRACED)
-    noise_multiplier: float | None = setting(None, between(0, 1e9), "When set, it is used and epsilon is derived from it.", Role.TRACED)
-    calibration: str = setting("correct", one_of(("correct", "published")), "`published` adds as much noise as the paper's released code, which is more than epsilon needs.", Role.TRACED)
-    clip: float = setting(0.1, between(1e-12, 1e12), "The first bound on a user's update, or the fixed one.", Role.TRACED | Role.TUNED)
-    clip_quantile: float = setting(0.1, FRACTION, "The share of updates that the bound adapts to leave unclipped. 0 keeps it fixed.", Role.TRACED | Role.TUNED)
-    clip_learning_rate: float = setting(0.2, between(0, 10), "How fast the bound adapts.", Role.TRACED | Role.TUNED)
-    sampling: str = setting("poisson", one_of(registry.SAMPLERS), "How cohorts are drawn and accounted.")
-    noise_cohort_size: int = setting(0, integer(0), "Simulate the noise level of this larger cohort. 0: do not.", Role.TRACED)
-    noise: str = setting("independent", one_of(registry.AGGREGATORS), "Gaussian noise that is drawn afresh in each round, or correlated over the rounds.")
-    secret_seed: bool = setting(False, FLAG, "Use 256 bits from the operating system in place of `seed`. Set it for a model that you will release.")
+    epsilon: float = setting(8.0, rules.EPSILON, "The budget of the whole run. `inf` trains without privacy.", Role.TRACED)
+    delta: float | None = setting(None, rules.DELTA, "Unset: N^-1.1 for N training users.", Role.TRACED)
+    noise_multiplier: float | None = setting(None, rules.between(0, 1e9), "When set, it is used and epsilon is derived from it.", Role.TRACED)
+    calibration: str = setting("correct", rules.one_of(("correct", "published")), "`published` adds as much noise as the paper's released code, which is more than epsilon needs.", Role.TRACED)
+    clip: float = setting(0.1, rules.between(1e-12, 1e12), "The first bound on a user's update, or the fixed one.", Role.TRACED | Role.TUNED)
+    clip_quantile: float = setting(0.1, rules.FRACTION, "The share of updates that the bound adapts to leave unclipped. 0 keeps it fixed.", Role.TRACED | Role.TUNED)
+    clip_learning_rate: float = setting(0.2, rules.between(0, 10), "How fast the bound adapts.", Role.TRACED | Role.TUNED)
+    sampling: str = setting("poisson", rules.one_of(registry.SAMPLERS), "How cohorts are drawn and accounted.")
+    noise_cohort_size: int = setting(0, rules.integer(0), "Simulate the noise level of this larger cohort. 0: do not.", Role.TRACED)
+    noise: str = setting("independent", rules.one_of(registry.AGGREGATORS), "Gaussian noise that is drawn afresh in each round, or correlated over the rounds.")
+    secret_seed: bool = setting(False, rules.FLAG, "Use 256 bits from the operating system in place of `seed`. Set it for a model that you will release.")
 
     @property
     def enabled(self) -> bool:
@@ -138,32 +120,32 @@ class PrivacyConfig:
 
 @dataclasses.dataclass(frozen=True)
 class SweepConfig:
-    grid: str = setting("", TEXT, "What `sweep` varies, as `KEY=V1,V2 KEY=V1,V2`. `train` ignores the `sweep` settings.")
-    private_rates: str = setting("", TEXT, "Factors, as `0.5,0.1`. Private members take the best settings without privacy, with its server rate times each factor.")
-    refit: bool = setting(False, FLAG, "Search with the first seed only. Then train each choice with every seed, and with the `data.val_clients` back in training.")
+    grid: str = setting("", rules.TEXT, "What `sweep` varies, as `KEY=V1,V2 KEY=V1,V2`. `train` ignores the `sweep` settings.")
+    private_rates: str = setting("", rules.TEXT, "Factors, as `0.5,0.1`. Private members take the best settings without privacy, with its server rate times each factor.")
+    refit: bool = setting(False, rules.FLAG, "Search with the first seed only. Then train each choice with every seed, and with the `data.val_clients` back in training.")
 
 
 @dataclasses.dataclass(frozen=True)
 class EngineConfig:
-    backend: str = setting("auto", one_of(("auto", "cpu", "gpu", "tpu")), "A backend that is named and absent is an error.")
-    num_devices: int = setting(0, integer(0), "0: all of them.")
-    block_size: int = setting(0, integer(0, 2**16), "The most users that a device trains at once. 0: chosen from the memory.")
-    remat: bool = setting(False, FLAG, "Compute a built-in backbone's blocks again in the backward pass, to save memory.")
-    compilation_cache: bool = setting(True, FLAG, "Keep compiled programs in the cache folder.")
-    coordinator: str = setting("", TEXT, "For several processes: HOST:PORT of process 0, or `auto` on a TPU pod or under Slurm.")
-    num_processes: int = setting(1, integer(1, 2**16), "With a HOST:PORT coordinator.")
-    process_id: int = setting(0, integer(0, 2**16), "With a HOST:PORT coordinator: this process's number, from 0.")
+    backend: str = setting("auto", rules.one_of(("auto", "cpu", "gpu", "tpu")), "A backend that is named and absent is an error.")
+    num_devices: int = setting(0, rules.integer(0), "0: all of them.")
+    block_size: int = setting(0, rules.integer(0, 2**16), "The most users that a device trains at once. 0: chosen from the memory.")
+    remat: bool = setting(False, rules.FLAG, "Compute a built-in backbone's blocks again in the backward pass, to save memory.")
+    compilation_cache: bool = setting(True, rules.FLAG, "Keep compiled programs in the cache folder.")
+    coordinator: str = setting("", rules.TEXT, "For several processes: HOST:PORT of process 0, or `auto` on a TPU pod or under Slurm.")
+    num_processes: int = setting(1, rules.integer(1, 2**16), "With a HOST:PORT coordinator.")
+    process_id: int = setting(0, rules.integer(0, 2**16), "With a HOST:PORT coordinator: this process's number, from 0.")
 
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    seed: int = setting(0, SEED, "Seeds the cohorts, the local shuffling and the noise.", Role.TRACED)
-    rounds: int = setting(100, integer(1, 10**6), "Rounds of training.")
-    cohort_size: int = setting(100, integer(1), "Users per round; under Poisson sampling, the expected number.")
-    algorithm: str = setting("fedopt", or_own_code(one_of(registry.METHODS), "NAME"), "Local SGD with a server optimiser, a private head on whitened features, or your own.")
-    eval_every: int = setting(10, integer(0), "Rounds between scores on the validation data. 0: only at the end.", Role.INCIDENTAL)
-    checkpoint_every: int = setting(0, integer(0), "Rounds between checkpoints. 0: every 30 seconds.", Role.INCIDENTAL)
-    tensorboard: bool = setting(False, FLAG, "Also log to the run folder's `tensorboard`. It needs the extra of that name.", Role.INCIDENTAL)
+    seed: int = setting(0, rules.SEED, "Seeds the cohorts, the local shuffling and the noise.", Role.TRACED)
+    rounds: int = setting(100, rules.integer(1, 10**6), "Rounds of training.")
+    cohort_size: int = setting(100, rules.integer(1), "Users per round; under Poisson sampling, the expected number.")
+    algorithm: str = setting("fedopt", rules.or_own_code(rules.one_of(registry.METHODS), "NAME"), "Local SGD with a server optimiser, a private head on whitened features, or your own.")
+    eval_every: int = setting(10, rules.integer(0), "Rounds between scores on the validation data. 0: only at the end.", Role.INCIDENTAL)
+    checkpoint_every: int = setting(0, rules.integer(0), "Rounds between checkpoints. 0: every 30 seconds.", Role.INCIDENTAL)
+    tensorboard: bool = setting(False, rules.FLAG, "Also log to the run folder's `tensorboard`. It needs the extra of that name.", Role.INCIDENTAL)
     data: DataConfig = section(DataConfig)
     augment: AugmentConfig = section(AugmentConfig)
     model: ModelConfig = section(ModelConfig)

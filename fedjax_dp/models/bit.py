@@ -10,16 +10,8 @@ from pathlib import Path
 import flax.linen as nn
 import jax
 
-from fedjax_dp.models import checkpoints
-from fedjax_dp.models.backbone import (
-    Backbone,
-    Loaded,
-    Options,
-    flatten,
-    unflatten,
-    variable_shapes,
-    weights_digest,
-)
+from fedjax_dp.models import backbone, checkpoints
+from fedjax_dp.models.backbone import Backbone, Loaded, Options
 from fedjax_dp.models.conv import Conv, max_pool, standardized
 
 FILM = r"(.*/norm3|norm)/(scale|bias)"  # The norm after each 3x3 convolution, and the last one.
@@ -94,23 +86,17 @@ def load(file: Path, options: Options) -> Loaded:
     variables = checkpoints.import_strictly(
         file,
         tensors,
-        variable_shapes(BiT(), options.image_size),
+        backbone.variable_shapes(BiT(), options.image_size),
         key_of=_official_key if official else torch_key,
         convert=lambda _, tensor: tensor if official else checkpoints.from_torch_layout(tensor),
         unused=r"resnet/head/.*|head\.fc\..*|classifier\..*",
     )
     eps = 1e-10 if official else 1e-8
-    digest = weights_digest(variables, f"eps {eps}")
+    digest = backbone.weights_digest(variables, f"eps {eps}")
     frozen_kernels = options.tune in ("head", "film")
     if frozen_kernels:
-        flat = flatten(variables)
+        flat = backbone.flatten(variables)
         folded = {p: standardized(v, eps) for p, v in flat.items() if p.endswith("kernel")}
-        variables = unflatten(flat | folded)
-    backbone = Backbone(
-        BiT(options.fast, None if frozen_kernels else eps, options.remat),
-        variables,
-        film=FILM,
-        mean=(0.5, 0.5, 0.5),
-        std=(0.5, 0.5, 0.5),
-    )
-    return Loaded(backbone, digest)
+        variables = backbone.unflatten(flat | folded)
+    module = BiT(options.fast, None if frozen_kernels else eps, options.remat)
+    return Loaded(Backbone(module, variables, film=FILM, mean=(0.5,) * 3, std=(0.5,) * 3), digest)

@@ -10,15 +10,8 @@ import numpy as np
 
 from fedjax_dp.aliases import Params
 from fedjax_dp.errors import InputError
-from fedjax_dp.models import checkpoints
-from fedjax_dp.models.backbone import (
-    LORA,
-    Backbone,
-    Loaded,
-    Options,
-    variable_shapes,
-    weights_digest,
-)
+from fedjax_dp.models import backbone, checkpoints
+from fedjax_dp.models.backbone import LORA, Backbone, Loaded, Options
 from fedjax_dp.models.transformer import PROJECTIONS, Architecture, VisionTransformer
 
 VIT_B16 = Architecture(width=768, heads=12, patch=16)
@@ -66,14 +59,14 @@ def load_vit(file: Path, options: Options) -> Loaded:
     arch = dataclasses.replace(
         VIT_B16, eps=1e-6 if official else 1e-12, tanh_gelu=official, pre_logits=options.pre_logits
     )
-    backbone, digest = _load(file, tensors, arch, _OFFICIAL if official else _HUB_VIT, options)
-    return Loaded(dataclasses.replace(backbone, mean=(0.5,) * 3, std=(0.5,) * 3), digest)
+    network, digest = _load(file, tensors, arch, _OFFICIAL if official else _HUB_VIT, options)
+    return Loaded(dataclasses.replace(network, mean=(0.5,) * 3, std=(0.5,) * 3), digest)
 
 
 def load_dinov2(file: Path, options: Options) -> Loaded:
     tensors = checkpoints.read_tensors(file, prefix="dinov2.")
-    backbone, digest = _load(file, tensors, DINOV2_S, _HUB_DINOV2, options)
-    return Loaded(dataclasses.replace(backbone, interpolation="bicubic", center_crop=True), digest)
+    network, digest = _load(file, tensors, DINOV2_S, _HUB_DINOV2, options)
+    return Loaded(dataclasses.replace(network, interpolation="bicubic", center_crop=True), digest)
 
 
 def _load(
@@ -108,9 +101,9 @@ def _load(
     # The checkpoint is checked at the size that it was trained for, and resampled afterwards.
     tokens = tensors.get(key_of("params/positions"), np.zeros(0)).size // arch.width
     module = VisionTransformer(arch, options.remat)
-    shapes = variable_shapes(module, arch.patch * math.isqrt(max(1, tokens - 1)))
+    shapes = backbone.variable_shapes(module, arch.patch * math.isqrt(max(1, tokens - 1)))
     variables = checkpoints.import_strictly(file, tensors, shapes, key_of, convert, _UNUSED)
-    digest = weights_digest(variables, f"eps {arch.eps}")
+    digest = backbone.weights_digest(variables, f"eps {arch.eps}")
     params = variables["params"]
     params["positions"] = _resampled(params["positions"], options.image_size // arch.patch)
     if options.tune == "lora":

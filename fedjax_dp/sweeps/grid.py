@@ -10,17 +10,10 @@ from typing import TypeAlias
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Value
+from fedjax_dp.config import schema
 from fedjax_dp.config.loading import grid_words
 from fedjax_dp.config.rules import Role
-from fedjax_dp.config.schema import (
-    NEED_PRIVACY,
-    SETTINGS,
-    Config,
-    SweepConfig,
-    checked,
-    known,
-    non_default,
-)
+from fedjax_dp.config.schema import NEED_PRIVACY, SETTINGS, Config, SweepConfig
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.experiment import setup
 
@@ -47,7 +40,7 @@ def axes_of(config: Config, grid: Grid = ()) -> Axes:
 def checked_axes(config: Config, grid: Grid = ()) -> Axes:
     """`axes_of`, once every member's settings are known to go together."""
     axes = axes_of(config, grid)
-    unread = {*axes, *non_default(config.flat())}
+    unread = {*axes, *schema.non_default(config.flat())}
     for point in points(config, axes):
         with naming(point):
             setup.check(member := member_config(config, point))
@@ -132,12 +125,12 @@ def _parsed(grid: Grid) -> Axes:
     for key, values in pairs:
         if key in axes:
             raise InputError(f"The grid has {key} twice. Give all of its values together.")
-        if Role.INCIDENTAL in known(key).role:
+        if Role.INCIDENTAL in schema.known(key).role:
             raise InputError(f"{key} does not change a result, so it cannot be swept.")
         if isinstance(values, str) or not isinstance(values, Iterable):
             raise InputError(f"The grid needs a list of values for {key}, not {values!r}.")
         trimmed = (value.strip() if isinstance(value, str) else value for value in values)
-        axes[key] = list(dict.fromkeys(checked(key, value) for value in trimmed))
+        axes[key] = list(dict.fromkeys(schema.checked(key, value) for value in trimmed))
         if not axes[key]:
             raise InputError(f"The grid has no value for {key}.")
     return axes
