@@ -12,9 +12,8 @@ class _Stderr(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Warning: " if record.levelno >= logging.WARNING else ""
-        sys.stderr.write(
-            f"{prefix}{record.getMessage()}\n"
-        )  # In one piece, beside other processes.
+        line = f"{prefix}{record.getMessage()}\n"
+        sys.stderr.write(line)  # In one piece, beside other processes.
 
 
 # A run must show its devices and its guarantee in a notebook too, where nobody sets up logging.

@@ -1,8 +1,8 @@
 """The `fedjax-dp` command: its arguments. `commands` does the printing."""
 
-import argparse
 import io
 import sys
+from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
 from collections.abc import Callable, Sequence
 
 import fedjax_dp
@@ -47,41 +47,32 @@ def _take_overrides(argv: Sequence[str]) -> tuple[list[str], dict[str, str]]:
     return rest, overrides
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="fedjax-dp",
-        description="Simulate user-level differentially private federated fine-tuning.",
-    )
+def _parser() -> ArgumentParser:
+    purpose = "Simulate user-level differentially private federated fine-tuning."
+    parser = ArgumentParser(prog="fedjax-dp", description=purpose)
     parser.add_argument("--version", action="version", version=fedjax_dp.__version__)
     parsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add(
-        name: str, run: Callable[..., int | None], text: str, keys: str | None = None
-    ) -> argparse.ArgumentParser:
-        """`keys` is the prefix of the config keys that the command uses, if it takes a config."""
+    def add(run: Callable[..., int | None], text: str, keys: str | None = None) -> ArgumentParser:
+        """Adds `run` by its name. If it takes a config, `keys` is the prefix of the keys used."""
         command = parsers.add_parser(
-            name,
-            help=text,
-            description=text,
-            epilog=None if keys is None else _key_help(keys),
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            run.__name__, help=text, description=text, formatter_class=RawDescriptionHelpFormatter
         )
         command.set_defaults(run=run)
         if keys is not None:
+            command.epilog = _key_help(keys)
             command.add_argument(
                 "--config", required=True, help="a name such as quickstart, FILE.py or config.json"
             )
         command.add_argument("--json", action="store_true", help="print the result as JSON")
         return command
 
-    train = add("train", commands.train, "Train, or carry on an interrupted run.", keys="")
+    train = add(commands.train, "Train, or carry on an interrupted run.", keys="")
     train.add_argument("--workdir", help="the run folder")
     train.add_argument(
         "--dry_run", action="store_true", help="print the plan, time and memory; save nothing"
     )
-    sweep = add(
-        "sweep", commands.sweep, "Train a grid of runs, or carry on, and compare them.", keys=""
-    )
+    sweep = add(commands.sweep, "Train a grid of runs, or carry on, and compare them.", keys="")
     sweep.add_argument("--workdir", required=True, help="the sweep folder")
     sweep.add_argument(
         "--grid", nargs="+", action="extend", default=[], metavar="KEY=V1,V2", help="what to vary"
@@ -90,16 +81,14 @@ def _parser() -> argparse.ArgumentParser:
         "--no_wait", action="store_true", help="exit when other processes have the last members"
     )
     sweep.add_argument("--dry_run", action="store_true", help="check the grid; load no data")
-    report = add("report", commands.report, "Compare runs and sweeps in one page.")
+    report = add(commands.report, "Compare runs and sweeps in one page.")
     report.add_argument("folders", nargs="+", metavar="DIR", help="run folders and sweep folders")
     report.add_argument("--out", help="where to write; by default the one DIR, or else ./report")
-    audit = add(
-        "audit", commands.audit, "Test a config's guarantee with canaries and neighbours.", keys=""
-    )
+    audit = add(commands.audit, "Test a config's guarantee with canaries and neighbours.", keys="")
     audit.add_argument("--workdir", required=True, help="the folder for audit.json")
-    add("data", commands.data, "Convert and describe a config's data.", keys="data.")
-    predict = add("predict", commands.predict, "Label new images with a trained model.")
-    evaluate = add("evaluate", commands.evaluate, "Score a trained model on labelled data.")
+    add(commands.data, "Convert and describe a config's data.", keys="data.")
+    predict = add(commands.predict, "Label new images with a trained model.")
+    evaluate = add(commands.evaluate, "Score a trained model on labelled data.")
     for command in (predict, evaluate):
         command.add_argument("model", help="a run folder or its model.safetensors")
         command.add_argument("--weights", default="", help="the pretrained weights, if they moved")
@@ -110,7 +99,7 @@ def _parser() -> argparse.ArgumentParser:
     for name in ("input_column", "label_column", "client_column", "label_separators"):
         setting = SETTINGS[f"data.{name}"]
         evaluate.add_argument(f"--{name}", default=setting.default, help=setting.meaning)
-    privacy = add("privacy", commands.privacy, "Find the noise for an epsilon, or the reverse.")
+    privacy = add(commands.privacy, "Find the noise for an epsilon, or the reverse.")
     privacy.add_argument("--population", required=True, help="the number of training users")
     for name in ("cohort_size", "rounds"):
         privacy.add_argument(f"--{name}", required=True, help=SETTINGS[name].meaning)
@@ -120,7 +109,7 @@ def _parser() -> argparse.ArgumentParser:
         group = budget if name in ("epsilon", "noise_multiplier") else privacy
         setting = SETTINGS[f"privacy.{name}"]
         text = f"{setting.meaning} ({setting.rule.text()})"
-        group.add_argument(f"--{name}", default=argparse.SUPPRESS, help=text)
+        group.add_argument(f"--{name}", default=SUPPRESS, help=text)
     privacy.add_argument(
         "--target_noise", help="find the cohort or population with this noise on the mean update"
     )

@@ -18,9 +18,8 @@ def check_combination(config: Config) -> None:
         raise InputError("model.tune=custom and model.trainable go together. Set both or neither.")
     if config.tensorboard and not importlib.util.find_spec("tensorboardX"):
         raise InputError("tensorboard=true needs an extra: pip install tensorboardX.")
-    if engine.process_id >= engine.num_processes or (
-        engine.num_processes > 1 and not engine.coordinator
-    ):
+    lacks_coordinator = engine.num_processes > 1 and not engine.coordinator
+    if lacks_coordinator or engine.process_id >= engine.num_processes:
         raise InputError(
             "Several processes need engine.coordinator=HOST:PORT, engine.num_processes, and an "
             "engine.process_id below that."

@@ -14,7 +14,8 @@ from fedjax_dp.aliases import PathLike
 from fedjax_dp.config.schema import Config
 from fedjax_dp.errors import InputError, explained, suggest
 
-ConfigSource: TypeAlias = PathLike | Mapping[str, object] | ConfigDict | None
+_Tree: TypeAlias = Mapping[str, object] | ConfigDict
+ConfigSource: TypeAlias = PathLike | _Tree | None
 
 
 def load_config(
@@ -56,7 +57,7 @@ def named_configs() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("[!_]*.py"))}
 
 
-def _read(source: ConfigSource) -> Mapping[str, object] | ConfigDict:
+def _read(source: ConfigSource) -> _Tree:
     found: object = {} if source is None else source
     name = "A config"
     if isinstance(source, str | os.PathLike):
@@ -67,21 +68,18 @@ def _read(source: ConfigSource) -> Mapping[str, object] | ConfigDict:
                 f"The config {str(source)!r} is not a .py or .json file that exists, nor one of "
                 f"{', '.join(named)}. {suggest(str(source), named)}"
             )
-        name, found = str(path), files.read_json(path) if path.suffix == ".json" else _run(path)
+        name, function = str(path), f"{path}:get_config"
+        if path.suffix == ".json":
+            found = files.read_json(path)
+        else:
+            with plugins.running(name, function):
+                found = plugins.named(function)()
     if not isinstance(found, Mapping | ConfigDict):
         raise InputError(f"{name} must give a ConfigDict or a dict, not {type(found).__name__}.")
     return found
 
 
-def _run(path: Path) -> object:
-    source = f"{path}:get_config"
-    with plugins.running(str(path), source):
-        return plugins.named(source)()
-
-
-def _leaves(
-    tree: Mapping[str, object] | ConfigDict, prefix: str = ""
-) -> Iterator[tuple[str, object]]:
+def _leaves(tree: _Tree, prefix: str = "") -> Iterator[tuple[str, object]]:
     for name, value in tree.items():
         if isinstance(value, Mapping | ConfigDict):
             yield from _leaves(value, f"{prefix}{name}.")

@@ -181,25 +181,19 @@ class Config:
 # fmt: on
 
 
-def _declared(
-    kind: type, prefix: str = "", role: Role = Role.NONE
-) -> Iterator[tuple[str, Setting]]:
+def _declared(kind: type, prefix: str, inherited: Role) -> Iterator[tuple[str, Setting]]:
     for field in dataclasses.fields(kind):
         key, about = prefix + field.name, field.metadata
         if "rule" in about:
-            value_type = typing.cast(
-                type, (*typing.get_args(field.type), field.type)[0]
-            )  # No `| None`.
-            default = typing.cast(Value, field.default)
-            yield (
-                key,
-                Setting(value_type, default, about["rule"], about["meaning"], role | about["role"]),
-            )
+            declared = (*typing.get_args(field.type), field.type)[0]  # Without any `| None`.
+            value_type, default = typing.cast(type, declared), typing.cast(Value, field.default)
+            role = inherited | about["role"]
+            yield key, Setting(value_type, default, about["rule"], about["meaning"], role)
         else:
             yield from _declared(type(field.default), f"{key}.", about["role"])
 
 
-SETTINGS = dict(_declared(Config))
+SETTINGS = dict(_declared(Config, "", Role.NONE))
 
 
 def known(key: str) -> Setting:

@@ -15,13 +15,10 @@ _CONVERTER_VERSION = 2  # Raise it when the same files would convert to somethin
 
 _TFF = "https://storage.googleapis.com/tff-datasets-public"
 _FLAIR = "https://docs-assets.developer.apple.com/ml-research/datasets/flair"
+_CIFAR100_SHA256 = "23d3916c9caa33395737ee560cc7cb77bbd05fc7b73647ee7be3a7e764172939"
 # URL -> SHA-256, where one is published.
 DOWNLOADS = {
-    "cifar100": {
-        f"{_TFF}/cifar100.sqlite.lzma": (
-            "23d3916c9caa33395737ee560cc7cb77bbd05fc7b73647ee7be3a7e764172939"
-        )
-    },
+    "cifar100": {f"{_TFF}/cifar100.sqlite.lzma": _CIFAR100_SHA256},
     "emnist": {f"{_TFF}/emnist_all.sqlite.lzma": ""},
     "flair": {f"{_FLAIR}/labels/{flair.METADATA}": ""}
     | {f"{_FLAIR}/images/small/small_images-{i:02}.tar.gz": "" for i in range(43)},

@@ -154,10 +154,9 @@ class _SplitWriter:
     def _write_identities(self, y: np.ndarray) -> list[str]:
         """Saves keys of users and rows that do not depend on their order. Returns their names."""
         label_keys = y if y.ndim == 1 else [zlib.crc32(row.data) for row in y]
+        texts = self._numberings["client"].index
         identities = {
-            "user_ids": users.hashed(
-                text.encode(errors="surrogatepass") for text in self._numberings["client"].index
-            ),
+            "user_ids": users.hashed(text.encode(errors="surrogatepass") for text in texts),
             "row_keys": np.array(self._checksums, "u8") << 32 | np.array(label_keys, "u8"),
         }
         for name, values in identities.items():

@@ -79,13 +79,11 @@ class LabelCollector:
 
     def __init__(self, declared: Sequence[str] | None) -> None:
         self._declared = None if declared is None else as_text(declared, "class name", str)
-        self._numbering = Numbering()
-        self._numbering(self._declared or [])
-        if self._declared and len(self._numbering.index) < len(self._declared):
+        if self._declared and len(set(self._declared)) < len(self._declared):
             # Two classes may share a name (ImageNet has two cranes); their indices tell them apart.
             self._declared = [f"{i} {name}" for i, name in enumerate(self._declared)]
-            self._numbering = Numbering()
-            self._numbering(self._declared)
+        self._numbering = Numbering()
+        self._numbering(self._declared or [])
         self._pairs: dict[str, list[_RowLabels]] = {}
         self._has_lists = False
         self._sizes: dict[str, int] = {}
@@ -119,10 +117,8 @@ class LabelCollector:
                     "Remove such rows, or number the classes from 0."
                 )
             elif self._declared is not None:
-                if value >= len(self._declared):
-                    raise InputError(
-                        f"{where(i)}: the label {value} is past the {len(self._declared)} classes."
-                    )
+                if value >= (count := len(self._declared)):
+                    raise InputError(f"{where(i)}: the label {value} is past the {count} classes.")
                 names[i] = self._declared[int(value)]
         return names
 
@@ -134,9 +130,8 @@ class LabelCollector:
         }
         seen = list(self._numbering.index)
         trained = set(np.unique(pairs["train"].labels)) if "train" in pairs else set()
-        untrained = [
-            f"{seen[i]!r} ({at})" for i, at in self._first_seen.items() if i not in trained
-        ]
+        first_seen = self._first_seen.items()
+        untrained = [f"{seen[i]!r} ({at})" for i, at in first_seen if i not in trained]
         names = self._declared or _sorted_names(seen)
         position = {name: i for i, name in enumerate(names)}
         class_of = np.array([position[name] for name in seen], np.int32)

@@ -1,16 +1,15 @@
 """Shares rows out among simulated users of equal size, give or take one row."""
 
 import numpy as np
+from numpy.random import Generator
 
 
-def iid(rows: int, num_clients: int, rng: np.random.Generator) -> np.ndarray:
+def iid(rows: int, num_clients: int, rng: Generator) -> np.ndarray:
     """The user of each row, [rows], drawn uniformly."""
     return rng.permutation(rows) % num_clients
 
 
-def dirichlet(
-    y: np.ndarray, num_clients: int, alpha: float, rng: np.random.Generator
-) -> np.ndarray:
+def dirichlet(y: np.ndarray, num_clients: int, alpha: float, rng: Generator) -> np.ndarray:
     """Each user draws its class mixture from Dir(alpha) (Hsu et al. 2019)."""
     return pachinko(y, y, num_clients, alpha, 1.0, rng)
 
@@ -21,7 +20,7 @@ def pachinko(
     num_clients: int,
     alpha: float,
     beta: float,
-    rng: np.random.Generator,
+    rng: Generator,
 ) -> np.ndarray:
     """Pachinko allocation (Reddi et al. 2021).
 
@@ -59,6 +58,6 @@ def pachinko(
     return owner
 
 
-def _log_gamma(shape: float, count: int, rng: np.random.Generator) -> np.ndarray:
+def _log_gamma(shape: float, count: int, rng: Generator) -> np.ndarray:
     """A Dirichlet draw, unnormalised and in logs, since a small `shape` makes it underflow."""
     return np.log(rng.gamma(shape + 1, size=count)) - rng.exponential(size=count) / shape

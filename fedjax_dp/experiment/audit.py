@@ -28,12 +28,7 @@ _CONTROLS = 2**14, 2**20  # Showing more than epsilon takes about 30 e^epsilon o
 _LANES = 1024
 
 
-def audit(
-    config: ConfigSource,
-    workdir: PathLike,
-    *,
-    backbone: Backbone | None = None,
-) -> Json:
+def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None = None) -> Json:
     """Runs the config's sampler, clipper and noise, and returns what it writes to audit.json.
 
     Canaries test the noise. Neighbouring data sets test the bound, on the config's model and data.
@@ -57,10 +52,8 @@ def audit(
         controls = np.clip(30 * math.exp(min(claimed, 20)) / max(sampled, 1e-3), *_CONTROLS)
         present, absent = _scores(plan, int(controls), loaded.seed, machine)
         flawless = np.where(np.arange(len(present)) < sampled * len(present), np.inf, -np.inf)
-        found, ceiling = (
-            epsilon_lower_bound(scores, absent, plan.delta, CONFIDENCE)
-            for scores in (present, flawless)
-        )
+        found = epsilon_lower_bound(present, absent, plan.delta, CONFIDENCE)
+        ceiling = epsilon_lower_bound(flawless, absent, plan.delta, CONFIDENCE)
         if ceiling <= claimed:
             log.warning("This audit cannot fail: the most it can show is epsilon %.3g.", ceiling)
         moves = _moves(experiment)

@@ -37,9 +37,8 @@ def multi_label_metrics(logits: np.ndarray, y: np.ndarray) -> dict[str, float]:
     exception is `macro_ap_200`, where it counts as 0, as it does in the paper's figures.
     """
     positive, predicted = y.astype(bool), logits > 0
-    hits, guesses, truths = (
-        mask.sum(axis=0) for mask in (positive & predicted, predicted, positive)
-    )
+    hits = (positive & predicted).sum(axis=0)
+    guesses, truths = predicted.sum(axis=0), positive.sum(axis=0)
     scored = np.flatnonzero(truths)
     columns = list(zip(logits.T, positive.T, strict=True))
     histograms = np.array([_histogram(*column) for column in columns])
@@ -73,9 +72,8 @@ def average_precision(scores: np.ndarray, positive: np.ndarray) -> float:
 def _histogram(logits: np.ndarray, positive: np.ndarray) -> np.ndarray:
     """[2, 201]: how many positives, and how many examples, exceed exactly i thresholds."""
     bins = np.searchsorted(_THRESHOLDS, special.expit(logits))
-    return np.array(
-        [np.bincount(b, minlength=len(_THRESHOLDS) + 1) for b in (bins[positive], bins)]
-    )
+    length = len(_THRESHOLDS) + 1
+    return np.array([np.bincount(each, minlength=length) for each in (bins[positive], bins)])
 
 
 def _binned_average_precision(histogram: np.ndarray) -> float:

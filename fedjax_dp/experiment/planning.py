@@ -50,9 +50,8 @@ def plan_privacy(
     privacy = PrivacyConfig(**{k: SETTINGS[f"privacy.{k}"].checked(v, k) for k, v in given.items()})
     count = SETTINGS["cohort_size"].checked
     rounds = SETTINGS["rounds"].checked(rounds, "rounds")
-    plan = _plan(
-        count(population, "population"), count(cohort_size, "cohort_size"), rounds, privacy
-    )
+    population, cohort_size = count(population, "population"), count(cohort_size, "cohort_size")
+    plan = _plan(population, cohort_size, rounds, privacy)
     for line in guarantee.warnings(summary := plan.summary()):
         log.warning("%s", line)
     if target_noise is None:
@@ -66,9 +65,8 @@ def plan_privacy(
 
 
 def _plan(population: int, cohort_size: int, rounds: int, privacy: PrivacyConfig) -> Plan:
-    return make_plan(
-        [configured_stage("fedopt", rounds, cohort_size, population, privacy)], privacy
-    )
+    stage = configured_stage("fedopt", rounds, cohort_size, population, privacy)
+    return make_plan([stage], privacy)
 
 
 def _needed(plan: Plan, privacy: PrivacyConfig, target: float) -> Json:

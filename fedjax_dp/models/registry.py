@@ -46,9 +46,8 @@ def code(source: str | Backbone, backbone: Backbone, image_size: int) -> plugins
     """Names what the user's own module computes, and which of its parameters are FiLM's."""
     module = backbone.module
     lowered = jax.jit(module.apply).lower(backbone.variables, blank_images(image_size)).as_text()
-    fields = {
-        k: v for k, v in vars(module).items() if k[0] != "_" and isinstance(v, int | float | str)
-    }
+    public = {name: value for name, value in vars(module).items() if name[0] != "_"}
+    fields = {name: value for name, value in public.items() if isinstance(value, int | float | str)}
     spec = source if isinstance(source, str) else ""
     written = plugins.source_digest(spec, [type(module).__call__], [fields, backbone.film])
     return plugins.Code(files.digest([lowered, backbone.film]), written)

@@ -54,6 +54,7 @@ def write_run_page(folder: Path, summary: Json | None = None) -> None:
         if value not in (None, runs.DERIVED) and key != "seed"
         if key == "data" or value != SETTINGS[key].default
     ]
+    caption = "Those that differ from the defaults, without the seed."
     _write_page(
         folder,
         "run.html",
@@ -62,9 +63,7 @@ def write_run_page(folder: Path, summary: Json | None = None) -> None:
         tables=_summary_tables(summary) if summary else {},
         diverged=run.diverged,
         curves_svg=figures.curves(metrics) if metrics else "",
-        settings=Table(
-            ["key", ""], changed, "Those that differ from the defaults, without the seed."
-        ),
+        settings=Table(["key", ""], changed, caption),
     )
 
 

@@ -67,10 +67,8 @@ def load_run(path: Path, tuned_without: int | None = None) -> SavedRun:
         settings |= dict.fromkeys(unset, DERIVED)
     settings |= dict.fromkeys(folder.record.get("unread", ()))
     summary = folder.summary() if folder.finished else {}
-    contents = files.digest(folder.record["contents"])
-    return SavedRun(
-        path, settings, summary, folder.diverged, tuned_without, contents, folder.faults
-    )
+    contents, diverged = files.digest(folder.record["contents"]), folder.diverged
+    return SavedRun(path, settings, summary, diverged, tuned_without, contents, folder.faults)
 
 
 def find_runs(folders: Iterable[PathLike]) -> list[SavedRun]:
@@ -81,10 +79,8 @@ def find_runs(folders: Iterable[PathLike]) -> list[SavedRun]:
             found.setdefault(folder, None)
         elif (members := read_index(folder)) is not None:
             found |= {folder / name: each["tuned_without"] for name, each in members.items()}
-            others = [
-                p.parent.name for p in sorted(folder.glob("*/run.json")) if p.parent not in found
-            ]
-            if others:
+            present = (path.parent for path in sorted(folder.glob("*/run.json")))
+            if others := [path.name for path in present if path not in found]:
                 log.warning("Left out, as they are not in the latest grid: %s.", some(others, 3))
         else:
             log.warning("The sweep in %s has not finished.", folder)

@@ -106,9 +106,8 @@ def _by_model(groups: Sequence[SeedGroup]) -> Table:
             for g in alike
             if (score := reported_score(g))
         }
-        rows.append(
-            [*map(alike[0].case.get, keys), privacy_labels(alike), *map(scores.get, models)]
-        )
+        labels = [*map(alike[0].case.get, keys), privacy_labels(alike)]
+        rows.append([*labels, *map(scores.get, models)])
     caption = f"{score_name(groups)}, {_INTERVAL}. This is the layout of the paper's Table 3."
     return Table([*keys, "privacy", *models], rows, caption)
 

@@ -22,9 +22,8 @@ def faults(settings: Mapping[str, Value], format_version: int) -> tuple[str, ...
 
 def relabelled(claim: Json, found: tuple[str, ...]) -> Json:
     """Anything with a "guarantee", such as a row of metrics, given the faults `found`."""
-    return (
-        claim | {"guarantee": "approximate"} if found and claim["guarantee"] == "formal" else claim
-    )
+    void = found and claim["guarantee"] == "formal"
+    return claim | {"guarantee": "approximate"} if void else claim
 
 
 def corrected(privacy: Json, found: tuple[str, ...]) -> Json:

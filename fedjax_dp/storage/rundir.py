@@ -28,14 +28,8 @@ from fedjax_dp.storage import format_1
 
 FORMAT_VERSION = 2  # Also of sweep.json and audit.json.
 _RECORD = ("settings", "contents", "noise_multipliers", "placement", "layouts")
-_OUTPUTS = (
-    "config.json",
-    "metrics.jsonl",
-    "checkpoints",
-    "model.safetensors",
-    "report.html",
-    "summary.json",
-)
+_EARLY_OUTPUTS = ("config.json", "metrics.jsonl", "checkpoints")
+_OUTPUTS = (*_EARLY_OUTPUTS, "model.safetensors", "report.html", "summary.json")
 
 
 class BusyError(InputError):
@@ -94,11 +88,9 @@ class RunDir:
     def keep_metrics(self, rounds: int) -> list[Json]:
         """Cuts metrics.jsonl back to a checkpoint, and returns the rows that remain."""
         path = self.path / "metrics.jsonl"
-        lines = (
-            path.read_bytes().splitlines(keepends=True)[:rounds] if rounds and path.exists() else []
-        )
+        content = path.read_bytes() if rounds and path.exists() else b""
         try:
-            rows = [json.loads(line) for line in lines]
+            rows = [json.loads(line) for line in content.splitlines(keepends=True)[:rounds]]
         except ValueError:
             rows = []
         if len(rows) < rounds:

@@ -54,14 +54,13 @@ class SweepFolder:
             log.warning("Without validation data, no settings are chosen. See data.val_clients.")
         self._folder.mkdir(parents=True, exist_ok=True)
         with files.locked(self._folder / ".sweep"):
-            taken = [n for n in ("run.json", *pages.OUTPUTS) if (self._folder / n).exists()]
-            if taken and not (self._folder / runs.INDEX).exists():
+            if (self._folder / runs.INDEX).exists():
+                runs.read_index(self._folder)  # It may be of a newer format.
+            elif taken := [n for n in ("run.json", *pages.OUTPUTS) if (self._folder / n).exists()]:
                 raise InputError(
                     f"{self._folder} is not a sweep folder: it has {some(taken)}. "
                     "Choose another --workdir."
                 )
-            if (self._folder / runs.INDEX).exists():
-                runs.read_index(self._folder)  # It may be of a newer format.
             else:
                 runs.write_index(self._folder, None, self._version)
 
@@ -84,7 +83,7 @@ class SweepFolder:
             log.info("Waiting for another process that has %s.", grids.folder_name(batch[0]))
             self._train_batch(batch, wait=True)
         folders = (RunDir(self._folder / grids.folder_name(p)) for batch in busy for p in batch)
-        return wait or all(_has_ended(folder) for folder in folders)
+        return wait or all(folder.finished or folder.diverged for folder in folders)
 
     def best(self, members: list[Point]) -> list[Point]:
         """For each combination of the keys that are not tuned, a member with the best settings."""
@@ -147,7 +146,3 @@ def _by_history(folders: list[RunDir | None]) -> list[list[RunDir | None]]:
         [folder if reached(folder) == rounds else None for folder in folders]
         for rounds in {reached(folder) for folder in folders if folder}
     ]
-
-
-def _has_ended(folder: RunDir) -> bool:
-    return folder.finished or bool(folder.diverged)

@@ -41,11 +41,8 @@ def sweep(
     members = grids.points(base, axes | {"seed": seeds[:1] if refit else seeds})
     # With `sweep.private_rates`, private members wait for the best settings without privacy.
     later = [point for point in members if factors and grids.is_private(base, point)]
-    first = (
-        grids.distinct(base, (grids.without_privacy(base, p) for p in members))
-        if later
-        else members
-    )
+    plain = (grids.without_privacy(base, point) for point in members)
+    first = grids.distinct(base, plain) if later else members
 
     folder = SweepFolder(base, files.user_path(workdir), backbone)
     folder.check(first + later, chooses=refit or bool(later))

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from fedjax_dp.errors import InputError
 
 MAX_BYTES = 2**30
+QUOTE_HINT = "Look for an unclosed quote."
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50  # The header is looked for among this many rows.
 _BOMS = {
@@ -73,11 +74,9 @@ def _rows(
                     f"Put quotes around any cell that holds {delimiter!r}."
                 )
             if any("\n" in cell and cell.count(delimiter) >= len(header) - 1 for cell in cells):
-                raise InputError(
-                    f"{where}: a cell takes in later rows. Look for an unclosed quote."
-                )
+                raise InputError(f"{where}: a cell takes in later rows. {QUOTE_HINT}")
             if any(cells) and cells != header:
                 yield line, cells + [""] * (len(header) - len(cells))
             line = offset + reader.line_num + 1
     except csv.Error as error:
-        raise InputError(f"{path}, line {line}: {error}. Look for an unclosed quote.") from error
+        raise InputError(f"{path}, line {line}: {error}. {QUOTE_HINT}") from error

@@ -9,7 +9,7 @@ from fedjax_dp.data import images, source
 from fedjax_dp.errors import InputError, log, some
 
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
-_LAYOUTS = "SPLIT/CLASS/file or SPLIT/USER/CLASS/file"
+_LAYOUT_RULE = "all images of a split must lie in SPLIT/CLASS/file or SPLIT/USER/CLASS/file"
 
 
 def visible_files(root: Path) -> list[Path]:
@@ -47,17 +47,13 @@ def read(root: Path, paths: list[Path]) -> source.Source:
     elif not any(len(parts) > 1 and source.split_named(parts[0]) for parts in places):
         # There are no split folders: a "train" that holds its images directly is a class.
         places = [("train", *parts) for parts in places]
-    splits = [
-        source.require_split(parts[0] if parts else "", str(path))
-        for parts, path in zip(places, paths, strict=True)
-    ]
+    outermost = (parts[0] if parts else "" for parts in places)
+    splits = list(map(source.require_split, outermost, map(str, paths)))
     depths = collections.Counter(zip(splits, map(len, places), strict=True))
     for path, split, parts in zip(paths, splits, places, strict=True):
         usual = max((2, 3), key=lambda depth: depths[split, depth])
         if len(parts) != usual:
-            raise InputError(
-                f"{path} is out of place: all images of a split must lie in {_LAYOUTS}."
-            )
+            raise InputError(f"{path} is out of place: {_LAYOUT_RULE}.")
     users = [parts[1] if len(parts) == 3 else None for parts in places]
     examples = (
         source.Example(split, images.read_file(path), parts[-1], str(path), user)

@@ -51,9 +51,7 @@ def entries(path: Path, columns: Columns) -> list[ListedImage] | None:
         where = f"{path}, line {line}"
         image, label, client, split = (None if i is None else cells[i] for i in indices)
         if any("\n" in (cell or "") for cell in (image, label, client)):
-            raise InputError(
-                f"{where}: a cell runs over several lines. Look for an unclosed quote."
-            )
+            raise InputError(f"{where}: a cell runs over several lines. {csv_table.QUOTE_HINT}")
         split = "train" if split is None else require_split(split, where)
         file = _existing(path.parent, image or "", where)
         found.append(ListedImage(file, label or "", client, split, where))
@@ -103,12 +101,8 @@ def _with_label_lists(listed: list[ListedImage], separators: str) -> list[Listed
     one_width = len({*map(len, lists)}) == 1 and len(lists[0]) > 1
     if one_width and {*itertools.chain(*lists)} <= {"0", "1"}:
         return [entry._replace(label=np.array(bits, int)) for entry, bits in pairs]
-    several = next((entry for entry, names in pairs if len(names) > 1), None)
-    if several:
-        log.info(
-            "The data is multi-label, since %s has the labels %r. If that is one name, set "
-            "data.label_separators.",
-            several.where,
-            several.label,
-        )
+    if several := next((entry for entry, names in pairs if len(names) > 1), None):
+        fix = "If that is one name, set data.label_separators."
+        cause = f"{several.where} has the labels {several.label!r}"
+        log.info("The data is multi-label, since %s. %s", cause, fix)
     return [entry._replace(label=names if several else "".join(names)) for entry, names in pairs]

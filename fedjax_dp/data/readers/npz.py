@@ -40,8 +40,7 @@ def _load(path: Path) -> _SplitArrays:
             files.check_unpacked(path, size, "Use Parquet.")  # NumPy reads an array whole.
             names = [name.removesuffix(".npy") for name in archive.namelist()]
             for name, entry in zip(names, archive.infolist(), strict=True):
-                meaning = _split_and_field(name)
-                if meaning is None:
+                if not (meaning := _split_and_field(name)):
                     log.warning("%s: the array %r is not used.", path, name)
                     continue
                 split, field = meaning

@@ -139,9 +139,8 @@ def _is_image(dtype: pa.DataType) -> bool:
 
 
 def _is_vector(dtype: pa.DataType) -> bool:
-    return _is_list(dtype) and (
-        pa.types.is_floating(dtype.value_type) or pa.types.is_integer(dtype.value_type)
-    )
+    tests = (pa.types.is_floating, pa.types.is_integer)
+    return _is_list(dtype) and any(test(dtype.value_type) for test in tests)
 
 
 def _is_scalar(dtype: pa.DataType) -> bool:
@@ -198,12 +197,9 @@ def _chunk(
     def where(row: int) -> str:
         return rows_of(path)(rows[row])
 
-    y, client, coarse = (
-        batch[roles[role]].to_pylist() if role in roles else None
-        for role in ("label", "client", "coarse")
-    )
-    assert y is not None
-    return Chunk(split, _inputs(batch[roles["input"]], where), y, where, client, coarse)
+    cells = {role: batch[name].to_pylist() for role, name in roles.items() if role != "input"}
+    x = _inputs(batch[roles["input"]], where)
+    return Chunk(split, x, cells["label"], where, cells.get("client"), cells.get("coarse"))
 
 
 def _inputs(column: pa.Array, where: Callable[[int], str]) -> np.ndarray | list[bytes]:

@@ -68,9 +68,8 @@ def _sqlite_examples(database: Path, name: Path) -> Iterator[Example]:
     from google.protobuf.message import DecodeError
     from tensorflow_datasets.proto import tf_example_pb2  # Slow to import; needs no TensorFlow.
 
-    query = (
-        f"SELECT rowid, split_name, client_id, serialized_example_proto {_WANTED} ORDER BY rowid"
-    )
+    columns = "rowid, split_name, client_id, serialized_example_proto"
+    query = f"SELECT {columns} {_WANTED} ORDER BY rowid"
     with _connected(database, name) as connection:
         for number, split, client, content in connection.execute(query):
             where = f"{name}, row {number}"
