@@ -1,7 +1,10 @@
 """fedjax_dp's side of `speed.py`. It times the real `train`, through a hook on its metrics."""
 
+import itertools
 import json
+import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -9,14 +12,15 @@ from unittest import mock
 import jax
 import numpy as np
 import safetensors.numpy
-from measuring import Laps, report
+from measuring import report
 from workloads import CHECK_RATE, WORKLOADS, Workload, settings
 
 import fedjax_dp
 from fedjax_dp.config.schema import Config
 from fedjax_dp.engine import hardware
+from fedjax_dp.engine.shuffling import shuffled
 from fedjax_dp.experiment import setup
-from fedjax_dp.methods.local_sgd import shuffled
+from fedjax_dp.experiment.train import train_together
 from fedjax_dp.models.backbone import flatten
 from fedjax_dp.privacy import randomness
 from fedjax_dp.storage import rundir
@@ -53,8 +57,8 @@ def write_for_pfl(work: Workload, config: Config, folder: Path) -> list[list[int
 
 def main(name: str, folder: Path, repeats: int) -> None:
     work = WORKLOADS[name]
-    rounds = 2 + repeats * work.rounds  # The last one, which saves a checkpoint, is never reached.
-    timed = settings(work, folder / "data.npz") | {"rounds": rounds, "checkpoint_every": rounds}
+    rounds = 2 + repeats * work.rounds
+    timed = settings(work, folder / "data.npz") | {"rounds": rounds, "checkpoint_every": 10**6}
     exact = {
         "rounds": 1,
         "privacy.noise_multiplier": 0,
@@ -79,14 +83,25 @@ def main(name: str, folder: Path, repeats: int) -> None:
         examples=[int(work.sizes[cohort].sum()) for cohort in cohorts],
     )
 
-    laps, add_metrics = Laps(work.rounds), rundir.RunDir.add_metrics
+    config = setup.checked_config(timed | {"rounds": 1 + work.rounds * work.our_factor})
+    experiment, times = setup.Experiment(config, hardware.start(config.engine)), []
+    add_metrics = rundir.RunDir.add_metrics
 
-    def after_round(*arguments: Any, **keywords: Any) -> None:
-        add_metrics(*arguments, **keywords)
-        laps()
+    def after_round(folder: rundir.RunDir, row: dict[str, Any]) -> None:
+        add_metrics(folder, row)
+        times.append(time.perf_counter())
 
-    with mock.patch.object(rundir.RunDir, "add_metrics", after_round):
-        fedjax_dp.train(timed, folder / "timed")
+    # Each turn is a whole run, so that no round is computed ahead during pfl's turn. It is timed
+    # from the end of its first round, which the engine never runs ahead of.
+    for turn in itertools.count():
+        times.clear()
+        with (
+            mock.patch.object(rundir.RunDir, "add_metrics", after_round),
+            rundir.open_run(folder / f"timed{turn}") as run,
+        ):
+            train_together(experiment, [config], [run])
+        shutil.rmtree(run.path)
+        report(seconds=(times[-1] - times[0]) / work.our_factor)
 
 
 if __name__ == "__main__":

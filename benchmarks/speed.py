@@ -93,7 +93,8 @@ def disagreement(folder: Path) -> float:
     errors: dict[bool, np.ndarray] = {}
     for name in ours:
         short = name.removeprefix("backbone/")
-        start = np.load(folder / "weights.npz")[f"params/{short}"] if short != name else 0
+        collection = "lora" if "lora_" in name else "params"
+        start = np.load(folder / "weights.npz")[f"{collection}/{short}"] if short != name else 0
         squares = [
             np.square(ours[name] - other, dtype=float).sum() for other in (theirs[short], start)
         ]

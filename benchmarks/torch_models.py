@@ -27,7 +27,8 @@ def from_torch_layout(tensor: Any, name: str) -> np.ndarray:
 
 
 def dense(w: dict[str, Any], name: str, x: Any) -> Any:
-    return F.linear(x, w[f"{name}/kernel"], w[f"{name}/bias"])
+    y = F.linear(x, w[f"{name}/kernel"], w[f"{name}/bias"])
+    return y + x @ w[f"{name}/lora_a"] @ w[f"{name}/lora_b"] if f"{name}/lora_a" in w else y
 
 
 def resnet18(w: dict[str, Any], x: Any) -> Any:
@@ -82,7 +83,7 @@ class Classifier(torch.nn.Module):
         for path, array in weights.items():
             collection, _, name = path.partition("/")
             tensor = to_torch_layout(array, name)
-            trains = collection == "params" and re.fullmatch(shared["trainable"], name)
+            trains = collection in ("params", "lora") and re.fullmatch(shared["trainable"], name)
             self.tensors[name] = torch.nn.Parameter(tensor) if trains else tensor
         # Only these are registered, so pfl's optimisers never even visit a frozen tensor.
         for name, tensor in self.tensors.items():

@@ -23,6 +23,11 @@ class Workload(NamedTuple):
     backbone: str = "none"
     tune: str = "head"
 
+    @property
+    def our_factor(self) -> int:
+        """We time so many times pfl's rounds, since a head's few would take only milliseconds."""
+        return 16 if self.backbone == "none" else 1
+
 
 def flair_sizes(users: int) -> np.ndarray:
     """Evenly spaced quantiles of a distribution with FLAIR's median of 2 and mean of about 8."""
@@ -37,6 +42,7 @@ WORKLOADS = {
     "film_32": Workload(np.full(360, 4), 64, 2, 16, 1, 32, 10, False, "resnet18", "film"),
     "film_224": Workload(flair_sizes(16), 16, 2, 16, 1, 224, 17, True, "resnet18", "film"),
     "vit_film": Workload(np.full(20, 2), 2, 2, 16, 1, 224, 10, False, "vit_b16", "film"),
+    "vit_lora": Workload(np.full(20, 2), 2, 2, 16, 1, 224, 10, False, "vit_b16", "lora"),
     "all_64": Workload(np.full(40, 16), 4, 2, 16, 1, 64, 10, False, "resnet18", "all"),
 }
 

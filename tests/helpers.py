@@ -24,12 +24,12 @@ from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.dataset import federate
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import rounds
+from fedjax_dp.engine import packing, rounds
 from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
 from fedjax_dp.engine.vmapped import VmappedUsers
-from fedjax_dp.experiment import workloads
+from fedjax_dp.experiment import setup, workloads
 from fedjax_dp.methods import fedopt
 from fedjax_dp.privacy.calibration import make_plan
 from fedjax_dp.privacy.plan import configured_stage
@@ -130,10 +130,27 @@ def plan_for(data, rounds=1, cohort_size=None, z=None, **privacy):
     return make_plan([stage], PrivacyConfig(**budget))
 
 
-def stage_for(computation, data, plan, devices=1, lanes=4, cap=512, vector_length=0):
-    executor = VmappedUsers(computation, {}, hardware(devices), Limits(lanes, 64 * lanes), cap)
+def stage_for(
+    computation, data, plan, devices=1, lanes=4, cap=512, vector_length=0, kind=VmappedUsers
+):
+    executor = kind(computation, {}, hardware(devices), Limits(lanes, 64 * lanes), cap)
     layout = executor.lay_out(data, [plan.cohort(0, 0)])
     return rounds.RunnableStage(executor, data, layout, vector_length)
+
+
+def blocks_of(cohort, sizes, layout, devices):
+    packed = packing.pack(cohort, sizes, layout, devices)
+    return [(users, shape.slots) for shape, blocks in packed for users in blocks]
+
+
+def only_vmapped(monkeypatch):
+    """Has runs use the plain executor."""
+
+    def make(self, computation, workload):
+        cap = self.config.client.max_examples
+        return VmappedUsers(computation, workload.model.frozen, self.hardware, workload.limits, cap)
+
+    monkeypatch.setattr(setup.Experiment, "make_executor", make)
 
 
 def member(plan, hyper=None, fingerprint=""):
@@ -142,7 +159,8 @@ def member(plan, hyper=None, fingerprint=""):
 
 def run_steps(stages, members, params, seed=0):
     job = rounds.Job(stages, members, seed)
-    return list(map(jax.device_get, rounds.run_rounds(job, rounds.initial_state(job, params))))
+    results = rounds.run_rounds(job, rounds.initial_state(job, params), lambda done: True)
+    return [each._replace(state=jax.device_get(each.state())) for each in results]
 
 
 def flat(tree, member=None):

@@ -19,7 +19,6 @@ class Block(NamedTuple):
         x, y: [..., slots, ...]. Slots past a user's size repeat its first example, so that a lane
             holds nothing of any other user.
         size: the number of real examples.
-        user: the user's index in the population.
         id: the low 32 bits of the user's id, from which its random key derives.
         gram: [..., slots, slots], if it is kept.
     """
@@ -27,15 +26,24 @@ class Block(NamedTuple):
     x: Array
     y: Array
     size: Array
-    user: Array
     id: Array
     gram: Array | None = None
 
 
-def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:
-    """The block for `users` in round t. A user with over `cap` examples gives a fresh sample."""
+class Selection(NamedTuple):
+    """A block before its examples are read: their `rows` [..., slots] in the store."""
+
+    rows: np.ndarray
+    size: np.ndarray
+    id: np.ndarray
+
+
+def select(
+    data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int
+) -> Selection:
+    """For the indices `users` in round t. A user with over `cap` examples gives a fresh sample."""
     present = users >= 0
-    users = np.where(present, users, max(0, users.max()))
+    users = np.where(present, users, users.max(initial=0))
     starts = data.offsets[users]
     owned = np.where(present, data.offsets[users + 1] - starts, 0)
     size = np.minimum(owned, cap)
@@ -44,8 +52,12 @@ def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int,
         rng = randomness.generator(seed, "cap", t, int(data.ids[users[lane]]))
         positions[lane][:cap] = rng.choice(owned[lane], cap, replace=False)
     rows = data.rows[starts[..., None] + positions]
-    x, ids = take(data.x, rows), data.ids[users].astype(np.uint32)
-    return Block(x, data.y[rows], size.astype(np.int32), users.astype(np.int32), ids)
+    return Selection(rows, size.astype(np.int32), data.ids[users].astype(np.uint32))
+
+
+def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:
+    rows, size, ids = select(data, users, slots, cap, seed, t)
+    return Block(take(data.x, rows), data.y[rows], size, ids)
 
 
 def take(column: Column, rows: np.ndarray) -> np.ndarray:

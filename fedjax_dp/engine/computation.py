@@ -5,8 +5,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from fedjax_dp.aliases import Params, PyTree, Scalar
+from fedjax_dp.aliases import Array, Params, PyTree, Scalar
 from fedjax_dp.config.rules import Role
 from fedjax_dp.config.schema import ClientConfig, HeadConfig, ServerConfig
 from fedjax_dp.plugins import Code
@@ -26,6 +27,11 @@ class User(NamedTuple):
     size: jax.Array
     key: jax.Array
     gram: jax.Array | None = None
+
+
+def gram_matrix(x: jax.Array) -> jax.Array:
+    """[n, d] -> [n, n]. One routine serves all, since unstable SGD amplifies any difference."""
+    return jnp.matmul(x, x.T, precision="highest")
 
 
 @jax.tree_util.register_dataclass
@@ -62,11 +68,29 @@ class SharedPadding(NamedTuple):
         boundary: it may send a `LowRank` vector for up to this many slots, and an array for more.
             Their norms differ by more than rounding, so no user is padded across the boundary.
         reads_gram: whether it gains from `User.gram` up to the boundary.
+        epochs: how often it goes through the examples.
     """
 
     batch_size: int | None = None
     boundary: int = 0
     reads_gram: bool = False
+    epochs: int = 1
+
+
+class LocalSteps(NamedTuple):
+    """A client that is minibatch SGD, taken apart so that users' steps can share a batch.
+
+    Attributes:
+        trained: the part of the parameters that a user's delta is for.
+        loss: (frozen, params, delta, x [n, ...], y, keys [n]) -> the summed loss at params + delta.
+        descend: (settings, delta, the gradient of a batch's mean loss) -> the next delta.
+        by_tensor: whether `descend` treats each tensor on its own, and so needs them apart.
+    """
+
+    trained: Callable[[Params], Params]
+    loss: Callable[[Params, Params, Params, Array, Array, Array], jax.Array]
+    descend: Callable[[ClientConfig, PyTree, PyTree], PyTree]
+    by_tensor: bool
 
 
 class Traffic(NamedTuple):
@@ -93,6 +117,9 @@ class Computation(NamedTuple):
         traffic: None: the trained tensors, each way.
         padding: None pads a user to a power of two by its own size, which is safe for any client.
         code: names the user's own code, if that is what runs.
+        local_steps: `client` once more, for an executor that lets users share batches.
+        inputs: (params, features [..., d]) -> what `client` gets as x. It must treat each row on
+            its own, and not change during the stage, so that an executor can apply it just once.
     """
 
     client: Callable[[Params, Params, Hyper, User], tuple[PyTree, jax.Array]]
@@ -101,3 +128,5 @@ class Computation(NamedTuple):
     traffic: Traffic | None = None
     padding: SharedPadding | None = None
     code: Code | None = None
+    local_steps: LocalSteps | None = None
+    inputs: Callable[[Params, Array], Array] | None = None

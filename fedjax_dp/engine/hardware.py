@@ -51,11 +51,6 @@ class Hardware:
             return int(stats["bytes_limit"])
         return _host_memory() // len(self.devices)
 
-    @property
-    def keeps_grams(self) -> bool:
-        """On an accelerator, computing Gram matrices again is cheaper than uploading them."""
-        return self.is_cpu
-
     def peak_bytes(self) -> int:
         """Of an accelerator's memory, or of this process's resident memory."""
         if stats := self.devices[0].memory_stats():

@@ -102,8 +102,8 @@ def padded(size: int) -> int:
 
 def pack(
     cohort: np.ndarray, sizes: np.ndarray, layout: Layout, devices: int
-) -> Iterator[tuple[np.ndarray, int]]:
-    """Yields (users [devices, lanes], slots) until everyone has a lane. -1 is an empty lane."""
+) -> Iterator[tuple[Shape, np.ndarray]]:
+    """Yields each shape with its users [blocks, devices, lanes]. -1 is an empty lane."""
     # Sorted, so that the users of a block take about the same number of steps.
     cohort = cohort[np.argsort(sizes[cohort], kind="stable")]
     ends = np.searchsorted(sizes[cohort], [shape.slots for shape in layout], side="right")
@@ -111,8 +111,14 @@ def pack(
         raise ValueError(f"No block of {layout} holds {sizes[cohort[-1]]} examples.")
     for shape, users in zip(layout, np.split(cohort, ends[:-1]), strict=True):
         padding = np.full(-len(users) % (devices * shape.lanes), -1)
-        for block in np.concatenate([users[::-1], padding]).reshape(-1, shape.lanes, devices):
-            yield block.T, shape.slots
+        in_blocks = np.concatenate([users[::-1], padding]).reshape(-1, shape.lanes, devices)
+        yield shape, in_blocks.swapaxes(1, 2)
+
+
+def least_steps(sizes: np.ndarray, batch_size: int, epochs: int, slots: int) -> int:
+    """No schedule is shorter than its longest user, or than all examples over the `slots`."""
+    longest = epochs * -(-int(sizes.max(initial=0)) // batch_size)
+    return max(longest, -(-epochs * int(sizes.sum()) // slots))
 
 
 def _slot_counts(sizes: np.ndarray, batch_size: int) -> list[int]:

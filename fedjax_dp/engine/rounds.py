@@ -10,7 +10,7 @@ An `Executor` only decides how that work is laid on the devices. Several members
 through the same rounds side by side: they share the cohorts, and each has noise of its own.
 """
 
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 import jax
@@ -54,6 +54,7 @@ class RoundDraws(NamedTuple):
     cohort: np.ndarray  # This process's part of it.
     user_key: np.ndarray
     noise_keys: np.ndarray
+    pause: bool  # The caller will score or save after this round, so none may run ahead of it.
 
 
 class Tally(NamedTuple):
@@ -79,11 +80,28 @@ class Report(NamedTuple):
     finite: Array
 
 
-class RoundResult(NamedTuple):
-    """A finished round. The first that a stage yields includes its compilation."""
+class Work(NamedTuple):
+    """A round's schedule on this process's devices.
 
-    state: State
+    Attributes:
+        real, slots: the examples that went through a local step, and the slots that were computed.
+        steps, critical_path: the steps taken one after another, and the fewest possible.
+        programs: how many have been compiled for the stage's users so far.
+    """
+
+    real: int
+    slots: int
+    steps: int
+    critical_path: int
+    programs: int
+
+
+class RoundResult(NamedTuple):
+    """A finished round. `state()` is cheap if the round had a `pause`, and may be costly if not."""
+
+    state: Callable[[], State]
     report: Report
+    work: Work
     includes_compilation: bool
 
 
@@ -102,7 +120,7 @@ class Executor(Protocol):
         state: State,
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],
-    ) -> Generator[tuple[State, Report], None, None]:
+    ) -> Generator[RoundResult, None, None]:
         """For each round: the clients, `sum_users` over all of them, and `finish_round`."""
 
 
@@ -131,8 +149,10 @@ class Job(NamedTuple):
     seed: int
 
 
-def run_rounds(job: Job, state: State) -> Generator[RoundResult, None, None]:
-    """Yields each round from `state` to the end of the last stage."""
+def run_rounds(
+    job: Job, state: State, pauses: Callable[[int], bool] = lambda done: False
+) -> Generator[RoundResult, None, None]:
+    """Yields each round from `state` to the last stage's end. `pauses` takes the rounds done."""
     plan, done = job.members[0].plan, int(state.round[0])
     if len({tuple((s.sampler, s.rounds) for s in each.plan.stages) for each in job.members}) > 1:
         raise ValueError("Members that run together must sample alike.")
@@ -140,19 +160,17 @@ def run_rounds(job: Job, state: State) -> Generator[RoundResult, None, None]:
     def draw(t: int) -> RoundDraws:
         cohort = hosts.own_users(plan.cohort(job.seed, t))
         noise = [randomness.key_data(job.seed, "noise", m.fingerprint, t) for m in job.members]
-        return RoundDraws(
-            job.seed, t, cohort, randomness.key_data(job.seed, "users", t), np.stack(noise)
-        )
+        user_key = randomness.key_data(job.seed, "users", t)
+        return RoundDraws(job.seed, t, cohort, user_key, np.stack(noise), pauses(t + 1))
 
     for index in range(plan.stage_index(done), len(plan.stages)):
         first, (executor, users, layout, _) = plan.first_round(index), job.stages[index]
         if index > 0 and done <= first:  # A new stage keeps only the parameters.
             state = _begin(job, index, state.params)
         rounds = map(draw, range(max(done, first), plan.first_round(index + 1)))
-        results = executor.run(users, layout, state, settings_for(job, index), rounds)
-        for i, (after, report) in enumerate(results):
-            state = after  # The next stage begins from the last.
-            yield RoundResult(state, report, includes_compilation=i == 0)
+        for result in executor.run(users, layout, state, settings_for(job, index), rounds):
+            yield result
+        state = result.state()
 
 
 def sum_users(

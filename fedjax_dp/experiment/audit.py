@@ -108,11 +108,13 @@ def _scores(plan: Plan, controls: int, seed: int, machine: hardware.Hardware) ->
     job = rounds.Job(stages, [rounds.Member(plan, [Hyper()] * len(stages), "audit")], seed)
     totals = {name: np.zeros(mask.shape) for name, mask in planted.items()}
     with progress_bar("Auditing", plan.rounds, "round") as bar:
-        for t, step in enumerate(rounds.run_rounds(job, rounds.initial_state(job, params))):
+        for t, step in enumerate(
+            rounds.run_rounds(job, rounds.initial_state(job, params), lambda done: True)
+        ):
             now = plan.stages[plan.stage_index(t)]
             weight = now.noise_on_mean**-2 / step.report.clip[0]
             for name, total in totals.items():
-                total += weight * np.asarray(step.state.params[name], float)[0]
+                total += weight * np.asarray(step.state().params[name], float)[0]
             bar.update()
     return [
         np.concatenate([totals[name][mask == wanted] for name, mask in planted.items()])

@@ -44,31 +44,42 @@ def run_to_end(
     for journal in live.values():
         journal.rewind(done)
     state = hosts.broadcast_arrays(state)
+
+    def scores_after(done: int) -> bool:
+        return validate is not None and (_due(done, cadence.eval_every) or done == total)
+
+    def pauses(done: int) -> bool:
+        return scores_after(done) or _due(done, cadence.checkpoint_every)
+
     with (
         progress_bar("Training", total, "round", done) as bar,
         held_signals() as signals,
-        contextlib.closing(run_rounds(job, state)) as steps,
+        contextlib.closing(run_rounds(job, state, pauses)) as results,
     ):
-        saved_round = done
+        saved_round, result = done, None
         saved = started = time.monotonic()
-        for state, report, compiled in signals.until_caught(steps):
-            done, seconds = done + 1, (time.monotonic() - started) / len(job.members)
-            score = validate if _due(done, cadence.eval_every) or done == total else None
+        for result in signals.until_caught(results):
+            done, now = done + 1, time.monotonic()
+            seconds, started = (now - started) / len(job.members), now
             for i, journal in list(live.items()):
-                journal.add(_member(report, i), compiled, seconds)
+                journal.add(result._replace(report=_member(result.report, i)), seconds)
                 if journal.diverged:
                     del live[i]
+                elif validate and scores_after(done):
+                    journal.write(validate(_member(result.state().params, i)))
                 else:
-                    journal.write(score(_member(state.params, i)) if score else None)
+                    journal.write(None)
             if not live:
                 break
             overdue = time.monotonic() - saved > _CHECKPOINT_SECONDS
             save = _due(done, cadence.checkpoint_every) if cadence.checkpoint_every else overdue
             if save or done == total:
-                _save(live, state)
+                _save(live, result.state())
                 saved_round, saved = done, time.monotonic()
             _show(bar, live[min(live)].rows[-1])
-            started = time.monotonic()
+            if save or scores_after(done):  # Neither counts as training.
+                started = time.monotonic()
+        state = result.state() if result else state
         if signals.caught:
             if done > saved_round:
                 _save(live, state)

@@ -1,9 +1,10 @@
 """A dry run: the privacy plan, and time and memory from a few rounds. It saves no run."""
 
 import contextlib
-import itertools
+import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -13,9 +14,10 @@ from fedjax_dp.config.loading import ConfigSource
 from fedjax_dp.data.columns import Column
 from fedjax_dp.engine import hardware
 from fedjax_dp.engine.forward import Forward
-from fedjax_dp.engine.rounds import Job, initial_state, run_rounds
+from fedjax_dp.engine.rounds import Job, Work, initial_state, run_rounds
 from fedjax_dp.errors import InputError
 from fedjax_dp.experiment import features, setup, summary
+from fedjax_dp.experiment.journal import counted, schedule_summary
 from fedjax_dp.models.backbone import Backbone
 
 _ROUNDS, _SECONDS = 20, 5.0  # After the first round, timing ends at whichever comes first.
@@ -49,32 +51,58 @@ def dry_run(config: ConfigSource, *, backbone: Backbone | None = None) -> Json:
         plan = experiment.plan(loaded)
         job = experiment.job([setup.member_of(loaded, plan, "dry run")], loaded.seed)
         params = experiment.workload().model.params
-        timings = [_time_stage(job, params, index) for index in range(len(plan.stages))]
+        timings = [time_stage(job, params, index) for index in range(len(plan.stages))]
+    pairs = zip(timings, plan.stages, strict=True)
     seconds = {
         "feature_extraction": sum(extraction),
-        "compilation": sum(compiling for compiling, _, _ in timings),
-        "rounds": sum(
-            each * s.rounds for (_, each, _), s in zip(timings, plan.stages, strict=True)
-        ),
+        "compilation": sum(timing.compiling for timing in timings),
+        "rounds": sum(timing.per_round * stage.rounds for timing, stage in pairs),
     }
     return {
         "privacy": summary.privacy(loaded, plan, experiment.format_version),
         "seconds": seconds | {"total": sum(seconds.values())},
-        "seconds_per_round": timings[-1][1],
-        "rounds_timed": sum(count for _, _, count in timings),
+        "seconds_per_round": timings[-1].per_round,
+        "rounds_timed": sum(timing.rounds for timing in timings),
+        "schedule": timings[-1].schedule,
         "peak_memory_bytes": machine.peak_bytes(),
     }
 
 
-def _time_stage(job: Job, params: Params, index: int) -> tuple[float, float, int]:
-    """The seconds of compiling and of a round, and how many rounds that is from."""
-    rounds = min(1 + _ROUNDS, job.members[0].plan.stages[index].rounds)
-    times = [time.monotonic()]
-    with contextlib.closing(run_rounds(job, initial_state(job, params, index))) as steps:
-        for _ in itertools.islice(steps, rounds):
-            times.append(time.monotonic())
-            if times[-1] - times[1] > _SECONDS:
+class Timing(NamedTuple):
+    """Seconds of compiling and of a round, how many rounds were timed, and their schedule."""
+
+    compiling: float
+    per_round: float
+    rounds: int
+    schedule: Json
+
+
+def time_stage(
+    job: Job, params: Params, index: int, rounds: int = _ROUNDS, seconds: float = _SECONDS
+) -> Timing:
+    """Runs the stage's first round, and then `rounds` more or as many as fit in `seconds`."""
+    plan = job.members[0].plan
+    end = plan.first_round(index) + min(1 + rounds, plan.stages[index].rounds)
+    deadline, work = math.inf, np.zeros(1 + len(Work._fields))
+    steady: list[float] = []
+    compiling: list[float] = []
+
+    def pauses(done: int) -> bool:
+        """Timing must end at a pause, or the devices would be at work on later rounds."""
+        if time.monotonic() > deadline:
+            nonlocal end
+            end = min(end, done)
+        return done >= end
+
+    results = run_rounds(job, initial_state(job, params, index), pauses)
+    with contextlib.closing(results):
+        last = time.monotonic()
+        for done, result in enumerate(results, plan.first_round(index) + 1):
+            now, work = time.monotonic(), counted(work, result.work)
+            (compiling if result.includes_compilation else steady).append(now - last)
+            last, deadline = now, min(deadline, now + seconds)
+            if done >= end:
                 break
-    first, *later = np.diff(times).tolist()
-    per_round = float(np.mean(later or [first]))
-    return max(0.0, first - per_round), per_round, max(1, len(later))
+    per_round = float(np.mean(steady or compiling))
+    compile_seconds = max(0.0, sum(compiling) - per_round * len(compiling))
+    return Timing(compile_seconds, per_round, len(steady or compiling), schedule_summary(work))

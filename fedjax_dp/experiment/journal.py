@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from fedjax_dp.aliases import Json, PyTree
-from fedjax_dp.engine.rounds import Report, State
+from fedjax_dp.engine.rounds import Report, RoundResult, State, Work
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage.checkpoints import Checkpoints
 from fedjax_dp.storage.rundir import RunDir
@@ -28,6 +28,7 @@ class Journal:
         # (rounds, users, seconds) of this stage's steady rounds, and of those that compiled. The
         # latter's seconds include the earlier stages'.
         self._timing = np.zeros((2, 3))
+        self._work = np.zeros(1 + len(Work._fields))  # This stage's rounds, and their `Work`.
         self._wants_board = tensorboard
         self._board: SummaryWriter | None = None
 
@@ -35,11 +36,11 @@ class Journal:
         return self._checkpoints.saved_rounds()
 
     def restore(self, rounds: int, like: State) -> State | None:
-        tree: PyTree = {"state": like, "timing": self._timing}
-        found = self._checkpoints.restore(rounds, tree)
+        found = self._checkpoints.restore(rounds, self._tree(like))
         if found is None:
             return None
         self._timing = np.array(found["timing"])
+        self._work = np.array(found.get("work", self._work))
         return found["state"]
 
     def rewind(self, rounds: int) -> None:
@@ -57,11 +58,14 @@ class Journal:
             for row in self.rows:
                 self._plot(row)
 
-    def add(self, report: Report, includes_compilation: bool, seconds: float) -> None:
+    def add(self, result: RoundResult, seconds: float) -> None:
         """Takes a round in. If that shows divergence, the folder says so from then on."""
         if len(self.rows) == self.plan.first_round(self.plan.stage_index(len(self.rows))):
             self._timing = np.array([[0, 0, 0], [0, 0, self._timing[:, 2].sum()]])  # A new stage.
-        self._timing[int(includes_compilation)] += (1, report.tally.users, seconds)
+            self._work[:] = 0
+        report = result.report
+        self._timing[int(result.includes_compilation)] += (1, report.tally.users, seconds)
+        self._work = counted(self._work, result.work)
         self.rows.append(_row(self.plan, len(self.rows) + 1, report))
         if cause := _divergence(self.rows, bool(report.finite), self.plan):
             self.diverged = True
@@ -79,7 +83,7 @@ class Journal:
 
     def save(self, state: State) -> None:
         self.folder.sync_metrics()  # A checkpoint is of no use without its rows.
-        self._checkpoints.save(len(self.rows), {"state": state, "timing": self._timing})
+        self._checkpoints.save(len(self.rows), self._tree(state))
 
     @property
     def throughput(self) -> dict[str, float]:
@@ -91,10 +95,19 @@ class Journal:
             "training_seconds": float(self._timing[:, 2].sum()),
         }
 
+    @property
+    def schedule(self) -> Json:
+        return schedule_summary(self._work)
+
     def close(self) -> None:
         self._checkpoints.close()
         if self._board:
             self._board.close()
+
+    def _tree(self, state: State) -> PyTree:
+        """What a checkpoint holds. In format 1, the work is counted from the last resume."""
+        tree = {"state": state, "timing": self._timing}
+        return tree if self.folder.record["format_version"] == 1 else tree | {"work": self._work}
 
     def _plot(self, row: Json) -> None:
         """The guarantee and adjacency are in epsilon's name, so that it never stands alone."""
@@ -106,6 +119,21 @@ class Journal:
             if np.isfinite(float(value)):
                 name = jax.tree_util.keystr(path, simple=True, separator="/")
                 self._board.add_scalar(name, value, row["round"])
+
+
+def counted(totals: np.ndarray, work: Work) -> np.ndarray:
+    """`totals` is the rounds so far, the sums of their `Work`, and last the most programs."""
+    return np.append(totals[:-1] + np.array([1, *work[:-1]]), max(totals[-1], work.programs))
+
+
+def schedule_summary(totals: np.ndarray) -> Json:
+    rounds, real, slots, steps, critical_path, programs = totals.tolist()
+    return {
+        "programs": int(programs),
+        "real_share": real / slots if slots else None,
+        "steps_per_round": steps / rounds if rounds else None,
+        "critical_path": critical_path / rounds if rounds else None,
+    }
 
 
 def _row(plan: Plan, done: int, report: Report) -> Json:

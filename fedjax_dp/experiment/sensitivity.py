@@ -67,14 +67,14 @@ def _measure(
         placed = rounds.RunnableStage(executor, data, layout, experiment.traffic(index).sent)
         job = rounds.Job([placed], [rounds.Member(Plan((quiet,), 0.5), [hyper], "")], 0)
         (step,) = rounds.run_rounds(job, rounds.initial_state(job, params))
-        mean = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(step.state.server)]
+        mean = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(step.state().server)]
         return np.concatenate(mean) * cohort_size / clip, step
 
     # From zero, a head passes no gradient to the backbone, so one round comes first.
     clip = float(stage.aggregator.clip)
     _, first = one_round(training, params, clip)
-    params = jax.tree.map(lambda leaf: np.asarray(leaf)[0], first.state.params)
-    if first.state.clip[0] != first.report.clip[0]:  # The bound adapts, and may come to clip all.
+    params = jax.tree.map(lambda leaf: np.asarray(leaf)[0], first.state().params)
+    if first.state().clip[0] != first.report.clip[0]:  # The bound adapts, and may come to clip all.
         clip = max(MIN_CLIP, min(clip, float(first.report.tally.norm[0]) / cohort_size / 10))
     total, _ = one_round(training, params, clip)
 

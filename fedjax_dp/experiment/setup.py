@@ -13,6 +13,8 @@ import functools
 import pkgutil
 from collections.abc import Sequence
 
+import jax
+
 from fedjax_dp import registry
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.checks import check_combination
@@ -27,7 +29,9 @@ from fedjax_dp.engine.computation import Computation, Hyper, Traffic
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Layout, Limits, Shape
+from fedjax_dp.engine.resident import ResidentFeatures
 from fedjax_dp.engine.rounds import Executor, Job, Member, RunnableStage
+from fedjax_dp.engine.shared import SharedBatches
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError
 from fedjax_dp.experiment import features, workloads
@@ -140,11 +144,21 @@ class Experiment:
         return self._executors[stage_index]
 
     def make_executor(self, computation: Computation, workload: Workload) -> Executor:
+        """The fastest that can run `computation`."""
         limits, cap = workload.limits, self.config.client.max_examples
         if block_size := self.config.engine.block_size:
             batch_size = (computation.padding and computation.padding.batch_size) or cap
             limits = Limits(block_size, max(limits.examples, block_size * batch_size))
-        return VmappedUsers(computation, workload.model.frozen, self.hardware, limits, cap)
+        parts = computation, workload.model.frozen, self.hardware
+        # Each slot of a shared batch holds a delta and a gradient, as each user of a block does.
+        slots, trains_little = workload.limits.examples, self.config.model.tune != "all"
+        if computation.local_steps and trains_little and workload.limits.users >= slots:
+            return SharedBatches(*parts, limits._replace(examples=slots), cap)
+        if computation.padding and workload.on_features and jax.process_count() == 1:
+            resident = ResidentFeatures(*parts, limits, cap)
+            if resident.resident_bytes(workload.splits["train"]) <= self.hardware.capacity // 2:
+                return resident
+        return VmappedUsers(*parts, limits, cap)
 
     def traffic(self, stage_index: int) -> Traffic:
         trained = tuning.count_parameters(None, self.workload(stage_index).model.params)[

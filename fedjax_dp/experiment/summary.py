@@ -19,7 +19,7 @@ from fedjax_dp.storage import format_1
 
 _BYTES = 4  # MemberSettings travel as float32.
 _FEW_USERS = 5
-_UNPROTECTED = ("val", "test", "dropped_users", "throughput")
+_UNPROTECTED = ("val", "test", "dropped_users", "throughput", "schedule")
 
 
 def privacy(config: Config, plan: Plan, format_version: int) -> Json:
@@ -77,6 +77,7 @@ def summarise(experiment: Experiment, claim: Json, journal: Journal, params: Par
         "parameters": count_parameters(network.backbone if network else None, params),
         "communication": _communication(experiment, journal.plan),
         "throughput": journal.throughput,
+        "schedule": journal.schedule,
         "dropped_users": dropped,
         "system": {
             "backend": devices[0].platform,

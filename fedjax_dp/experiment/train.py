@@ -159,6 +159,7 @@ def _placement(experiment: Experiment) -> Json:
         "devices": len(experiment.hardware.devices),
         "processes": jax.process_count(),
         "block_size": experiment.config.engine.block_size,
+        "executors": [type(experiment.executor(i)).__name__ for i in range(len(experiment.stages))],
     }
 
 

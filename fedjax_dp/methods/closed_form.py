@@ -27,7 +27,7 @@ def class_statistics(workload: Workload) -> Computation:
             a = jnp.hstack([y, whitening.real_rows(user)])
         else:
             a = y * whitening.class_weights(y)
-        vector = whitening.head_vector(whitened(params, user.x), a, user.size)
+        vector = whitening.head_vector(user._replace(x=whitened(params, user.x)), a)
         return vector, jnp.float32(whitening.NO_LOSS)
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:

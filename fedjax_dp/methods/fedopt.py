@@ -9,10 +9,10 @@ import optax
 
 from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.config.schema import ClientConfig, keys_of
-from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, User
+from fedjax_dp.engine.computation import Computation, Hyper, LocalSteps, SharedPadding, User
 from fedjax_dp.methods import server
 from fedjax_dp.methods.linear_sgd import linear_sgd
-from fedjax_dp.methods.local_sgd import local_sgd
+from fedjax_dp.methods.local_sgd import cross_entropy, descend, local_sgd
 from fedjax_dp.methods.method import (
     Method,
     MethodConfig,
@@ -21,6 +21,7 @@ from fedjax_dp.methods.method import (
     sampled_keys,
     sampled_plan,
 )
+from fedjax_dp.models import tuning
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
@@ -34,21 +35,35 @@ def reads(config: MethodConfig) -> Set[str]:
 
 def computation(settings: ClientConfig, workload: Workload) -> Computation:
     """A user's vector is its delta: its parameters after local training, minus the server's."""
-    clips_gradients, padding = settings.clip_norm > 0, SharedPadding(settings.batch_size)
+    clips_gradients = settings.clip_norm > 0
+    padding = SharedPadding(settings.batch_size, epochs=settings.epochs)
     if workload.on_features:
-        padding = SharedPadding(
-            settings.batch_size, workload.splits["train"].x.shape[1], reads_gram=True
+
+        def head(
+            frozen: Params, params: Params, hyper: Hyper, user: User
+        ) -> tuple[PyTree, jax.Array]:
+            return linear_sgd(params, hyper.client, user, clips_gradients)
+
+        width = workload.splits["train"].x.shape[1]
+        return Computation(
+            head, update, init, padding=padding._replace(boundary=width, reads_gram=True)
         )
 
     def client(
         frozen: Params, params: Params, hyper: Hyper, user: User
     ) -> tuple[PyTree, jax.Array]:
-        if workload.on_features:
-            return linear_sgd(params, hyper.client, user, clips_gradients)
         logits = functools.partial(workload.logits, frozen)
         return local_sgd(logits, params, hyper.client, user, clips_gradients)
 
-    return Computation(client, update, init, padding=padding)
+    def loss(
+        frozen: Params, params: Params, delta: Params, x: PyTree, y: PyTree, keys: PyTree
+    ) -> jax.Array:
+        now = params | {name: params[name] + change for name, change in delta.items()}
+        return cross_entropy(workload.logits(frozen, now, x, keys), y).sum()
+
+    step = functools.partial(descend, clips_gradients=clips_gradients)
+    steps = LocalSteps(tuning.trained, loss, step, by_tensor=clips_gradients)
+    return Computation(client, update, init, padding=padding, local_steps=steps)
 
 
 def init(params: Params, hyper: Hyper) -> optax.OptState:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 
 from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.config.schema import ClientConfig
-from fedjax_dp.engine.computation import User
+from fedjax_dp.engine.computation import User, gram_matrix
 from fedjax_dp.methods.local_sgd import Batch, local_sgd, over_batches, step_size
 from fedjax_dp.privacy.low_rank import LowRank
 
@@ -23,7 +23,7 @@ def linear_sgd(
     x = user.x
     if len(x) > x.shape[1]:  # This is the `SharedPadding.boundary`.
         return _with_own_weights(params, client, user, clips_gradients)
-    gram = jnp.matmul(x, x.T, precision="highest") if user.gram is None else user.gram
+    gram = gram_matrix(x) if user.gram is None else user.gram
     first_logits = x @ params["head/kernel"] + params["head/bias"]
 
     def step(delta: _Delta, batch: Batch) -> tuple[_Delta, jax.Array]:

@@ -11,6 +11,7 @@ import optax
 from fedjax_dp.aliases import Array, Params, Scalar
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import User
+from fedjax_dp.engine.shuffling import example_keys, shuffled
 
 Delta = TypeVar("Delta")
 
@@ -46,15 +47,21 @@ def local_sgd(
             now = jax.tree.map(jnp.add, params, delta)
             return batch.mean_loss(logits(now, user.x[batch.rows], batch.keys), user.y)
 
-        def descend(delta: jax.Array, gradient: jax.Array) -> jax.Array:
-            gradient += client.proximal * delta
-            return delta - step_size(client, jnp.square(gradient).sum(), clips_gradients) * gradient
-
         value, gradients = jax.value_and_grad(loss)(delta)
-        return jax.tree.map(descend, delta, gradients), value
+        return descend(client, delta, gradients, clips_gradients), value
 
     # The delta is carried, not the parameters: subtracting those later would lose its low bits.
     return over_batches(step, jax.tree.map(jnp.zeros_like, params), client, user)
+
+
+def descend(client: ClientConfig, delta: Delta, gradients: Delta, clips_gradients: bool) -> Delta:
+    """One step of SGD."""
+
+    def tensor(delta: jax.Array, gradient: jax.Array) -> jax.Array:
+        gradient += client.proximal * delta
+        return delta - step_size(client, jnp.square(gradient).sum(), clips_gradients) * gradient
+
+    return jax.tree.map(tensor, delta, gradients)
 
 
 def over_batches(
@@ -76,8 +83,7 @@ def over_batches(
         epoch, index = jnp.divmod(t, jnp.maximum(batches, 1))
         positions = index * width + jnp.arange(width)
         rows = order[epoch, positions] if several else positions
-        epoch_key = jax.random.fold_in(user.key, 2 * epoch + 1)  # Even numbers shuffle.
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(epoch_key, rows)
+        keys = example_keys(user.key, epoch, rows)
         state, loss = step(
             carry[0], Batch(rows if several else np.s_[:], positions < user.size, keys)
         )
@@ -120,16 +126,3 @@ def _probabilities_minus_labels(
     else:
         error = jax.nn.softmax(logits) - jax.nn.one_hot(y, logits.shape[-1])
     return cross_entropy(logits, y), (error * tangents[0]).sum(axis=-1)
-
-
-def shuffled(key: jax.Array, epoch: Array | int, size: Array | int, slots: int) -> jax.Array:
-    """A random order of range(size), then the padding. The order does not depend on `slots`."""
-    # Sorting one array is six times as fast as argsort, so each row rides in its rank's low bits.
-    rows = jnp.arange(slots, dtype=jnp.uint32)
-    low_bits = jnp.uint32(2**32 - 1) >> jax.lax.clz(jnp.uint32(size) | 1)
-    with jax.threefry_partitionable(True):  # Or else a longer draw would begin differently.
-        ranks = jax.random.bits(jax.random.fold_in(key, 2 * epoch), (slots,), jnp.uint32)
-    ranked = jnp.sort(
-        jnp.where(rows < size, ranks & ~low_bits | rows, ~jnp.uint32(0)), stable=False
-    )
-    return jnp.where(rows < size, ranked & low_bits, rows).astype(jnp.int32)

@@ -39,11 +39,11 @@ def descent(workload: Workload) -> Computation:
     def client(
         frozen: Params, params: Params, hyper: Hyper, user: User
     ) -> tuple[PyTree, jax.Array]:
-        x, y = whitened(params, user.x), whitening.targets(user, classes)
+        x, y = user.x, whitening.targets(user, classes)
         logits, real = x @ params["head/kernel"] + params["head/bias"], whitening.real_rows(user)
         error = real * (y - jax.nn.sigmoid(logits)) if workload.multi_label else _errors(logits, y)
         loss = cross_entropy(logits, user.y) @ real[:, 0] / jnp.maximum(user.size, 1)
-        return whitening.head_vector(x, _GAIN * error, user.size), loss
+        return whitening.head_vector(user, _GAIN * error), loss
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
         step = _LOGIT_NOISE / (hyper.noise_on_mean * hyper.rounds**0.5 + 1e-30)
@@ -56,7 +56,8 @@ def descent(workload: Workload) -> Computation:
 
     head = (width + 1) * classes
     traffic = Traffic(head, head, whitening.triangle(width))
-    return Computation(client, update, traffic=traffic, padding=SharedPadding(boundary=width))
+    padding = SharedPadding(boundary=width, reads_gram=True)
+    return Computation(client, update, traffic=traffic, padding=padding, inputs=whitened)
 
 
 def _errors(logits: jax.Array, y: jax.Array) -> jax.Array:

@@ -17,7 +17,14 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_dp.aliases import Array, Params, PyTree
-from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, Traffic, User
+from fedjax_dp.engine.computation import (
+    Computation,
+    Hyper,
+    SharedPadding,
+    Traffic,
+    User,
+    gram_matrix,
+)
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import fedopt
 from fedjax_dp.methods.method import MethodConfig, Stage, Workload
@@ -106,7 +113,7 @@ def covariance_stage(workload: Workload) -> Computation:
         frozen: Params, params: Params, hyper: Hyper, user: User
     ) -> tuple[PyTree, jax.Array]:
         x = whitening.centred(params, user.x)
-        return _product(x, real_rows(user) * x, user.size), jnp.float32(NO_LOSS)
+        return _product(user._replace(x=x), real_rows(user) * x), jnp.float32(NO_LOSS)
 
     def update(
         params: Params, state: PyTree, hyper: Hyper, mean: jax.Array
@@ -145,16 +152,17 @@ def class_weights(y: jax.Array) -> jax.Array:
     return jax.lax.rsqrt(jnp.maximum(y.sum(axis=0), 1))
 
 
-def head_vector(x: jax.Array, a: jax.Array, size: jax.Array) -> dict[str, LowRank | jax.Array]:
-    """X'A for x [slots, d] and a [slots, K], with the row that `BIAS_FEATURE` adds."""
-    return {"head/kernel": _product(x, a, size), "head/bias": BIAS_FEATURE * a.sum(axis=0)}
+def head_vector(user: User, a: jax.Array) -> dict[str, LowRank | jax.Array]:
+    """X'A for the user's x [slots, d] and a [slots, K], with the row that `BIAS_FEATURE` adds."""
+    return {"head/kernel": _product(user, a), "head/bias": BIAS_FEATURE * a.sum(axis=0)}
 
 
-def _product(x: jax.Array, a: jax.Array, size: jax.Array) -> LowRank | jax.Array:
+def _product(user: User, a: jax.Array) -> LowRank | jax.Array:
     """X'A in its smaller form. For 2,048 features, each user's covariance would take 17 MB."""
+    x = user.x
     if len(x) > x.shape[1]:
         return jnp.matmul(x.T, a, precision="highest")
-    return LowRank(x, a, jnp.matmul(x, x.T, precision="highest"), size)
+    return LowRank(x, a, gram_matrix(x) if user.gram is None else user.gram, user.size)
 
 
 def _holding_whitening(inner: Computation) -> Computation:

@@ -15,16 +15,18 @@ def identity(width: int) -> dict[str, np.ndarray]:
     return {MEAN: np.zeros(width, np.float32), MATRIX: np.eye(width, dtype=np.float32)}
 
 
-def unit(x: jax.Array) -> jax.Array:
+def unit(x: Array) -> jax.Array:
     """Scales each row to length 1, with no overflow or underflow. A row of zeros stays zero."""
-    x /= jax.lax.stop_gradient(jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-30))
+    x = jnp.asarray(x) / jax.lax.stop_gradient(
+        jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-30)
+    )
     return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis=-1, keepdims=True), 1e-12))
 
 
-def centred(tensors: Mapping[str, Array], features: jax.Array) -> jax.Array:
+def centred(tensors: Mapping[str, Array], features: Array) -> jax.Array:
     return unit(unit(features) - tensors[MEAN])
 
 
-def whitened(tensors: Mapping[str, Array], features: jax.Array) -> jax.Array:
+def whitened(tensors: Mapping[str, Array], features: Array) -> jax.Array:
     """[N, D] -> [N, D], each row of length 1."""
     return unit(jnp.matmul(centred(tensors, features), tensors[MATRIX], precision="highest"))

@@ -131,6 +131,8 @@ def _members_at_once(experiment: Experiment) -> int:
     (stage, *others), network = experiment.stages, experiment.network
     if others or stage.runs_own_code or (network and not network.runs_once):
         return 1
+    if experiment.executor(0).computation.inputs:  # Each member then has features of its own.
+        return 1
     if experiment.config.privacy.secret_seed:  # Each member then has cohorts of its own.
         return 1
     return workloads.members_at_once(experiment.workload(), experiment.hardware)

@@ -8,8 +8,9 @@ import pytest
 
 import helpers
 from fedjax_dp.engine import blocks
-from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.methods.local_sgd import shuffled
+from fedjax_dp.engine.resident import ResidentFeatures
+from fedjax_dp.engine.shuffling import shuffled
+from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.privacy import randomness
 from oracles import fedavg
 
@@ -42,15 +43,15 @@ def oracle_deltas(data, params, cohort, t, **rates):
     return deltas
 
 
-@pytest.mark.parametrize(("devices", "lanes", "room"), [(1, 3, 10**9), (4, 2, 10**9), (1, 3, 0)])
-def test_rounds_without_privacy_weight_users_by_examples(monkeypatch, devices, lanes, room):
-    monkeypatch.setattr(Hardware, "capacity", room)  # For the Gram matrices.
+@pytest.mark.parametrize(("devices", "lanes"), [(1, 3), (4, 2)])
+@pytest.mark.parametrize("kind", [VmappedUsers, ResidentFeatures])
+def test_rounds_without_privacy_weight_users_by_examples(devices, lanes, kind):
     data = helpers.client_data(SIZES, WIDTH)
     plan = helpers.plan_for(data, rounds=3, cohort_size=10)
     rates = {"learning_rate": 0.3, "proximal": 0.2, "clip_norm": 0.5}
     hyper = helpers.head_hyper(epochs=EPOCHS, **rates)
     stage = helpers.stage_for(
-        helpers.head_computation(data, hyper), data, plan, devices, lanes, CAP
+        helpers.head_computation(data, hyper), data, plan, devices, lanes, CAP, kind=kind
     )
     member = helpers.member(plan, hyper)
 
@@ -64,7 +65,8 @@ def test_rounds_without_privacy_weight_users_by_examples(monkeypatch, devices, l
 
 
 @pytest.mark.parametrize(("devices", "lanes"), [(1, 16), (4, 1)])
-def test_clipped_rounds_of_two_members(devices, lanes):
+@pytest.mark.parametrize("kind", [VmappedUsers, ResidentFeatures])
+def test_clipped_rounds_of_two_members(devices, lanes, kind):
     data = helpers.client_data(SIZES, WIDTH)
     settings = [(0.3, 1.5, 0.2), (0.05, 0.3, 0.8)]  # Learning rate, first bound, quantile.
     members = [
@@ -76,7 +78,7 @@ def test_clipped_rounds_of_two_members(devices, lanes):
     ]
     plan = members[0].plan
     computation = helpers.head_computation(data, members[0].hypers[0])
-    stage = helpers.stage_for(computation, data, plan, devices, lanes, CAP)
+    stage = helpers.stage_for(computation, data, plan, devices, lanes, CAP, kind=kind)
     steps = helpers.run_steps([stage], members, START)
 
     for m, (rate, clip, quantile) in enumerate(settings):

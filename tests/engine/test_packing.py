@@ -20,7 +20,7 @@ def test_everyone_gets_exactly_one_lane_that_fits(seed):
     limits = packing.Limits(int(rng.integers(1, 50)), int(rng.integers(1, 400)))
     layout = packing.choose_layout(sizes, [cohort], batch, devices, limits)
     placed = []
-    for users, slots in packing.pack(cohort, sizes, layout, devices):
+    for users, slots in helpers.blocks_of(cohort, sizes, layout, devices):
         assert len(users) == devices
         assert (users.shape[1], slots) in layout
         assert users.shape[1] <= max(1, min(limits.users, limits.examples // min(slots, batch)))
@@ -35,7 +35,10 @@ def test_one_large_user_pads_nobody_else():
     sizes = np.array([2] * 99 + [512])
     cohort = np.arange(100)
     layout = packing.choose_layout(sizes, [cohort], 16, 1, packing.Limits(256, 2048))
-    assert sum(users.size * slots for users, slots in packing.pack(cohort, sizes, layout, 1)) == 710
+    assert (
+        sum(users.size * slots for users, slots in helpers.blocks_of(cohort, sizes, layout, 1))
+        == 710
+    )
 
 
 def test_flair_shaped_users_need_few_shapes():
@@ -52,7 +55,7 @@ def test_three_quarters_of_the_computed_slots_are_real_at_cohort_5000():
     )
     layout = packing.choose_layout(sizes, samples, 16, 1, packing.Limits(1024, 2048))
     computed = 0
-    for users, slots in packing.pack(cohort, sizes, layout, 1):
+    for users, slots in helpers.blocks_of(cohort, sizes, layout, 1):
         width = min(slots, 16)  # Every lane computes for as many steps as the longest.
         computed += users.size * width * -(-sizes[users[users >= 0]].max() // width)
     assert sizes[cohort].sum() / computed >= 0.75

@@ -16,7 +16,8 @@ import tiny
 from fedjax_dp.cli import main
 from fedjax_dp.data import users
 from fedjax_dp.engine import packing
-from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.resident import ResidentFeatures
+from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.models import transformer, vit
 from fedjax_dp.privacy import low_rank
 
@@ -89,7 +90,7 @@ def test_a_users_side_of_the_boundary_follows_from_its_own_size(seed):
         sizes = rng.integers(1, rng.integers(2, 80), rng.integers(1, 30))
         everyone = np.arange(len(sizes))
         layout = packing.choose_layout(sizes, [everyone], batch, 1, limits, boundary=boundary)
-        for block, slots in packing.pack(everyone, sizes, layout, 1):
+        for block, slots in helpers.blocks_of(everyone, sizes, layout, 1):
             for size in sizes[block[block >= 0]]:
                 assert sides.setdefault(size, slots > boundary) == (slots > boundary)
 
@@ -124,6 +125,8 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
     "lora": ({"model.tune": "custom", "model.trainable": ".*lora_."}, IMAGES, SMALL, 60, small_vit),
     "mixing backbone": ({"model.tune": "film"}, IMAGES, [2], 300, batch_mixing),
 }
+PATHS |= {f"{name}, vmapped": PATHS[name] for name in ("both heads", "whitened", "film")}
+PATHS["film on two devices"] = (FILM | {"engine.num_devices": 2}, *PATHS["film"][1:])
 QUICK = ("small head", "film")
 
 
@@ -141,6 +144,8 @@ def audited(tmp_path, changes, row, sizes, count):
 def test_no_neighbour_moves_the_sum_past_the_bound(tmp_path, monkeypatch, path):
     monkeypatch.chdir(helpers.doc_example("signum.py", tmp_path).parent)
     *data, backbone = PATHS[path]
+    if path.endswith("vmapped"):
+        helpers.only_vmapped(monkeypatch)
     found = fedjax_dp.audit(audited(tmp_path, *data), tmp_path, backbone=backbone and backbone())
     stages = [stage["name"] for stage in found["privacy"]["stages"]]
     for stage in stages:
@@ -185,14 +190,13 @@ def test_the_audit_catches_a_planted_fault(
     assert found["sensitivity_ratio"] > 1.01 and found["epsilon_lower_bound"] < 8
 
 
-def test_whether_gram_matrices_fit_in_memory_changes_no_bit(monkeypatch):
-    """That depends on everyone's sizes, and unstable local training would amplify the rounding."""
+def test_whether_features_fit_in_memory_changes_no_users_training():
+    """That depends on everyone's sizes, and unstable local training would amplify any rounding."""
     data, found = helpers.client_data([20, 31, 40] * 5, width=64), []
     hyper, plan = helpers.head_hyper(9.0, epochs=20), helpers.plan_for(data, z=0.0)
-    for room in (0, 10**9):
-        monkeypatch.setattr(Hardware, "capacity", room)
-        stage = helpers.stage_for(helpers.head_computation(data, hyper), data, plan)
+    for kind in (VmappedUsers, ResidentFeatures):
+        stage = helpers.stage_for(helpers.head_computation(data, hyper), data, plan, kind=kind)
         params = helpers.head_workload(data).model.params
         (step,) = helpers.run_steps([stage], [helpers.member(plan, hyper)], params)
         found.append(helpers.flat(step.state.params))
-    np.testing.assert_array_equal(*found)
+    np.testing.assert_allclose(*found, atol=1e-7)

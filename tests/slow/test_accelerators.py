@@ -1,7 +1,6 @@
 """The round lowers for GPUs and TPUs. That needs no device, and says nothing of speed."""
 
 import dataclasses
-import functools
 import re
 
 import jax
@@ -11,9 +10,12 @@ import pytest
 import helpers
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.data.preprocess import Preprocessing
-from fedjax_dp.engine import rounds, vmapped
-from fedjax_dp.engine.blocks import Block
+from fedjax_dp.engine import resident, rounds
 from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.engine.executor import MemberInputs
+from fedjax_dp.engine.resident import ResidentFeatures
+from fedjax_dp.engine.shared import SharedBatches
+from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.experiment import workloads
 from fedjax_dp.experiment.network import Network
 from fedjax_dp.methods import fedopt
@@ -45,40 +47,34 @@ def workload_for(name, hardware):
 
 @pytest.mark.parametrize("name", ["none", *MODULES])
 def test_the_round_lowers_for_tpu_and_cuda(name):
-    data, hyper = helpers.client_data([4, 4]), Hyper(ClientConfig(epochs=2, batch_size=2))
+    data, hyper = helpers.client_data([4, 4], 16), Hyper(ClientConfig(epochs=2, batch_size=2))
     plan = helpers.plan_for(data, z=1.0, clip_quantile=0.1)
     work, row = workload_for(name, helpers.hardware(2))
-    data = dataclasses.replace(data, x=np.broadcast_to(row, (8, *row.shape)))
+    data = dataclasses.replace(data, x=np.zeros((8, *row.shape), row.dtype))
     computation = fedopt.computation(hyper.client, work._replace(splits={"train": data}))
-    stage = helpers.stage_for(computation, data, plan, devices=2)
-    job = rounds.Job([stage], [helpers.member(plan, hyper)], 0)
+    kind = {"none": ResidentFeatures, "resnet18": VmappedUsers}.get(name, SharedBatches)
+    stage = helpers.stage_for(computation, data, plan, devices=2, kind=kind)
+    job, executor = rounds.Job([stage], [helpers.member(plan, hyper)], 0), stage.executor
+    executor.frozen, key = work.model.frozen, np.zeros(2, np.uint32)
+    draws = rounds.RoundDraws(0, 0, np.arange(2), key, key[None], False)
 
-    def one_round(frozen, block, state, numbers, keys):
-        members = state.params, state.clip, numbers
-        first = jax.tree.map(lambda leaf: leaf[0], block)
-        summing = functools.partial(vmapped._sum_block, computation)
-        shapes = jax.eval_shape(summing, frozen, first, keys[0], members)
-        sums = jax.tree.map(lambda s: jax.numpy.zeros((2, *s.shape), s.dtype), shapes)
-        assert {leaf.dtype.name for leaf in jax.tree.leaves(sums)} == {"float32"}
-        sums, _ = stage.executor._add_block(sums, frozen, block, keys[0], members)
-        return stage.executor._finish(sums, state, numbers, keys)
+    def one_round(frozen, state, settings):
+        if kind is ResidentFeatures:
+            tables = resident._Tables(data.x, data.y, (np.zeros((2, 4, 4), np.float32),))
+            packed = executor._pack(data, data.sizes, np.arange(2), stage.layout, draws)
+            inputs = frozen, tables, state, settings, *executor._inputs([packed]), np.int32(1)
+            return executor._program(stage.layout, (True,), *inputs)
+        members = MemberInputs(state.params, state.clip, settings)
+        shapes = executor.shapes(data, stage.layout, members)
+        assert {leaf.dtype.name for leaf in jax.tree.leaves(shapes)} == {"float32"}
+        carried = jax.tree.map(lambda s: jax.numpy.zeros((2, *s.shape), s.dtype), shapes)
+        (sums, _), _ = executor._add(carried, frozen, inputs_of_a_call, key, members)
+        return executor._finish(sums, state, settings, key[None])
 
-    lanes = np.zeros((2, 3), np.int32)
-    block = Block(
-        np.broadcast_to(row, (2, 3, 4, *row.shape)),
-        np.zeros((2, 3, 4), np.int32),
-        lanes,
-        lanes,
-        lanes,
-    )
-    state = jax.eval_shape(lambda: rounds._begin(job, 0, rounds._stack([work.model.params])))
-    arguments = (
-        work.model.frozen,
-        block,
-        state,
-        rounds.settings_for(job, 0),
-        np.zeros((1, 2), np.uint32),
-    )
+    if kind is not ResidentFeatures:
+        inputs_of_a_call = next(executor.calls(data, stage.layout, draws)).load()
+    state = jax.eval_shape(lambda: rounds.initial_state(job, work.model.params))
+    arguments = work.model.frozen, state, rounds.settings_for(job, 0)
     shapes = jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), arguments)
     text = jax.export.export(jax.jit(one_round), platforms=("tpu", "cuda"))(*shapes).mlir_module()
     assert "all_reduce" in text

@@ -14,7 +14,7 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
-from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.engine.resident import ResidentFeatures
 from fedjax_dp.storage import export
 from fedjax_dp.storage.checkpoints import Checkpoints
 
@@ -78,7 +78,7 @@ def test_a_full_disk_loses_nothing(head_config, tmp_path, monkeypatch, capsys):
 
 
 def test_a_signal_does_not_wait_for_the_round(head_config, tmp_path, monkeypatch, capsys):
-    finished, compute = [], VmappedUsers.run
+    finished, compute = [], ResidentFeatures.run
 
     def run(*arguments):
         for result in compute(*arguments):
@@ -88,7 +88,7 @@ def test_a_signal_does_not_wait_for_the_round(head_config, tmp_path, monkeypatch
             yield result
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(VmappedUsers, "run", run)
+        patch.setattr(ResidentFeatures, "run", run)
         fedjax_dp.train(head_config, tmp_path / "run")
     assert len(finished) == 3
     for name in ("run", "whole"):

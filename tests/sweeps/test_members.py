@@ -92,7 +92,7 @@ def test_members_train_all_of_a_convolution(tmp_path):
     job = experiment.job(members, 0)
     *_, last = rounds.run_rounds(job, rounds.initial_state(job, experiment.workload().model.params))
     for i, row in enumerate(rows):
-        together = helpers.flat(jax.device_get(last.state.params), i)
+        together = helpers.flat(jax.device_get(last.state().params), i)
         np.testing.assert_allclose(together, helpers.flat(helpers.tensors(row["runs"][0])), 0, 1e-3)
 
 

@@ -44,8 +44,8 @@ def summary(folder):
 
 
 def test_members_equal_their_solo_runs_and_share_a_compilation(config, tmp_path, monkeypatch):
-    engines = mock.Mock(wraps=setup.VmappedUsers)
-    monkeypatch.setattr(setup, "VmappedUsers", engines)
+    engines = mock.Mock(wraps=setup.ResidentFeatures)
+    monkeypatch.setattr(setup, "ResidentFeatures", engines)
     axes = {RATE: [0.0, 0.1], "seed": [0, 1], "cohort_size": [20, 30]}
     rows = fedjax_dp.sweep(config, tmp_path / "sweep", axes)
     assert engines.call_count == 2  # One for each cohort size.

@@ -1,0 +1,115 @@
+"""What executors have in common: their parts, the axis of sweep members, and counting their work.
+
+All use `pmap`, because a bare `shard_map` would sum the gradients of replicated parameters across
+devices, and so mix users before they are clipped.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import numpy as np
+
+from fedjax_dp.aliases import Array, Params, PyTree
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import packing
+from fedjax_dp.engine.blocks import Block
+from fedjax_dp.engine.computation import Computation, User
+from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.packing import Layout, Limits
+from fedjax_dp.engine.rounds import MemberSettings, Sums, Work, sum_users
+from fedjax_dp.privacy import randomness
+
+T = TypeVar("T")
+
+
+class MemberInputs(NamedTuple):
+    """What users need of each member of a sweep. Arrays lead with [members]."""
+
+    params: Params
+    clip: Array
+    settings: MemberSettings
+
+
+@dataclasses.dataclass(eq=False)
+class BaseExecutor:
+    """A user trains on at most `max_examples` in a round. `limits` is what one device takes."""
+
+    computation: Computation
+    frozen: Params
+    hardware: Hardware
+    limits: Limits
+    max_examples: int
+
+    @functools.cached_property
+    def frozen_on_devices(self) -> Params:
+        return self.hardware.replicate(self.frozen)
+
+    @property
+    def device_count(self) -> int:
+        return len(self.hardware.devices)
+
+    @property
+    def batch_size(self) -> int:
+        """The most examples in one of a user's steps."""
+        padding = self.computation.padding
+        return padding.batch_size if padding and padding.batch_size else 2 * self.max_examples
+
+    @property
+    def epochs(self) -> int:
+        return self.computation.padding.epochs if self.computation.padding else 1
+
+    def sizes(self, users: ClientData) -> np.ndarray:
+        """[users]: the examples that each trains on in a round."""
+        return np.minimum(users.sizes, self.max_examples)
+
+    def lay_out(self, users: ClientData, cohorts: Sequence[np.ndarray]) -> Layout:
+        """Blocks of users who are padded to one size."""
+        sizes, padding = self.sizes(users), self.computation.padding
+        if padding is None:
+            return packing.layout_by_own_size(sizes, cohorts, self.device_count, self.limits)
+        return packing.choose_layout(
+            sizes, cohorts, self.batch_size, self.device_count, self.limits, padding.boundary
+        )
+
+    def block_steps(self, sizes: np.ndarray, slots: int) -> np.ndarray:
+        """(steps, slots computed) for blocks whose users have `sizes` [..., devices, lanes]."""
+        width = min(slots, self.batch_size)
+        steps = self.epochs * int((-(-sizes.max(axis=(-2, -1)) // width)).sum())
+        return np.array([steps, steps * width * self.device_count * sizes.shape[-1]])
+
+    def work(self, cohort_sizes: np.ndarray, counts: np.ndarray, programs: int) -> Work:
+        """`counts` is the round's (steps, slots computed)."""
+        steps, slots = counts.tolist()
+        capacity = self.limits.examples * self.device_count
+        least = packing.least_steps(cohort_sizes, self.batch_size, self.epochs, capacity)
+        return Work(self.epochs * int(cohort_sizes.sum()), slots, steps, least, programs)
+
+
+def sum_block(
+    computation: Computation, frozen: Params, block: Block, user_key: Array, members: MemberInputs
+) -> Sums:
+    """Each member's sums over the users of one device's block, who are vmapped."""
+    keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(user_key), block.id)
+
+    def member(params: Params, clip: jax.Array, settings: MemberSettings) -> Sums:
+        x = computation.inputs(params, block.x) if computation.inputs else block.x
+        client = functools.partial(computation.client, frozen, params, settings.hyper)
+        vectors, losses = jax.vmap(client)(User(x, block.y, block.size, keys, block.gram))  # type: ignore[arg-type]
+        return sum_users(settings.aggregator, clip, vectors, losses, block.size)
+
+    # On images, members take turns: each fills the device, and JAX cannot batch the gradient of a
+    # convolution's kernel over both members and users.
+    return over_members(member, *members, in_turn=block.x.ndim > 3)
+
+
+def over_members(function: Callable[..., T], *trees: PyTree, in_turn: bool = False) -> T:
+    """Maps over the leading axis. A single member is called directly, which traces faster."""
+    if len(jax.tree.leaves(trees)[0]) == 1:
+        result = function(*jax.tree.map(lambda leaf: leaf[0], trees))
+        return jax.tree.map(lambda leaf: leaf[None], result)
+    if in_turn:
+        return jax.lax.map(lambda member: function(*member), trees)
+    return jax.vmap(function)(*trees)

@@ -1,0 +1,306 @@
+"""Resident features and fused rounds, for heads.
+
+The features, the labels and the users' Gram matrices stay on each device. The host sends only
+indices, for many rounds at a time, and one program loops over those rounds and their blocks. While
+it runs, the host packs the next call's indices.
+"""
+
+import dataclasses
+import functools
+import itertools
+import time
+from collections.abc import Callable, Generator, Iterable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_dp.aliases import Array, Params, PyTree
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import blocks, packing
+from fedjax_dp.engine.blocks import Block
+from fedjax_dp.engine.computation import Computation, gram_matrix
+from fedjax_dp.engine.executor import BaseExecutor, MemberInputs, over_members, sum_block
+from fedjax_dp.engine.hardware import AXIS
+from fedjax_dp.engine.packing import Layout, Shape
+from fedjax_dp.engine.rounds import (
+    MemberSettings,
+    Report,
+    RoundDraws,
+    RoundResult,
+    State,
+    Sums,
+    Work,
+    finish_round,
+)
+
+_MOST_ROUNDS = 64  # In one call.
+_CALL_SECONDS = 0.25  # Calls are kept about this short, for the progress bar and for Ctrl-C.
+_LEAST_INDICES = 2**16  # The room for one call's indices grows from this, in steps of 4.
+_SIZE, _ID, _GRAM_ROW, _EXTRA_COLUMNS = -3, -2, -1, 3  # A lane's indices are its rows, then these.
+
+
+class _Tables(NamedTuple):
+    """x [rows, d], y [rows, ...], and for each shape its users' Gram matrices or None."""
+
+    x: Array
+    y: Array
+    grams: tuple[Array | None, ...]
+
+
+class _Rounds(NamedTuple):
+    """The inputs of one call, with room for `_MOST_ROUNDS`.
+
+    Attributes:
+        blocks: [rounds, shapes], how many of each shape each round has.
+        user_keys, noise_keys: [rounds, 2] and [rounds, members, 2].
+    """
+
+    blocks: Array
+    user_keys: Array
+    noise_keys: Array
+
+
+class _Packed(NamedTuple):
+    """One round. `indices` [devices, n] has its blocks [lanes, slots + 3], end to end."""
+
+    draws: RoundDraws
+    indices: np.ndarray
+    blocks: list[int]
+    work: Work
+
+
+@dataclasses.dataclass(eq=False)
+class ResidentFeatures(BaseExecutor):
+    """For one process. `resident_bytes` says what it needs."""
+
+    _kept: tuple[ClientData, Layout, _Tables] | None = None
+    _room: int = _LEAST_INDICES
+
+    def resident_bytes(self, users: ClientData) -> int:
+        """About: padding can double a Gram matrix's side."""
+        sizes, width = self.sizes(users), users.x.shape[1]
+        features = users.x.shape[0] * width * (2 if self.computation.inputs else 1)
+        grams = 4 * np.square(sizes[sizes <= width]).sum() * self._reads_gram
+        return int(4 * (features + grams) + np.prod(users.y.shape))
+
+    def run(
+        self,
+        users: ClientData,
+        layout: Layout,
+        state: State,
+        settings: MemberSettings,
+        rounds: Iterable[RoundDraws],
+    ) -> Generator[RoundResult, None, None]:
+        state, settings = self.hardware.replicate((state, settings))
+        gram_rows, of_shape = _places(self.sizes(users), layout)
+        gram_rows[users.sizes > self.max_examples] = -1  # Their examples change in each round.
+        tables = self._tables(users, layout, of_shape, state.params)
+        resampled = tuple(bool((gram_rows[each] < 0).any()) for each in of_shape)
+        pack = functools.partial(self._pack, users, self.sizes(users), gram_rows, layout)
+        packed = map(pack, rounds)
+        upcoming, length, first = next(packed, None), 1, True
+        unread: list[Generator[RoundResult, None, None]] = []
+        while upcoming:
+            started, room, chunk = time.monotonic(), self._room, [upcoming]
+            while self._room < 2 * upcoming.indices.shape[1]:
+                self._room *= 4
+            used = upcoming.indices.shape[1]
+            while upcoming := next(packed, None):
+                used += upcoming.indices.shape[1]
+                if len(chunk) >= length or used > self._room or chunk[-1].draws.pause:
+                    break
+                chunk.append(upcoming)
+            inputs = self.frozen_on_devices, tables, state, settings, *self._inputs(chunk)
+            call = functools.partial(self._program, layout, resampled, *inputs)
+            state, reports = call(np.int32(len(chunk)))
+            compiled, first = first or room != self._room, False
+            unread.append(_results(chunk, call, state, reports, compiled))
+            # The device works on this call while the host reads the one before.
+            while len(unread) > (0 if chunk[-1].draws.pause or compiled or not upcoming else 1):
+                yield from unread.pop(0)
+            fitting = int(_CALL_SECONDS / (time.monotonic() - started) * len(chunk))
+            length = max(1, min(2 * length, fitting, _MOST_ROUNDS))
+
+    @property
+    def _reads_gram(self) -> bool:
+        return bool(self.computation.padding and self.computation.padding.reads_gram)
+
+    def _tables(
+        self, users: ClientData, layout: Layout, of_shape: list[np.ndarray], params: Params
+    ) -> _Tables:
+        """They are kept for the next run, unless they follow its parameters."""
+        if self._kept and self._kept[:2] == (users, layout):
+            return self._kept[2]
+        self._kept, everything = None, np.arange(users.x.shape[0])
+        x = users.x if isinstance(users.x, np.ndarray) else users.x[everything]
+        x, y = self.hardware.replicate((x, users.y[everything]))
+        if inputs := self.computation.inputs:
+            (own,) = (
+                jax.tree.map(lambda leaf, i=i: leaf[i], params)
+                for i in range(len(params["head/bias"]))
+            )
+            x = jax.jit(inputs)(own, x)
+        rows = [
+            blocks.select(users, each, shape.slots, self.max_examples, 0, 0).rows.astype(np.int32)
+            if self._reads_gram and shape.slots <= x.shape[1] and len(each)
+            else None
+            for shape, each in zip(layout, of_shape, strict=True)
+        ]
+        tables = _Tables(
+            x,
+            y,
+            _gram_tables(x, tuple(rows), layout) if self._reads_gram else (None,) * len(layout),
+        )
+        self._kept = None if inputs else (users, layout, tables)
+        return tables
+
+    def _pack(
+        self,
+        users: ClientData,
+        sizes: np.ndarray,
+        gram_rows: np.ndarray,
+        layout: Layout,
+        draws: RoundDraws,
+    ) -> _Packed:
+        parts, counts, sample = [], np.zeros(2, int), (self.max_examples, draws.seed, draws.number)
+        packed = list(packing.pack(draws.cohort, sizes, layout, self.device_count))
+        for shape, indices in packed:
+            if len(indices):
+                rows, size, ids = blocks.select(users, indices, shape.slots, *sample)
+                extra = np.stack(
+                    [size, ids.view(np.int32), np.where(size, gram_rows[indices], 0)], -1
+                )
+                lanes = np.concatenate([rows, extra], axis=-1, dtype=np.int32)
+                parts.append(lanes.swapaxes(0, 1).reshape(self.device_count, -1))
+                counts += self.block_steps(size, shape.slots)
+        joined = np.hstack([np.zeros((self.device_count, 0), np.int32), *parts])
+        work = self.work(sizes[draws.cohort], counts, 1)
+        return _Packed(draws, joined, [len(indices) for _, indices in packed], work)
+
+    def _inputs(self, chunk: list[_Packed]) -> tuple[np.ndarray, _Rounds]:
+        indices = np.zeros((self.device_count, self._room), np.int32)
+        joined = np.hstack([each.indices for each in chunk])
+        indices[:, : joined.shape[1]] = joined
+        rows = [(np.array(p.blocks, np.int32), p.draws.user_key, p.draws.noise_keys) for p in chunk]
+        padded = itertools.islice(itertools.cycle(rows), _MOST_ROUNDS)
+        return indices, _Rounds(*map(np.array, zip(*padded, strict=True)))
+
+    @functools.cached_property
+    def _program(self) -> Callable[..., tuple[State, Report]]:
+        return jax.pmap(
+            functools.partial(_run_rounds, self.computation._replace(inputs=None)),
+            AXIS,
+            in_axes=(None, None, None, None, None, None, 0, None, None),
+            out_axes=None,
+            static_broadcasted_argnums=(0, 1),
+            devices=self.hardware.devices,
+        )
+
+
+def _places(sizes: np.ndarray, layout: Layout) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Each user's place among the users of its shape, and those users for each shape."""
+    shape_of = np.searchsorted([shape.slots for shape in layout], sizes)
+    of_shape = [np.flatnonzero(shape_of == index) for index in range(len(layout))]
+    places = np.empty(len(sizes), np.int32)
+    for each in of_shape:
+        places[each] = np.arange(len(each))
+    return places, of_shape
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _gram_tables(
+    x: jax.Array, rows: tuple[Array | None, ...], layout: Layout
+) -> tuple[Array | None, ...]:
+    """[users, slots, slots] for each shape's `rows` [users, slots]."""
+
+    def table(rows: Array, shape: Shape) -> jax.Array:
+        count, lanes = len(rows), shape.lanes
+        in_blocks = jnp.pad(rows, ((0, -count % lanes), (0, 0))).reshape(-1, lanes, shape.slots)
+        grams = jax.lax.map(lambda block: jax.vmap(gram_matrix)(x[block]), in_blocks)
+        return grams.reshape(-1, shape.slots, shape.slots)
+
+    return tuple(None if r is None else table(r, s) for r, s in zip(rows, layout, strict=True))
+
+
+def _results(
+    chunk: list[_Packed],
+    call: Callable[..., tuple[State, Report]],
+    last: State,
+    reports: Report,
+    compiled: bool,
+) -> Generator[RoundResult, None, None]:
+    """The state after a round in the middle of a call is computed again, if it is asked for."""
+    leaves, structure = jax.tree.flatten(jax.device_get(reports))
+    for i, packed in enumerate(chunk):
+
+        def state(count: int = i + 1) -> State:
+            return last if count == len(chunk) else call(np.int32(count))[0]
+
+        report = jax.tree.unflatten(structure, [leaf[i] for leaf in leaves])
+        yield RoundResult(state, report, packed.work, compiled)
+
+
+def _run_rounds(
+    computation: Computation,
+    layout: Layout,
+    resampled: tuple[bool, ...],
+    frozen: Params,
+    tables: _Tables,
+    state: State,
+    settings: MemberSettings,
+    indices: jax.Array,
+    rounds: _Rounds,
+    count: jax.Array,
+) -> tuple[State, Report]:
+    """On each device: `count` rounds. The reports lead with [_MOST_ROUNDS]."""
+
+    def sum_at(index: int, offset: Array | int, user_key: Array, state: State) -> Sums:
+        """Over the block of the shape `layout[index]` whose indices begin at `offset`."""
+        lanes, slots = layout[index]
+        own = jax.lax.dynamic_slice_in_dim(indices, offset, lanes * (slots + _EXTRA_COLUMNS))
+        own = own.reshape(lanes, -1)
+        x, y = (_take(table, own[:, :slots]) for table in (tables.x, tables.y))
+        gram, table, places = None, tables.grams[index], own[:, _GRAM_ROW]
+        if table is not None:
+            kept = functools.partial(_take, table, places)
+            fresh = functools.partial(jax.vmap(gram_matrix), x)
+            gram = jax.lax.cond((places < 0).any(), fresh, kept) if resampled[index] else kept()
+        block = Block(x, y, own[:, _SIZE], own[:, _ID].view(jnp.uint32), gram)
+        members = MemberInputs(state.params, state.clip, settings)
+        return sum_block(computation, frozen, block, user_key, members)
+
+    # Compiled in line. As a function of its own, the first shape's is traced once and not twice.
+    sum_at = jax.jit(sum_at, static_argnums=0)
+    shapes = jax.eval_shape(functools.partial(sum_at, 0), jnp.int32(0), rounds.user_keys[0], state)
+
+    def one_round(t: Array, carry: PyTree) -> PyTree:
+        state, offset, reports = carry
+        sums = jax.tree.map(jnp.zeros_like, shapes)
+        for index, (lanes, slots) in enumerate(layout):
+
+            def add(
+                _: Array,
+                carry: PyTree,
+                index: int = index,
+                size: int = lanes * (slots + _EXTRA_COLUMNS),
+            ) -> PyTree:
+                added = sum_at(index, carry[1], rounds.user_keys[t], state)
+                return jax.tree.map(jnp.add, carry[0], added), carry[1] + size
+
+            sums, offset = jax.lax.fori_loop(0, rounds.blocks[t, index], add, (sums, offset))
+        finish = functools.partial(finish_round, computation)
+        state, report = over_members(
+            finish, jax.lax.psum(sums, AXIS), state, settings, rounds.noise_keys[t]
+        )
+        return state, offset, jax.tree.map(lambda all_, one: all_.at[t].set(one), reports, report)
+
+    report = Report(shapes.tally, state.clip, state.clip > 0)
+    reports = jax.tree.map(lambda leaf: jnp.zeros((_MOST_ROUNDS, *leaf.shape), leaf.dtype), report)
+    state, _, reports = jax.lax.fori_loop(0, count, one_round, (state, jnp.int32(0), reports))
+    return state, reports
+
+
+def _take(table: Array, rows: jax.Array) -> jax.Array:
+    return jnp.asarray(table).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -1,0 +1,152 @@
+"""The loop of executors whose examples stream from the host, a call at a time.
+
+A cohort goes through in calls that add into one float32 sum per device, so memory does not depend
+on its size. One psum, one noise draw and one update finish the round. Threads load the next calls
+meanwhile, and a round's report is read only once the next round is under way.
+"""
+
+import abc
+import collections
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from fedjax_dp.aliases import Array, Params, PyTree
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import hosts
+from fedjax_dp.engine.executor import BaseExecutor, MemberInputs, over_members
+from fedjax_dp.engine.feeding import prefetch
+from fedjax_dp.engine.hardware import AXIS
+from fedjax_dp.engine.packing import Layout, Shape
+from fedjax_dp.engine.rounds import (
+    MemberSettings,
+    Report,
+    RoundDraws,
+    RoundResult,
+    State,
+    Sums,
+    finish_round,
+)
+
+_CALLS_IN_FLIGHT = 2
+
+
+class Call(NamedTuple):
+    """One call of a compiled program: its shape, its (steps, slots computed), and its inputs."""
+
+    shape: Shape
+    counts: np.ndarray
+    load: Callable[[], PyTree]
+
+
+class StreamingExecutor(BaseExecutor, abc.ABC):
+    """A subclass may carry `scratch` of its own from call to call, beside the sums."""
+
+    @abc.abstractmethod
+    def calls(self, users: ClientData, layout: Layout, draws: RoundDraws) -> Iterator[Call]:
+        """Those of one round, in order. Their inputs lead with [devices]."""
+
+    @abc.abstractmethod
+    def add(
+        self,
+        scratch: PyTree,
+        frozen: Params,
+        inputs: PyTree,
+        user_key: Array,
+        members: MemberInputs,
+    ) -> tuple[Sums, PyTree]:
+        """On one device: the sums over the users who finish in this call, and the next scratch."""
+
+    @abc.abstractmethod
+    def shapes(
+        self, users: ClientData, layout: Layout, members: MemberInputs
+    ) -> tuple[Sums, PyTree]:
+        """Of what `add` returns."""
+
+    def run(
+        self,
+        users: ClientData,
+        layout: Layout,
+        state: State,
+        settings: MemberSettings,
+        rounds: Iterable[RoundDraws],
+    ) -> Generator[RoundResult, None, None]:
+        state, settings = self.hardware.replicate((state, settings))
+        shapes = self.shapes(users, layout, MemberInputs(state.params, state.clip, settings))
+        zeros = jax.tree.map(lambda s: np.zeros((self.device_count, *s.shape), s.dtype), shapes)
+        sums, scratch = self.hardware.shard(zeros)
+        in_flight: collections.deque[jax.Array] = collections.deque()
+        sizes, counts = self.sizes(users), np.zeros(2, int)
+        unread: list[RoundResult] = []
+        seen: set[Shape | None] = set()
+        seen_before = 0
+        with contextlib.closing(self._stream(users, layout, rounds)) as stream:
+            for draws, call, inputs in stream:
+                seen.add(call and call.shape)
+                if call:
+                    members = MemberInputs(state.params, state.clip, settings)
+                    arguments = self.frozen_on_devices, inputs, draws.user_key, members
+                    (sums, scratch), done = self._add((sums, scratch), *arguments)
+                    in_flight.append(done)
+                    counts += call.counts
+                while unread:
+                    yield _read(unread.pop())
+                if len(in_flight) > _CALLS_IN_FLIGHT:  # Or the whole cohort would queue up.
+                    in_flight.popleft().block_until_ready()
+                if not call:
+                    (state, report), sums = self._finish(sums, state, settings, draws.noise_keys)
+                    work = self.work(sizes[draws.cohort], counts, len(seen) - 1)
+                    compiled, seen_before, counts[:] = len(seen) > seen_before, len(seen), 0
+                    unread.append(RoundResult(lambda after=state: after, report, work, compiled))  # type: ignore[misc]
+                    if draws.pause or compiled:
+                        yield _read(unread.pop())
+        yield from map(_read, unread)
+
+    def _stream(
+        self, users: ClientData, layout: Layout, rounds: Iterable[RoundDraws]
+    ) -> Generator[tuple[RoundDraws, Call | None, PyTree], None, None]:
+        """Each round's calls with their inputs, and then None for its end."""
+
+        def load(task: tuple[RoundDraws, Call | None]) -> tuple[RoundDraws, Call | None, PyTree]:
+            draws, call = task
+            return draws, call, self.hardware.send(call.load()) if call else None
+
+        def tasks() -> Iterator[tuple[RoundDraws, Call | None]]:
+            for draws in rounds:
+                yield from ((draws, call) for call in self.calls(users, layout, draws))
+                yield draws, None
+
+        return prefetch(load, tasks())
+
+    @functools.cached_property
+    def _add(self) -> Callable[..., tuple[tuple[Sums, PyTree], jax.Array]]:
+        def add(carried: tuple[Sums, PyTree], *arguments: PyTree) -> PyTree:
+            """`carried` is donated to the next call, so there is a second output to wait on."""
+            added, scratch = self.add(carried[1], *arguments)
+            return (jax.tree.map(jnp.add, carried[0], added), scratch), added.tally.users
+
+        devices, axes = self.hardware.devices, (0, None, 0, None, None)
+        return jax.pmap(add, AXIS, in_axes=axes, devices=devices, donate_argnums=0)
+
+    @functools.cached_property
+    def _finish(self) -> Callable[..., tuple[tuple[State, Report], Sums]]:
+        """Only this crosses processes, so each can make its own number of calls."""
+
+        def finish(sums: Sums, *arguments: PyTree) -> tuple[tuple[State, Report], Sums]:
+            member = functools.partial(finish_round, self.computation)
+            result = over_members(member, jax.lax.psum(sums, AXIS), *arguments)
+            return result, jax.tree.map(jnp.zeros_like, sums)
+
+        devices, axes = hosts.all_devices(self.hardware.devices), (0, None, None, None)
+        return jax.pmap(
+            finish, AXIS, in_axes=axes, out_axes=(None, 0), devices=devices, donate_argnums=0
+        )
+
+
+def _read(result: RoundResult) -> RoundResult:
+    return result._replace(report=jax.device_get(result.report))

@@ -1,0 +1,54 @@
+"""Counts, which hold on any hardware."""
+
+import collections
+import types
+
+import numpy as np
+import pytest
+
+from fedjax_dp.engine import scheduling
+from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.packing import Shape
+
+
+def flair_sizes(count, rng):
+    return np.clip(np.round(rng.lognormal(0.55, 1.75, count)), 1, 512).astype(int)
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_every_user_takes_its_own_steps_in_order(seed):
+    rng = np.random.default_rng(seed)
+    sizes = np.minimum(flair_sizes(rng.integers(30), rng), 60)
+    batch, epochs, devices, lanes = rng.integers(1, [20, 4, 4, 9]).tolist()
+    layout = tuple(Shape(lanes, width) for width in np.unique(rng.integers(1, 40, 3)).tolist())
+    steps, open_step, places, ended = collections.defaultdict(list), {}, {}, []
+    for flat in scheduling.schedule(sizes, batch, epochs, layout, devices):
+        assert flat.count.sum(axis=1).max() <= flat.slots
+        for at in zip(*np.nonzero(flat.count), strict=True):
+            user = flat.user[at]
+            assert places.setdefault(user, at) == at and user not in ended
+            examples = open_step.setdefault(user, [])
+            examples += [(flat.epoch[at], flat.start[at] + i) for i in range(flat.count[at])]
+            if flat.ends_step[at]:
+                assert flat.batch[at] == len(examples)
+                steps[user].append(open_step.pop(user))
+        ended += flat.user[flat.ends_user].tolist()
+    assert sorted(ended) == list(range(len(sizes))) and not open_step
+    for user, size in enumerate(sizes):
+        starts = [(epoch, start) for epoch in range(epochs) for start in range(0, size, batch)]
+        assert steps[user] == [[(e, i) for i in range(s, min(s + batch, size))] for e, s in starts]
+
+
+@pytest.mark.parametrize("cohort_size", [200, 5000])
+@pytest.mark.parametrize(("platform", "side"), [("cpu", 224), ("gpu", 224), ("cpu", 32)])
+def test_flair_shaped_film_fills_the_device(platform, side, cohort_size):
+    rng, hardware = np.random.default_rng(0), Hardware((types.SimpleNamespace(platform=platform),))
+    sizes, limits = flair_sizes(41_131, rng), hardware.useful_limits((side, side, 3), 16_529)
+    cohorts = [sizes[rng.random(len(sizes)) < cohort_size / len(sizes)] for _ in range(64)]
+    layout = scheduling.choose_layout(cohorts[:32], 16, 2, 1, limits)
+    unseen = cohorts[32 : 32 + 6400 // cohort_size]
+    slots = [flat.slots for c in unseen for flat in scheduling.schedule(c, 16, 2, layout, 1)]
+    least = sum(max(2 * -(-c.max() // 16), 2 * c.sum() / limits.examples) for c in unseen)
+    assert len(set(slots)) <= 3 and max(slots) <= limits.examples
+    assert 2 * sum(map(np.sum, unseen)) >= 0.9 * sum(slots)
+    assert len(slots) <= 1.2 * least
