@@ -1,4 +1,5 @@
 import atexit
+import gc
 import importlib.metadata
 import os
 import shutil
@@ -18,6 +19,7 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers share the programs that m
     os.environ["JAX_COMPILATION_CACHE_DIR"] = tempfile.mkdtemp(prefix="fedjax_dp_tests")
     os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
     atexit.register(shutil.rmtree, os.environ["JAX_COMPILATION_CACHE_DIR"], ignore_errors=True)
+gc.set_threshold(50_000)  # As the command line does.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 
 import pytest

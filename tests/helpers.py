@@ -102,7 +102,7 @@ def hardware(devices=1):
 
 
 def head_workload(data, classes=3, whitens=False):
-    return workloads.on_features({"train": data}, data.x.shape[1], classes, hardware(), whitens)
+    return workloads.on_features({"train": data}, data.x.shape[1], classes, whitens)
 
 
 def head_hyper(learning_rate=0.3, batch_size=4, **client):
@@ -146,9 +146,9 @@ def blocks_of(cohort, sizes, layout, devices):
 def only_vmapped(monkeypatch):
     """Has runs use the plain executor."""
 
-    def make(self, computation, workload):
-        cap = self.config.client.max_examples
-        return VmappedUsers(computation, workload.model.frozen, self.hardware, workload.limits, cap)
+    def make(self, computation, stage):
+        frozen, cap = self.workload(stage).model.frozen, self.config.client.max_examples
+        return VmappedUsers(computation, frozen, self.hardware, self.limits(stage), cap)
 
     monkeypatch.setattr(setup.Experiment, "make_executor", make)
 

@@ -1,5 +1,6 @@
 """The `fedjax-dp` command: its arguments. `commands` does the printing."""
 
+import gc
 import io
 import sys
 from argparse import SUPPRESS, ArgumentParser, RawDescriptionHelpFormatter
@@ -14,6 +15,7 @@ _PREFIX = "--config."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    gc.set_threshold(50_000)  # Importing and tracing make many objects, and nearly all stay alive.
     if isinstance(sys.stdout, io.TextIOWrapper):  # Names may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

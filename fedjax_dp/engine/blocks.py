@@ -5,11 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_dp.aliases import Array
+from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.data.columns import Column
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.privacy import randomness
-
-_ALIGNMENT = 64
 
 
 class Block(NamedTuple):
@@ -64,8 +63,5 @@ def take(column: Column, rows: np.ndarray) -> np.ndarray:
     """`column[rows]`, aligned so that XLA on a CPU uses it where it lies instead of copying it."""
     if not isinstance(column, np.ndarray) or not column.flags.c_contiguous:
         return column[rows]
-    size = rows.size * column[0].nbytes
-    buffer = np.empty(size + _ALIGNMENT, np.uint8)
-    start = -buffer.ctypes.data % _ALIGNMENT
-    out = buffer[start : start + size].view(column.dtype).reshape(*rows.shape, *column.shape[1:])
+    out = aligned_empty((*rows.shape, *column.shape[1:]), column.dtype)
     return column.take(rows, axis=0, out=out, mode="clip")  # The default mode would buffer.

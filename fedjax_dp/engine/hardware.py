@@ -7,7 +7,7 @@ import functools
 import platform
 import sys
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -24,11 +24,20 @@ T = TypeVar("T")
 
 AXIS = "devices"
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
-# Past these, a larger block is no faster on a CPU: it only falls out of the caches.
-_CPU_FEATURE_ROWS = 2048
-_CPU_PIXELS, _CPU_IMAGES = 16 * 224**2, 128
-_CPU_LANE_PARAMETERS = 2**24
-_ACCELERATOR_FACTOR = 16
+
+
+class _BlockSize(NamedTuple):
+    """The most that is worth computing at once, in each measure."""
+
+    feature_rows: int
+    pixels: int
+    images: int
+    lane_parameters: int
+
+
+# On a CPU, a larger block only falls out of the caches. An accelerator's sizes are unmeasured.
+_CPU = _BlockSize(2048, 8 * 224**2, 128, 2**24)
+_ACCELERATOR = _BlockSize(32_768, 256 * 224**2, 2048, 2**28)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +70,9 @@ class Hardware:
 
     def useful_limits(self, row: tuple[int, ...], trainable: int) -> Limits:
         """What keeps a device busy, for inputs of the shape `row` and so many trained numbers."""
-        factor = 1 if self.is_cpu else _ACCELERATOR_FACTOR
-        rows = _CPU_FEATURE_ROWS if len(row) == 1 else min(_CPU_IMAGES, _CPU_PIXELS // row[0] ** 2)
-        return Limits(factor * _CPU_LANE_PARAMETERS // max(1, trainable), factor * rows)
+        most = _CPU if self.is_cpu else _ACCELERATOR
+        rows = most.feature_rows if len(row) == 1 else min(most.images, most.pixels // row[0] ** 2)
+        return Limits(most.lane_parameters // max(1, trainable), max(1, rows))
 
     def replicate(self, tree: T) -> T:
         """One copy on each device, placed as `pmap` wants an argument with `in_axes=None`."""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 # Costs are counted in slots of one local step.
-_BLOCK_COST = 1 / 8  # Dispatching a block costs this share of the largest step allowed.
+_BLOCK_COST = 1 / 16  # Dispatching a block costs this share of the largest step allowed.
 _LOADING_COST = 1 / 4  # Gathering a slot costs this share of computing it.
 
 

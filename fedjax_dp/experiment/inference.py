@@ -18,7 +18,6 @@ from fedjax_dp.data.dataset import for_scoring
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.unlabelled import ImageFiles, read_inputs
 from fedjax_dp.engine import hardware
-from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError
 from fedjax_dp.experiment import evaluation, workloads
@@ -68,9 +67,9 @@ def predict(
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     classes = len(saved.class_names)
     if saved.network is None:
-        workload = workloads.on_features({}, x.shape[1], classes, machine, saved.whitens)
+        workload = workloads.on_features({}, x.shape[1], classes, saved.whitens)
     else:
-        workload = workloads.on_images({}, saved.network, classes, machine, saved.whitens)
+        workload = workloads.on_images({}, saved.network, classes, saved.whitens)
         x = ImageFiles(x, saved.network.preprocessing.fit()) if isinstance(x, list) else x
     logits = _logits(saved, workload, x, machine)
     probabilities = special.expit(logits) if saved.multi_label else special.softmax(logits, axis=1)
@@ -112,7 +111,9 @@ def evaluate(
     workload = workloads.make_workload(dataset, saved.network, machine, saved.whitens)
     _check_shapes(saved, workload.model)
     ((name, examples),) = workload.splits.items()
-    scores = evaluation.evaluate(workloads.forward(workload, machine), saved.params, examples)
+    scores = evaluation.evaluate(
+        workloads.forward(workload, machine, len(examples.rows)), saved.params, examples
+    )
     return {"split": name, "examples": len(examples.rows), **scores}
 
 
@@ -161,8 +162,7 @@ def _check_shapes(saved: _SavedModel, model: tuning.Model) -> None:
 def _logits(saved: _SavedModel, workload: Workload, x: Column, machine: Hardware) -> np.ndarray:
     _check_shapes(saved, workload.model)
     count = x.shape[0]
-    batch_size = min(workload.limits.examples, -(-count // len(machine.devices)))
-    forward = Forward(workload.model.apply, workload.model.frozen, machine, batch_size)
+    forward = workloads.forward(workload, machine, count)
     batches = []
     with progress_bar("Predicting", count, "input") as bar:
         for batch in forward(saved.params, x, np.arange(count)):

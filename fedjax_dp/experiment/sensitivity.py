@@ -52,7 +52,7 @@ def _measure(
     ) -> tuple[Params, PyTree]:
         return computation.update(params, state, hyper, mean)[0], mean
 
-    executor = experiment.make_executor(computation._replace(update=keep_mean), workload)
+    executor = experiment.make_executor(computation._replace(update=keep_mean), index)
 
     def one_round(
         data: ClientData, params: Params, clip: float

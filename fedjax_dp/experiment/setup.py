@@ -108,7 +108,8 @@ class Experiment:
     @functools.cached_property
     def forward(self) -> Forward:
         """The run's model, for scoring."""
-        return workloads.forward(self.workload(), self.hardware)
+        scored = [len(data.rows) for name, data in self.dataset.splits.items() if name != "train"]
+        return workloads.forward(self.workload(), self.hardware, max(scored))
 
     # 3. The stages: what the method does with these settings and so many users.
 
@@ -138,21 +139,23 @@ class Experiment:
     def executor(self, stage_index: int) -> Executor:
         if stage_index not in self._executors:
             computation = self.stages[stage_index].computation(self.workload(stage_index))
-            self._executors[stage_index] = self.make_executor(
-                computation, self.workload(stage_index)
-            )
+            self._executors[stage_index] = self.make_executor(computation, stage_index)
         return self._executors[stage_index]
 
-    def make_executor(self, computation: Computation, workload: Workload) -> Executor:
+    def limits(self, stage_index: int) -> Limits:
+        return workloads.training_limits(self.workload(stage_index), self.hardware)
+
+    def make_executor(self, computation: Computation, stage_index: int) -> Executor:
         """The fastest that can run `computation`."""
-        limits, cap = workload.limits, self.config.client.max_examples
+        workload, cap = self.workload(stage_index), self.config.client.max_examples
+        limits = fitting = self.limits(stage_index)
         if block_size := self.config.engine.block_size:
             batch_size = (computation.padding and computation.padding.batch_size) or cap
             limits = Limits(block_size, max(limits.examples, block_size * batch_size))
         parts = computation, workload.model.frozen, self.hardware
         # Each slot of a shared batch holds a delta and a gradient, as each user of a block does.
-        slots, trains_little = workload.limits.examples, self.config.model.tune != "all"
-        if computation.local_steps and trains_little and workload.limits.users >= slots:
+        slots, trains_little = fitting.examples, self.config.model.tune != "all"
+        if computation.local_steps and trains_little and fitting.users >= slots:
             return SharedBatches(*parts, limits._replace(examples=slots), cap)
         if computation.padding and workload.on_features and jax.process_count() == 1:
             resident = ResidentFeatures(*parts, limits, cap)

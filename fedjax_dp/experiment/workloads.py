@@ -38,25 +38,21 @@ def make_workload(
     """On features wherever those stay the same throughout training, and otherwise on images."""
     splits, classes = dataset.splits, len(dataset.class_names)
     if network and not network.runs_once:
-        return on_images(splits, network, classes, hardware, whitens)
+        return on_images(splits, network, classes, whitens)
     splits = _extracted(splits, network, hardware, extract) if network else splits
-    return on_features(splits, next(iter(splits.values())).x.shape[1], classes, hardware, whitens)
+    return on_features(splits, next(iter(splits.values())).x.shape[1], classes, whitens)
 
 
-def on_features(
-    splits: Splits, width: int, classes: int, hardware: Hardware, whitens: bool = False
-) -> Workload:
+def on_features(splits: Splits, width: int, classes: int, whitens: bool = False) -> Workload:
     model = tuning.linear_head(width, classes, whitens)
 
     def logits(frozen: Params, params: Params, x: jax.Array, keys: jax.Array) -> jax.Array:
         return model.apply(frozen, params, x)
 
-    return Workload(splits, model, logits, _limits(model, (width,), hardware))
+    return Workload(splits, model, logits, (width,))
 
 
-def on_images(
-    splits: Splits, network: Network, classes: int, hardware: Hardware, whitens: bool = False
-) -> Workload:
+def on_images(splits: Splits, network: Network, classes: int, whitens: bool = False) -> Workload:
     steps = network.preprocessing
     model = tuning.classifier(network.body(), steps.size, classes, whitens)
 
@@ -70,18 +66,27 @@ def on_images(
         name: dataclasses.replace(data, x=fitted(data.x, steps.fit(training=name == "train")))
         for name, data in splits.items()
     }
-    limits = _limits(model, (steps.size, steps.size, 3), hardware)
-    return Workload(decoded, model._replace(apply=apply), logits, limits)
+    return Workload(decoded, model._replace(apply=apply), logits, (steps.size, steps.size, 3))
 
 
-def forward(workload: Workload, hardware: Hardware) -> Forward:
-    return Forward(workload.model.apply, workload.model.frozen, hardware, workload.limits.examples)
+def forward(workload: Workload, hardware: Hardware, count: int) -> Forward:
+    """For scoring about `count` inputs. Without gradients, a useful batch always fits."""
+    rows = min(hardware.useful_limits(workload.row, 0).examples, -(-count // len(hardware.devices)))
+    return Forward(workload.model.apply, workload.model.frozen, hardware, max(1, rows))
+
+
+def training_limits(workload: Workload, hardware: Hardware, members: int = 1) -> Limits:
+    """What a device can train at once, with so many members side by side."""
+    (frozen, params, apply), trained = workload.model, tuning.trained(workload.model.params)
+    useful = hardware.useful_limits(workload.row, sum(value.size for value in trained.values()))
+    per_example = memory.activation_bytes(apply, frozen, params, workload.row)
+    return memory.limits(hardware.capacity // members, frozen, trained, per_example, useful)
 
 
 def members_at_once(head: Workload, hardware: Hardware) -> int:
     """How many runs of a head on features fit side by side, each with the blocks of a solo run."""
-    row = head.splits["train"].x.shape[1:]
-    return next(n for n in _MEMBERS if _limits(head.model, row, hardware, n) == head.limits)
+    alone = training_limits(head, hardware)
+    return next(n for n in _MEMBERS if training_limits(head, hardware, n) == alone)
 
 
 def _extracted(splits: Splits, network: Network, hardware: Hardware, extract: Extract) -> Splits:
@@ -99,9 +104,9 @@ def _extracted(splits: Splits, network: Network, hardware: Hardware, extract: Ex
             with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
                 return body.apply(frozen, params, steps.plain(x))
 
-        rows = _limits(body, (steps.size, steps.size, 3), hardware).examples
+        rows = hardware.useful_limits((steps.size, steps.size, 3), 0).examples
         if hardware.is_cpu and isinstance(network.backbone.module, VisionTransformer):
-            rows = -(-rows // 4)  # Its activations are wider, and would fall out of the caches.
+            rows = -(-rows // 2)  # Its activations are wider, and would fall out of the caches.
         return Forward(apply, body.frozen, hardware, rows)
 
     def extracted(name: str, data: ClientData) -> ClientData:
@@ -122,13 +127,3 @@ def _extracted(splits: Splits, network: Network, hardware: Hardware, extract: Ex
 
     wanted = [name for name in splits if name == "train" or hosts.leads()]
     return {name: extracted(name, splits[name]) for name in wanted}
-
-
-def _limits(
-    model: tuning.Model, row: tuple[int, ...], hardware: Hardware, members: int = 1
-) -> Limits:
-    """For a model whose inputs have the shape `row`, with so many members side by side."""
-    trained = tuning.trained(model.params)
-    useful = hardware.useful_limits(row, sum(value.size for value in trained.values()))
-    per_example = memory.activation_bytes(model.apply, model.frozen, model.params, row)
-    return memory.limits(hardware.capacity // members, model.frozen, trained, per_example, useful)

@@ -26,23 +26,42 @@ def linear_sgd(
     gram = gram_matrix(x) if user.gram is None else user.gram
     first_logits = x @ params["head/kernel"] + params["head/bias"]
 
+    if not clips_gradients:
+        # The bias is the weight of a constant feature, so its delta is the sum of A's rows.
+        a, loss = _steps(first_logits, gram + 1, client, user)
+        return {"head/kernel": LowRank(x, a, gram, user.size), "head/bias": a.sum(axis=0)}, loss
+
     def step(delta: _Delta, batch: Batch) -> tuple[_Delta, jax.Array]:
         a, bias = delta
         logits = first_logits[batch.rows] + gram[batch.rows] @ a + bias
-        loss, error = jax.value_and_grad(batch.mean_loss)(logits, user.y)
+        loss, error = batch.loss_and_gradient(logits, user.y)
         # The gradient of the kernel is X' a_gradient.
         a_gradient = (client.proximal * a).at[batch.rows].add(error, unique_indices=True)
         bias_gradient = client.proximal * bias + error.sum(axis=0)
-        a -= (
-            step_size(client, (a_gradient * (gram @ a_gradient)).sum(), clips_gradients)
-            * a_gradient
-        )
-        bias -= step_size(client, jnp.square(bias_gradient).sum(), clips_gradients) * bias_gradient
+        a -= step_size(client, (a_gradient * (gram @ a_gradient)).sum(), True) * a_gradient
+        bias -= step_size(client, jnp.square(bias_gradient).sum(), True) * bias_gradient
         return (a, bias), loss
 
     start = jnp.zeros_like(first_logits), jnp.zeros_like(params["head/bias"])
     (a, bias), loss = over_batches(step, start, client, user)
     return {"head/kernel": LowRank(x, a, gram, user.size), "head/bias": bias}, loss
+
+
+def _steps(
+    first_logits: jax.Array, gram: jax.Array, client: ClientConfig, user: User
+) -> tuple[jax.Array, jax.Array]:
+    """A, and the mean loss, where every tensor takes steps of one size."""
+    zero, rate = jnp.zeros_like(first_logits), client.learning_rate
+
+    def step(a: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        moved = 0 if a is zero else gram[batch.rows] @ a
+        loss, error = batch.loss_and_gradient(first_logits[batch.rows] + moved, user.y)
+        a = (1 - rate * client.proximal) * a
+        if isinstance(batch.rows, slice):
+            return a - rate * error, loss
+        return a.at[batch.rows].add(-rate * error, unique_indices=True), loss
+
+    return over_batches(step, zero, client, user, first_apart=True)
 
 
 def _with_own_weights(

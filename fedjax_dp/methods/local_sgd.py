@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from fedjax_dp.aliases import Array, Params, Scalar
 from fedjax_dp.config.schema import ClientConfig
@@ -27,6 +26,13 @@ class Batch(NamedTuple):
         """Over the real examples only, so that a short batch is exact."""
         losses = cross_entropy(logits, y[self.rows])
         return jnp.where(self.real, losses, 0).sum() / jnp.maximum(self.real.sum(), 1)
+
+    def loss_and_gradient(self, logits: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """`mean_loss`, and its gradient in the logits."""
+        losses, errors = losses_and_errors(logits, y[self.rows])
+        count = jnp.maximum(self.real.sum(), 1)
+        gradient = jnp.where(self.real[:, None], errors * (1 / count), 0)
+        return jnp.where(self.real, losses, 0).sum() / count, gradient
 
 
 def local_sgd(
@@ -69,8 +75,12 @@ def over_batches(
     start: Delta,
     client: ClientConfig,
     user: User,
+    first_apart: bool = False,
 ) -> tuple[Delta, jax.Array]:
-    """Folds `step` over the user's batches in every epoch, and averages the losses it returns."""
+    """Folds `step` over the user's batches in every epoch, and averages the losses it returns.
+
+    With `first_apart`, a user of one batch takes its first step outside the loop, from `start`.
+    """
     slots = len(user.x)
     width = min(client.batch_size, slots)
     several = slots > width  # If one batch holds everything, its order does not matter.
@@ -90,10 +100,11 @@ def over_batches(
         return state, carry[1] + loss
 
     steps = client.epochs * batches
-    if client.epochs == 1 and not several:
-        end, total = body(0, (start, jnp.float32(0)))  # Without a loop, lanes share all parameters.
-    else:
-        end, total = jax.lax.fori_loop(0, steps, body, (start, jnp.float32(0)))
+    carry, first = (start, jnp.float32(0)), int(not several and (first_apart or steps == 1))
+    if first:  # Outside a loop, lanes share all parameters.
+        carry = body(0, carry)
+    alone = not several and steps == first
+    end, total = carry if alone else jax.lax.fori_loop(first, steps, body, carry)
     return end, total / jnp.maximum(steps, 1)
 
 
@@ -105,24 +116,31 @@ def step_size(client: ClientConfig, squared_norm: jax.Array, clips_gradients: bo
     return client.learning_rate * client.clip_norm / jnp.maximum(norm, client.clip_norm)
 
 
+def losses_and_errors(logits: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """`cross_entropy` [N] and its gradient [N, K], from one exponential of the logits."""
+    if y.ndim == 2:
+        # Written out, because optax's goes through log1p, which XLA does not vectorise on a CPU.
+        small = jnp.exp(-jnp.abs(logits))
+        softplus = jnp.maximum(logits, 0) + jnp.log(1 + small)
+        sigmoid = jnp.where(logits > 0, 1, small) / (1 + small)
+        return (softplus - logits * y).mean(axis=-1), (sigmoid - y) / y.shape[1]
+    largest = logits.max(axis=-1, keepdims=True)
+    odds = jnp.exp(logits - largest)
+    total = odds.sum(axis=-1, keepdims=True)
+    losses = jnp.log(total) + (largest - jnp.take_along_axis(logits, y[:, None], -1, mode="clip"))
+    return losses[:, 0], odds * (1 / total) - jax.nn.one_hot(y, logits.shape[-1])
+
+
 @jax.custom_jvp
 def cross_entropy(logits: jax.Array, y: jax.Array) -> jax.Array:
     """Losses [N]: softmax for class indices [N], or the mean sigmoid loss for multi-hot [N, K]."""
-    if y.ndim == 2:
-        # Written out, because optax's goes through log1p, which XLA does not vectorise on a CPU.
-        softplus = jnp.maximum(logits, 0) - jnp.log(jax.nn.sigmoid(jnp.abs(logits)))
-        return (softplus - logits * y).mean(axis=-1)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, y)
+    return losses_and_errors(logits, y)[0]
 
 
 @cross_entropy.defjvp
-def _probabilities_minus_labels(
+def _closed_form(
     primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array]:
-    """The closed form takes fewer passes over the logits than automatic differentiation."""
-    logits, y = primals
-    if y.ndim == 2:
-        error = (jax.nn.sigmoid(logits) - y) / y.shape[1]
-    else:
-        error = jax.nn.softmax(logits) - jax.nn.one_hot(y, logits.shape[-1])
-    return cross_entropy(logits, y), (error * tangents[0]).sum(axis=-1)
+    """It takes fewer passes over the logits than automatic differentiation."""
+    losses, errors = losses_and_errors(*primals)
+    return losses, (errors * tangents[0]).sum(axis=-1)

@@ -16,7 +16,6 @@ from fedjax_dp.config.schema import (
 )
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.computation import Computation
-from fedjax_dp.engine.packing import Limits
 from fedjax_dp.models.tuning import Model
 from fedjax_dp.privacy.plan import StagePlan, configured_stage
 from fedjax_dp.privacy.samplers import sampler_class
@@ -45,13 +44,13 @@ class MethodConfig(NamedTuple):
 class Workload(NamedTuple):
     """A model, and the data in the form that it takes: images, or features for a bare head.
 
-    `model.apply` scores inputs, and `logits` also augments them. `limits` is what fits on a device.
+    `model.apply` scores inputs, and `logits` also augments them.
     """
 
     splits: dict[str, ClientData]
     model: Model
     logits: Logits
-    limits: Limits
+    row: tuple[int, ...]  # The shape of one input, once it is preprocessed.
 
     @property
     def multi_label(self) -> bool:

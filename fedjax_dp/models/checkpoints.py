@@ -10,6 +10,7 @@ import safetensors.numpy
 
 from fedjax_dp import files
 from fedjax_dp.aliases import PyTree
+from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.models.backbone import unflatten
 
@@ -99,7 +100,7 @@ def import_strictly(
 
     Args:
         file: where the tensors came from, for messages.
-        tensors: the checkpoint.
+        tensors: the checkpoint. Each is taken out as it is used, so that memory holds one copy.
         shapes: the variables to fill, by path.
         key_of: a variable's path -> its key in the checkpoint.
         convert: a variable's path and its tensor -> the tensor in the module's layout.
@@ -114,12 +115,15 @@ def import_strictly(
         raise InputError(f"{file} does not fit model.backbone: {'; '.join(problems)}.")
     variables = {}
     for path, key in keys.items():
-        value = np.ascontiguousarray(convert(path, tensors[key]), dtype=np.float32)
-        if value.shape != shapes[path]:
+        tensor = tensors.pop(key)
+        converted = convert(path, tensor)
+        if converted.shape != shapes[path]:
             raise InputError(
-                f"{file}: tensor {key} has the shape {tensors[key].shape}, which does not fit "
+                f"{file}: tensor {key} has the shape {tensor.shape}, which does not fit "
                 f"{path} {shapes[path]}. Check model.backbone."
             )
+        value = aligned_empty(converted.shape, np.float32)
+        value[...] = converted
         if not np.isfinite(value).all():
             raise InputError(f"{file}: tensor {key} holds NaN or infinite values.")
         variables[path] = value

@@ -46,8 +46,10 @@ def gaussian(noise_multiplier: float, rounds: int = 1) -> Release:
 
 
 @functools.lru_cache(maxsize=4096)
-def epsilon(releases: tuple[Release, ...], delta: float, adjacency: str) -> float:
-    """The epsilon of all `releases` together."""
+def epsilon(
+    releases: tuple[Release, ...], delta: float, adjacency: str, rough: bool = False
+) -> float:
+    """The epsilon of all `releases` together. A `rough` one is quicker, and a little higher."""
     if min(r.noise_multiplier for r in releases) < 1e-6:
         return math.inf
     if not all(_is_gaussian(r.event) for r in releases):  # What follows is for that noise alone.
@@ -63,7 +65,7 @@ def epsilon(releases: tuple[Release, ...], delta: float, adjacency: str) -> floa
     has_pld = dp_accounting.pld.PLDAccountant().supports(_composed(releases))
     if adjacency == REPLACE or not has_pld or rounding > delta / 2:
         return min(bound, _rdp(releases, delta, adjacency))
-    return _pld(releases, delta - rounding, bound)
+    return _pld(releases, delta - rounding, bound, 25 if rough else 200)
 
 
 def calibrate(epsilon_of: Callable[[float], float], target: float) -> float:
@@ -145,7 +147,7 @@ def _rdp(
     return float(accountant.compose(_composed(releases)).get_epsilon(delta))
 
 
-def _pld(releases: tuple[Release, ...], delta: float, bound: float) -> float:
+def _pld(releases: tuple[Release, ...], delta: float, bound: float, fineness: int) -> float:
     """Tightens `bound` with privacy loss distributions on finer and finer grids.
 
     Every grid rounds pessimistically, so each result is valid. No fixed grid suits all budgets:
@@ -155,7 +157,7 @@ def _pld(releases: tuple[Release, ...], delta: float, bound: float) -> float:
     finest = max(map(_loss_range, releases)) / _MAX_GRID
     previous = math.inf
     while True:
-        interval = min(10.0, max(finest, bound / min(200 * math.sqrt(rounds), _MAX_GRID)))
+        interval = min(10.0, max(finest, bound / min(fineness * math.sqrt(rounds), _MAX_GRID)))
         if interval > previous / 2 or bound == 0:
             return bound
         accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=interval)

@@ -121,7 +121,9 @@ class Plan:
 
     @functools.cached_property
     def epsilon(self) -> float:
-        return accounting.epsilon(self.releases(self.rounds), self.delta, self.adjacency)
+        return accounting.epsilon(
+            self.releases(self.rounds), self.delta, self.adjacency, rough=False
+        )
 
     @property
     def executed(self) -> "Plan":
@@ -182,7 +184,10 @@ class Plan:
                 for fraction in fractions
             }
         )
-        spent = [accounting.epsilon(self.releases(t), self.delta, self.adjacency) for t in grid]
+        ends, spend = [self.first_round(i + 1) for i in range(len(self.stages))], accounting.epsilon
+        spent = [
+            spend(self.releases(t), self.delta, self.adjacency, rough=t not in ends) for t in grid
+        ]
         return grid, np.minimum.accumulate(spent[::-1])[::-1].tolist()
 
     def summary(self) -> Json:

@@ -5,6 +5,7 @@ import json
 import shutil
 
 import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -164,3 +165,10 @@ def test_a_module_that_mixes_its_batch_cannot_mix_users(tmp_path, cache):
     fedjax_dp.train(config, tmp_path / "run", backbone=fedjax_dp.Backbone(centred, {}))
     features = np.concatenate([np.load(path) for path in cache.glob("features/*/*.npy")])
     assert np.abs(features.mean(axis=1)).max() < 1e-5 < np.abs(features).max()
+
+
+def test_using_a_model_traces_no_backward_pass(trained, monkeypatch):
+    root, _ = trained
+    monkeypatch.delattr(jax, "vjp")
+    assert len(fedjax_dp.predict(root / "run", root / "data/test", backbone=tiny.SPEC)) == 4
+    assert fedjax_dp.evaluate(root / "run", root / "data", backbone=tiny.SPEC)["accuracy"] == 1

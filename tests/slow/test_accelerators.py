@@ -1,7 +1,10 @@
 """The round lowers for GPUs and TPUs. That needs no device, and says nothing of speed."""
 
 import dataclasses
+import os
 import re
+import subprocess
+import sys
 
 import jax
 import numpy as np
@@ -32,9 +35,9 @@ MODULES = {
 }
 
 
-def workload_for(name, hardware):
+def workload_for(name):
     if name == "none":
-        return workloads.on_features({}, 16, 3, hardware), np.zeros(16, np.float32)
+        return workloads.on_features({}, 16, 3), np.zeros(16, np.float32)
     module, trainable, dtype = MODULES[name]
     zeros = {
         path: np.zeros(shape, np.float32) for path, shape in variable_shapes(module, 32).items()
@@ -42,14 +45,14 @@ def workload_for(name, hardware):
     backbone = Backbone(module, unflatten(zeros))
     steps = Preprocessing(32, backbone.mean, backbone.std, crop=True, flip="both")
     network = Network(name, backbone, "", trainable, steps, dtype)
-    return workloads.on_images({}, network, 3, hardware), np.zeros((8, 8, 3), np.uint8)
+    return workloads.on_images({}, network, 3), np.zeros((8, 8, 3), np.uint8)
 
 
 @pytest.mark.parametrize("name", ["none", *MODULES])
 def test_the_round_lowers_for_tpu_and_cuda(name):
     data, hyper = helpers.client_data([4, 4], 16), Hyper(ClientConfig(epochs=2, batch_size=2))
     plan = helpers.plan_for(data, z=1.0, clip_quantile=0.1)
-    work, row = workload_for(name, helpers.hardware(2))
+    work, row = workload_for(name)
     data = dataclasses.replace(data, x=np.zeros((8, *row.shape), row.dtype))
     computation = fedopt.computation(hyper.client, work._replace(splits={"train": data}))
     kind = {"none": ResidentFeatures, "resnet18": VmappedUsers}.get(name, SharedBatches)
@@ -81,3 +84,12 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
     assert re.search(r"dot_general.*HIGHEST", text)  # The clipped sum.
     assert ("stablehlo.convolution" in text) == (name in ("resnet18", "bit_r50"))
     assert ("xbf16>" in text) == (name in ("bit_r50", "vit_b16"))
+
+
+def test_the_accelerator_benchmark_at_its_small_size():
+    command = [sys.executable, helpers.ROOT / "benchmarks/accelerator.py", "--small"]
+    offline = os.environ | {"XLA_FLAGS": helpers.XLA_FLAGS, "HF_HUB_OFFLINE": "1"}
+    lines = subprocess.check_output(command, env=offline, text=True).splitlines()
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines[2:]]
+    assert [row[3] for row in rows] == ["ResidentFeatures"] + ["SharedBatches"] * 4
+    assert all(float(row[-1]) < 1e-3 for row in rows if row[1] == "float32")
