@@ -22,7 +22,10 @@ STUDIES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=STUDIES)
-    users, width, runs = STUDIES[parser.parse_args().study]
+    parser.add_argument("--rounds", type=int, help="in place of the study's own")
+    options = parser.parse_args()
+    users, width, runs = STUDIES[options.study]
+    runs = [(cohort_size, options.rounds or rounds) for cohort_size, rounds in runs]
     with tempfile.TemporaryDirectory() as scratch:
         data, cache = Path(scratch, "data.npz"), Path(scratch, "cache")
         write_data(Workload(flair_sizes(users), 0, 2, 16, 0, width, 17, True), data)

@@ -16,7 +16,7 @@ class Block(NamedTuple):
 
     Attributes:
         x, y: [..., slots, ...]. Slots past a user's size repeat its first example, so that a lane
-            holds nothing of any other user.
+            holds nothing of any other user. An empty lane borrows an example, and has no weight.
         size: the number of real examples.
         id: the low 32 bits of the user's id, from which its random key derives.
         gram: [..., slots, slots], if it is kept.

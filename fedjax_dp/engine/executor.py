@@ -53,7 +53,7 @@ class BaseExecutor:
 
     @property
     def batch_size(self) -> int:
-        """The most examples in one of a user's steps."""
+        """The most examples in a user's step. Without minibatches, more than any padded size."""
         padding = self.computation.padding
         return padding.batch_size if padding and padding.batch_size else 2 * self.max_examples
 
@@ -80,10 +80,14 @@ class BaseExecutor:
         steps = self.epochs * int((-(-sizes.max(axis=(-2, -1)) // width)).sum())
         return np.array([steps, steps * width * self.device_count * sizes.shape[-1]])
 
+    def widest_step(self, cohort_sizes: np.ndarray) -> int:
+        """A block takes a user's whole batch, even if that is over the limit."""
+        return max(self.limits.examples, min(self.batch_size, int(cohort_sizes.max(initial=0))))
+
     def work(self, cohort_sizes: np.ndarray, counts: np.ndarray, programs: int) -> Work:
         """`counts` is the round's (steps, slots computed)."""
         steps, slots = counts.tolist()
-        capacity = self.limits.examples * self.device_count
+        capacity = self.widest_step(cohort_sizes) * self.device_count
         least = packing.least_steps(cohort_sizes, self.batch_size, self.epochs, capacity)
         return Work(self.epochs * int(cohort_sizes.sum()), slots, steps, least, programs)
 

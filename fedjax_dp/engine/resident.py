@@ -8,6 +8,7 @@ it runs, the host packs the next call's indices.
 import dataclasses
 import functools
 import itertools
+import math
 import time
 from collections.abc import Callable, Generator, Iterable
 from typing import NamedTuple
@@ -73,17 +74,16 @@ class _Packed(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class ResidentFeatures(BaseExecutor):
-    """For one process. `resident_bytes` says what it needs."""
+    """For one process, and users whose features `fits` allows."""
 
     _kept: tuple[ClientData, Layout, _Tables] | None = None
-    _room: int = _LEAST_INDICES
+    _index_capacity: int = _LEAST_INDICES
 
-    def resident_bytes(self, users: ClientData) -> int:
-        """About: padding can double a Gram matrix's side."""
-        sizes, width = self.sizes(users), users.x.shape[1]
-        features = users.x.shape[0] * width * (2 if self.computation.inputs else 1)
-        grams = 4 * np.square(sizes[sizes <= width]).sum() * self._reads_gram
-        return int(4 * (features + grams) + np.prod(users.y.shape))
+    def fits(self, users: ClientData) -> bool:
+        """Whether the features take at most a third of a device. Gram matrices get a sixth."""
+        copies = 2 if self.computation.inputs else 1
+        needed = 4 * copies * math.prod(users.x.shape) + math.prod(users.y.shape)
+        return needed <= self.hardware.capacity // 3
 
     def run(
         self,
@@ -98,30 +98,35 @@ class ResidentFeatures(BaseExecutor):
         gram_rows[users.sizes > self.max_examples] = -1  # Their examples change in each round.
         tables = self._tables(users, layout, of_shape, state.params)
         resampled = tuple(bool((gram_rows[each] < 0).any()) for each in of_shape)
-        pack = functools.partial(self._pack, users, self.sizes(users), gram_rows, layout)
-        packed = map(pack, rounds)
-        upcoming, length, first = next(packed, None), 1, True
-        unread: list[Generator[RoundResult, None, None]] = []
+        packed = map(
+            functools.partial(self._pack, users, self.sizes(users), gram_rows, layout), rounds
+        )
+        largest_block = max(lanes * (slots + _EXTRA_COLUMNS) for lanes, slots in layout)
+        upcoming, rounds_per_call = next(packed, None), 1
+        capacities: set[int] = set()  # Each is a program.
+        unread: Iterable[RoundResult] = ()
         while upcoming:
-            started, room, chunk = time.monotonic(), self._room, [upcoming]
-            while self._room < 2 * upcoming.indices.shape[1]:
-                self._room *= 4
-            used = upcoming.indices.shape[1]
+            started, chunk, used = time.monotonic(), [upcoming], upcoming.indices.shape[1]
+            while self._index_capacity < max(2 * used, largest_block):
+                self._index_capacity *= 4
             while upcoming := next(packed, None):
                 used += upcoming.indices.shape[1]
-                if len(chunk) >= length or used > self._room or chunk[-1].draws.pause:
+                full = len(chunk) >= rounds_per_call or used > self._index_capacity
+                if full or chunk[-1].draws.pause:
                     break
                 chunk.append(upcoming)
+            if compiles := self._index_capacity not in capacities:
+                yield from unread  # Or the compilation would count as their time.
+            capacities.add(self._index_capacity)
             inputs = self.frozen_on_devices, tables, state, settings, *self._inputs(chunk)
             call = functools.partial(self._program, layout, resampled, *inputs)
             state, reports = call(np.int32(len(chunk)))
-            compiled, first = first or room != self._room, False
-            unread.append(_results(chunk, call, state, reports, compiled))
-            # The device works on this call while the host reads the one before.
-            while len(unread) > (0 if chunk[-1].draws.pause or compiled or not upcoming else 1):
-                yield from unread.pop(0)
-            fitting = int(_CALL_SECONDS / (time.monotonic() - started) * len(chunk))
-            length = max(1, min(2 * length, fitting, _MOST_ROUNDS))
+            yield from unread  # The device works on this call while the host reads the one before.
+            unread = _results(chunk, call, state, reports, compiles, len(capacities))
+            if chunk[-1].draws.pause or compiles or not upcoming:
+                yield from unread
+            in_time = int(_CALL_SECONDS / (time.monotonic() - started) * len(chunk))
+            rounds_per_call = max(1, min(2 * rounds_per_call, in_time, _MOST_ROUNDS))
 
     @property
     def _reads_gram(self) -> bool:
@@ -130,29 +135,28 @@ class ResidentFeatures(BaseExecutor):
     def _tables(
         self, users: ClientData, layout: Layout, of_shape: list[np.ndarray], params: Params
     ) -> _Tables:
-        """They are kept for the next run, unless they follow its parameters."""
+        """Gram matrices are kept for a sweep's next run, unless they depend on its parameters."""
         if self._kept and self._kept[:2] == (users, layout):
             return self._kept[2]
         self._kept, everything = None, np.arange(users.x.shape[0])
         x = users.x if isinstance(users.x, np.ndarray) else users.x[everything]
         x, y = self.hardware.replicate((x, users.y[everything]))
         if inputs := self.computation.inputs:
-            (own,) = (
-                jax.tree.map(lambda leaf, i=i: leaf[i], params)
-                for i in range(len(params["head/bias"]))
-            )
-            x = jax.jit(inputs)(own, x)
-        rows = [
-            blocks.select(users, each, shape.slots, self.max_examples, 0, 0).rows.astype(np.int32)
-            if self._reads_gram and shape.slots <= x.shape[1] and len(each)
-            else None
-            for shape, each in zip(layout, of_shape, strict=True)
-        ]
-        tables = _Tables(
-            x,
-            y,
-            _gram_tables(x, tuple(rows), layout) if self._reads_gram else (None,) * len(layout),
-        )
+            if len(params["head/bias"]) > 1:
+                raise ValueError("A computation with `inputs` needs a job of one member.")
+            x = jax.jit(inputs)(jax.tree.map(lambda leaf: leaf[0], params), x)
+        if not self._reads_gram:
+            return _Tables(x, y, (None,) * len(layout))
+        rows, room = [], self.hardware.capacity // 6
+        for (lanes, slots), each in zip(layout, of_shape, strict=True):
+            size = 4 * (len(each) + lanes) * slots**2
+            tabled = (
+                len(each) and slots <= x.shape[1] and size <= room
+            )  # If not, clients compute it.
+            room -= size if tabled else 0
+            own = blocks.select(users, each, slots, self.max_examples, 0, 0) if tabled else None
+            rows.append(own and own.rows.astype(np.int32))
+        tables = _Tables(x, y, _gram_tables(x, tuple(rows), layout))
         self._kept = None if inputs else (users, layout, tables)
         return tables
 
@@ -180,7 +184,7 @@ class ResidentFeatures(BaseExecutor):
         return _Packed(draws, joined, [len(indices) for _, indices in packed], work)
 
     def _inputs(self, chunk: list[_Packed]) -> tuple[np.ndarray, _Rounds]:
-        indices = np.zeros((self.device_count, self._room), np.int32)
+        indices = np.zeros((self.device_count, self._index_capacity), np.int32)
         joined = np.hstack([each.indices for each in chunk])
         indices[:, : joined.shape[1]] = joined
         rows = [(np.array(p.blocks, np.int32), p.draws.user_key, p.draws.noise_keys) for p in chunk]
@@ -230,6 +234,7 @@ def _results(
     last: State,
     reports: Report,
     compiled: bool,
+    programs: int,
 ) -> Generator[RoundResult, None, None]:
     """The state after a round in the middle of a call is computed again, if it is asked for."""
     leaves, structure = jax.tree.flatten(jax.device_get(reports))
@@ -239,7 +244,7 @@ def _results(
             return last if count == len(chunk) else call(np.int32(count))[0]
 
         report = jax.tree.unflatten(structure, [leaf[i] for leaf in leaves])
-        yield RoundResult(state, report, packed.work, compiled)
+        yield RoundResult(state, report, packed.work._replace(programs=programs), compiled)
 
 
 def _run_rounds(

@@ -71,6 +71,9 @@ class SharedBatches(StreamingExecutor):
             sizes, self.batch_size, self.epochs, self.device_count, self.limits
         )
 
+    def widest_step(self, cohort_sizes: np.ndarray) -> int:
+        return self.limits.examples
+
     def calls(self, users: ClientData, layout: Layout, draws: RoundDraws) -> Iterator[Call]:
         sizes, ids = self.sizes(users)[draws.cohort], users.ids[draws.cohort].astype(np.uint32)
         # One batch may hold a user's examples in any order. Larger users shuffle in each epoch.
@@ -97,7 +100,8 @@ class SharedBatches(StreamingExecutor):
                 rows[own], position[own], lane[own] = rows_of(user)[places], places, at[1]
                 id_[own], epoch[own] = ids[user], flat.epoch[at]
                 filled[at[0]] += count
-            rows = np.where(lane < layout[0].lanes, rows, rows[filled.argmax(), 0])  # Decoded once.
+            # Empty slots repeat a real row, so nothing more is decoded. Their gradients are dropped.
+            rows = np.where(lane < layout[0].lanes, rows, rows[filled.argmax(), 0])
             size = np.where(flat.ends_user, sizes[flat.user], 0)
             of_lanes = flat.ends_step * flat.batch, size, self.epochs * -(-size // self.batch_size)
             x, y = blocks.take(users.x, rows), users.y[rows]

@@ -83,29 +83,31 @@ class StreamingExecutor(BaseExecutor, abc.ABC):
         in_flight: collections.deque[jax.Array] = collections.deque()
         sizes, counts = self.sizes(users), np.zeros(2, int)
         unread: list[RoundResult] = []
-        seen: set[Shape | None] = set()
-        seen_before = 0
+        programs: set[Shape] = set()
+        compiles = True  # In this round. The first compiles `_finish` at least.
         with contextlib.closing(self._stream(users, layout, rounds)) as stream:
             for draws, call, inputs in stream:
-                seen.add(call and call.shape)
+                if call and call.shape not in programs:
+                    yield from _read(unread)  # Or the compilation would count as its time.
+                    programs.add(call.shape)
+                    compiles = True
                 if call:
                     members = MemberInputs(state.params, state.clip, settings)
                     arguments = self.frozen_on_devices, inputs, draws.user_key, members
                     (sums, scratch), done = self._add((sums, scratch), *arguments)
                     in_flight.append(done)
                     counts += call.counts
-                while unread:
-                    yield _read(unread.pop())
+                yield from _read(unread)
                 if len(in_flight) > _CALLS_IN_FLIGHT:  # Or the whole cohort would queue up.
                     in_flight.popleft().block_until_ready()
                 if not call:
                     (state, report), sums = self._finish(sums, state, settings, draws.noise_keys)
-                    work = self.work(sizes[draws.cohort], counts, len(seen) - 1)
-                    compiled, seen_before, counts[:] = len(seen) > seen_before, len(seen), 0
-                    unread.append(RoundResult(lambda after=state: after, report, work, compiled))  # type: ignore[misc]
-                    if draws.pause or compiled:
-                        yield _read(unread.pop())
-        yield from map(_read, unread)
+                    work = self.work(sizes[draws.cohort], counts, len(programs))
+                    unread.append(RoundResult(lambda now=state: now, report, work, compiles))  # type: ignore[misc]
+                    if draws.pause or compiles:
+                        yield from _read(unread)
+                    counts[:], compiles = 0, False
+        yield from _read(unread)
 
     def _stream(
         self, users: ClientData, layout: Layout, rounds: Iterable[RoundDraws]
@@ -148,5 +150,8 @@ class StreamingExecutor(BaseExecutor, abc.ABC):
         )
 
 
-def _read(result: RoundResult) -> RoundResult:
-    return result._replace(report=jax.device_get(result.report))
+def _read(unread: list[RoundResult]) -> Iterator[RoundResult]:
+    """Takes the results out, and waits for their reports."""
+    while unread:
+        result = unread.pop(0)
+        yield result._replace(report=jax.device_get(result.report))

@@ -3,6 +3,7 @@
 import dataclasses
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_dp.aliases import Json, Params, PyTree
@@ -11,8 +12,10 @@ from fedjax_dp.data.columns import Reindexed
 from fedjax_dp.data.neighbours import neighbours
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import rounds
-from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.engine.computation import Computation, Hyper, User
 from fedjax_dp.experiment import setup
+from fedjax_dp.methods.method import Workload
+from fedjax_dp.privacy import vectors
 from fedjax_dp.privacy.aggregators import MIN_CLIP
 from fedjax_dp.privacy.plan import Plan, StagePlan
 from fedjax_dp.privacy.samplers import Poisson
@@ -47,12 +50,8 @@ def _measure(
     cohort_size = min(stage.sampler.cohort_size, _MOST_USERS)
     absent = np.random.default_rng(0).permutation(training.ids)[cohort_size:]
 
-    def keep_mean(
-        params: Params, state: PyTree, hyper: Hyper, mean: PyTree
-    ) -> tuple[Params, PyTree]:
-        return computation.update(params, state, hyper, mean)[0], mean
-
-    executor = experiment.make_executor(computation._replace(update=keep_mean), index)
+    probe = _keeping_the_mean(computation, workload, params, hyper)
+    executor = experiment.make_executor(probe, index)
 
     def one_round(
         data: ClientData, params: Params, clip: float
@@ -67,7 +66,7 @@ def _measure(
         placed = rounds.RunnableStage(executor, data, layout, experiment.traffic(index).sent)
         job = rounds.Job([placed], [rounds.Member(Plan((quiet,), 0.5), [hyper], "")], 0)
         (step,) = rounds.run_rounds(job, rounds.initial_state(job, params))
-        mean = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(step.state().server)]
+        mean = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(step.state().server[1])]
         return np.concatenate(mean) * cohort_size / clip, step
 
     # From zero, a head passes no gradient to the backbone, so one round comes first.
@@ -86,3 +85,27 @@ def _measure(
         data = dataclasses.replace(data, x=Reindexed(training.x, source))
         ratios[change] = float(np.linalg.norm(one_round(data, params, clip)[0] - total))
     return params, ratios
+
+
+def _keeping_the_mean(
+    computation: Computation, workload: Workload, params: Params, hyper: Hyper
+) -> Computation:
+    """Its server state is a pair: that of `computation`, and the last round's mean."""
+    data = workload.splits["train"]
+
+    def one_users_sum(frozen: Params, params: Params, x: jax.Array, y: jax.Array) -> PyTree:
+        user = User(x, y, jnp.int32(1), jax.random.key(0))
+        vector, _ = computation.client(frozen, params, hyper, user)
+        return vectors.weighted_sum(jax.tree.map(lambda leaf: leaf[None], vector), jnp.ones(1))
+
+    example = data.x[data.rows[:1]], data.y[data.rows[:1]]
+    shapes = jax.eval_shape(one_users_sum, workload.model.frozen, params, *example)
+
+    def init(params: Params, hyper: Hyper) -> PyTree:
+        return computation.init(params, hyper), jax.tree.map(jnp.zeros_like, shapes)
+
+    def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
+        params, inner = computation.update(params, state[0], hyper, mean)
+        return params, (inner, mean)
+
+    return computation._replace(init=init, update=update)

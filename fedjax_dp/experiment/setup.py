@@ -148,18 +148,18 @@ class Experiment:
     def make_executor(self, computation: Computation, stage_index: int) -> Executor:
         """The fastest that can run `computation`."""
         workload, cap = self.workload(stage_index), self.config.client.max_examples
-        limits = fitting = self.limits(stage_index)
+        limits = from_memory = self.limits(stage_index)
         if block_size := self.config.engine.block_size:
             batch_size = (computation.padding and computation.padding.batch_size) or cap
             limits = Limits(block_size, max(limits.examples, block_size * batch_size))
         parts = computation, workload.model.frozen, self.hardware
-        # Each slot of a shared batch holds a delta and a gradient, as each user of a block does.
-        slots, trains_little = fitting.examples, self.config.model.tune != "all"
-        if computation.local_steps and trains_little and fitting.users >= slots:
+        # A shared batch needs memory for a delta in each slot. `block_size` caps only its lanes.
+        slots, trains_little = from_memory.examples, self.config.model.tune != "all"
+        if computation.local_steps and trains_little and from_memory.users >= slots:
             return SharedBatches(*parts, limits._replace(examples=slots), cap)
         if computation.padding and workload.on_features and jax.process_count() == 1:
             resident = ResidentFeatures(*parts, limits, cap)
-            if resident.resident_bytes(workload.splits["train"]) <= self.hardware.capacity // 2:
+            if resident.fits(workload.splits["train"]):
                 return resident
         return VmappedUsers(*parts, limits, cap)
 

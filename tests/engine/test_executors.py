@@ -104,7 +104,7 @@ def test_a_round_with_more_indices_than_the_room_is_not_cut():
     data, hyper = helpers.client_data([3] * 50), helpers.head_hyper()
     plan, computation = helpers.plan_for(data, rounds=2), helpers.head_computation(data, hyper)
     stage = helpers.stage_for(computation, data, plan, kind=ResidentFeatures)
-    stage.executor._room = 4
+    stage.executor._index_capacity = 4
     params = helpers.head_workload(data).model.params
     steps = helpers.run_steps([stage], [helpers.member(plan, hyper)], params)
     assert [step.report.tally.users[0] for step in steps] == [50, 50]

@@ -16,6 +16,7 @@ import tiny
 from fedjax_dp.cli import main
 from fedjax_dp.data import users
 from fedjax_dp.engine import packing
+from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.resident import ResidentFeatures
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.models import transformer, vit
@@ -190,13 +191,14 @@ def test_the_audit_catches_a_planted_fault(
     assert found["sensitivity_ratio"] > 1.01 and found["epsilon_lower_bound"] < 8
 
 
-def test_whether_features_fit_in_memory_changes_no_users_training():
+def test_whether_features_fit_in_memory_changes_no_users_training(monkeypatch):
     """That depends on everyone's sizes, and unstable local training would amplify any rounding."""
     data, found = helpers.client_data([20, 31, 40] * 5, width=64), []
     hyper, plan = helpers.head_hyper(9.0, epochs=20), helpers.plan_for(data, z=0.0)
-    for kind in (VmappedUsers, ResidentFeatures):
+    for kind, room in ((VmappedUsers, 0), (ResidentFeatures, 0), (ResidentFeatures, 10**9)):
+        monkeypatch.setattr(Hardware, "capacity", room)  # Without room, no Gram matrix is kept.
         stage = helpers.stage_for(helpers.head_computation(data, hyper), data, plan, kind=kind)
         params = helpers.head_workload(data).model.params
         (step,) = helpers.run_steps([stage], [helpers.member(plan, hyper)], params)
         found.append(helpers.flat(step.state.params))
-    np.testing.assert_allclose(*found, atol=1e-7)
+    np.testing.assert_allclose(found[1:], [found[0]] * 2, atol=1e-7)
