@@ -100,7 +100,7 @@ class SharedBatches(StreamingExecutor):
                 rows[own], position[own], lane[own] = rows_of(user)[places], places, at[1]
                 id_[own], epoch[own] = ids[user], flat.epoch[at]
                 filled[at[0]] += count
-            # Empty slots repeat a real row, so nothing more is decoded. Their gradients are dropped.
+            # Empty slots repeat a real row, so nothing more is decoded. They add no gradient.
             rows = np.where(lane < layout[0].lanes, rows, rows[filled.argmax(), 0])
             size = np.where(flat.ends_user, sizes[flat.user], 0)
             of_lanes = flat.ends_step * flat.batch, size, self.epochs * -(-size // self.batch_size)
