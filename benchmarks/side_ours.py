@@ -1,5 +1,6 @@
 """fedjax_dp's side of `speed.py`. It times the real `train`, through a hook on its metrics."""
 
+import gc
 import itertools
 import json
 import shutil
@@ -77,7 +78,9 @@ def main(name: str, folder: Path, repeats: int) -> None:
     compile_seconds = sum(compiling)
     trained: dict[str, Any] = safetensors.numpy.load_file(folder / "check/model.safetensors")
     np.savez(folder / "ours.npz", **trained)
+    gc.collect()  # Each phase loads the weights, and the peak should count one copy.
     cohorts = write_for_pfl(work, setup.checked_config(timed), folder)
+    gc.collect()
     report(
         compile_seconds=compile_seconds,
         examples=[int(work.sizes[cohort].sum()) for cohort in cohorts],

@@ -33,11 +33,12 @@ class _BlockSize(NamedTuple):
     pixels: int
     images: int
     lane_parameters: int
+    activation_bytes: int
 
 
 # On a CPU, a larger block only falls out of the caches. An accelerator's sizes are unmeasured.
-_CPU = _BlockSize(2048, 8 * 224**2, 128, 2**24)
-_ACCELERATOR = _BlockSize(32_768, 256 * 224**2, 2048, 2**28)
+_CPU = _BlockSize(2048, 8 * 224**2, 128, 2**24, 2**28)
+_ACCELERATOR = _BlockSize(32_768, 256 * 224**2, 2048, 2**28, 2**40)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +69,11 @@ class Hardware:
             return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
         return int(psutil.Process().memory_info().rss)
 
-    def useful_limits(self, row: tuple[int, ...], trainable: int) -> Limits:
+    def useful_limits(self, row: tuple[int, ...], trainable: int, example_bytes: int = 0) -> Limits:
         """What keeps a device busy, for inputs of the shape `row` and so many trained numbers."""
         most = _CPU if self.is_cpu else _ACCELERATOR
         rows = most.feature_rows if len(row) == 1 else min(most.images, most.pixels // row[0] ** 2)
+        rows = min(rows, most.activation_bytes // max(1, example_bytes))
         return Limits(most.lane_parameters // max(1, trainable), max(1, rows))
 
     def replicate(self, tree: T) -> T:

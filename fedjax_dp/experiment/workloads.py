@@ -78,8 +78,9 @@ def forward(workload: Workload, hardware: Hardware, count: int) -> Forward:
 def training_limits(workload: Workload, hardware: Hardware, members: int = 1) -> Limits:
     """What a device can train at once, with so many members side by side."""
     (frozen, params, apply), trained = workload.model, tuning.trained(workload.model.params)
-    useful = hardware.useful_limits(workload.row, sum(value.size for value in trained.values()))
     per_example = memory.activation_bytes(apply, frozen, params, workload.row)
+    count = sum(value.size for value in trained.values())
+    useful = hardware.useful_limits(workload.row, count, per_example)
     return memory.limits(hardware.capacity // members, frozen, trained, per_example, useful)
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 
 import helpers
-from fedjax_dp.engine import memory
+from fedjax_dp.engine import hardware, memory
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
 from fedjax_dp.experiment import setup
@@ -38,3 +38,9 @@ def test_rematerialisation_keeps_fewer_activations(resnet_file):
         return memory.activation_bytes(apply, frozen, params, (64, 64, 3))
 
     assert 32 * 32 * 64 * 4 < kept(True) < 0.8 * kept(False)
+
+
+def test_a_cpu_takes_fewer_images_whose_activations_are_large():
+    cpu, image = hardware.find("cpu"), (224, 224, 3)
+    widths = [cpu.useful_limits(image, 1, mb * 2**20).examples for mb in (15, 100, 175, 1000)]
+    assert widths == [8, 2, 1, 1]
