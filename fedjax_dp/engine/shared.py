@@ -2,8 +2,7 @@
 
 All users share the frozen weights, so one step is one flat batch of example slots. Each slot names
 its owner's lane, gathers that owner's small delta, and adds its gradient back to it. A user is
-clipped and summed in the call in which it finishes. One program for each width of batch then
-serves every cohort.
+clipped and summed in the call in which it finishes. One program serves every cohort.
 """
 
 import functools
@@ -20,7 +19,7 @@ from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import blocks, scheduling, shuffling
 from fedjax_dp.engine.computation import LocalSteps
 from fedjax_dp.engine.executor import MemberInputs, over_members
-from fedjax_dp.engine.packing import Layout, Shape
+from fedjax_dp.engine.packing import Layout
 from fedjax_dp.engine.rounds import MemberSettings, RoundDraws, Sums, sum_users
 from fedjax_dp.engine.streaming import Call, StreamingExecutor
 from fedjax_dp.privacy import randomness
@@ -75,6 +74,7 @@ class SharedBatches(StreamingExecutor):
         return self.limits.examples
 
     def calls(self, users: ClientData, layout: Layout, draws: RoundDraws) -> Iterator[Call]:
+        (shape,) = layout
         sizes, ids = self.sizes(users)[draws.cohort], users.ids[draws.cohort].astype(np.uint32)
         # One batch may hold a user's examples in any order. Larger users shuffle in each epoch.
         large = np.flatnonzero(sizes > self.batch_size)
@@ -89,9 +89,9 @@ class SharedBatches(StreamingExecutor):
             return blocks.select(users, draws.cohort[user : user + 1], *sample).rows[0]
 
         def load(flat: scheduling.FlatBatch) -> Slots:
-            rows = np.zeros((self.device_count, flat.slots), np.int64)
+            rows = np.zeros((self.device_count, shape.slots), np.int64)
             lane, id_, epoch, position = np.zeros((4, *rows.shape), np.uint32)
-            lane[:], filled = layout[0].lanes, np.zeros(self.device_count, int)
+            lane[:], filled = shape.lanes, np.zeros(self.device_count, int)
             for at in zip(*np.nonzero(flat.count), strict=True):
                 user, count = int(flat.user[at]), flat.count[at]
                 places = flat.start[at] + np.arange(count)
@@ -101,17 +101,17 @@ class SharedBatches(StreamingExecutor):
                 id_[own], epoch[own] = ids[user], flat.epoch[at]
                 filled[at[0]] += count
             # Empty slots repeat a real row, so nothing more is decoded. They add no gradient.
-            rows = np.where(lane < layout[0].lanes, rows, rows[filled.argmax(), 0])
+            rows = np.where(lane < shape.lanes, rows, rows[filled.argmax(), 0])
             size = np.where(flat.ends_user, sizes[flat.user], 0)
             of_lanes = flat.ends_step * flat.batch, size, self.epochs * -(-size // self.batch_size)
             x, y = blocks.take(users.x, rows), users.y[rows]
             return Slots(x, y, lane, id_, epoch, position, *np.array(of_lanes, np.int32))
 
         for flat in scheduling.schedule(
-            sizes, self.batch_size, self.epochs, layout, self.device_count
+            sizes, self.batch_size, self.epochs, shape, self.device_count
         ):
-            counts = np.array([1, flat.slots * self.device_count])
-            yield Call(Shape(layout[0].lanes, flat.slots), counts, functools.partial(load, flat))
+            counts = np.array([1, shape.slots * self.device_count])
+            yield Call(shape, counts, functools.partial(load, flat))
 
     def add(
         self,

@@ -74,6 +74,7 @@ class Aggregator(abc.ABC):
         """The users' half. Each leaf of `vectors`, `norms` and `sizes` leads with [users].
 
         A size of 0 marks an empty place, and a norm that is not finite a vector to leave out.
+        An executor may flatten the vectors, so the result must not depend on their tree.
         """
 
     @abc.abstractmethod

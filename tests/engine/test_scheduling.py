@@ -20,10 +20,10 @@ def test_every_user_takes_its_own_steps_in_order(seed):
     rng = np.random.default_rng(seed)
     sizes = np.minimum(flair_sizes(rng.integers(30), rng), 60)
     batch, epochs, devices, lanes = rng.integers(1, [20, 4, 4, 9]).tolist()
-    layout = tuple(Shape(lanes, width) for width in np.unique(rng.integers(1, 40, 3)).tolist())
+    shape = Shape(lanes, int(rng.integers(1, 40)))
     steps, open_step, places, ended = collections.defaultdict(list), {}, {}, []
-    for flat in scheduling.schedule(sizes, batch, epochs, layout, devices):
-        assert flat.count.sum(axis=1).max() <= flat.slots
+    for flat in scheduling.schedule(sizes, batch, epochs, shape, devices):
+        assert flat.count.sum(axis=1).max() <= shape.slots
         for at in zip(*np.nonzero(flat.count), strict=True):
             user = flat.user[at]
             assert places.setdefault(user, at) == at and user not in ended
@@ -45,10 +45,11 @@ def test_flair_shaped_film_fills_the_device(platform, side, cohort_size):
     rng, hardware = np.random.default_rng(0), Hardware((types.SimpleNamespace(platform=platform),))
     sizes, limits = flair_sizes(41_131, rng), hardware.useful_limits((side, side, 3), 16_529)
     cohorts = [sizes[rng.random(len(sizes)) < cohort_size / len(sizes)] for _ in range(64)]
-    layout = scheduling.choose_layout(cohorts[:32], 16, 2, 1, limits)
+    (shape,) = scheduling.choose_layout(cohorts[:32], 16, 2, 1, limits)
     unseen = cohorts[32 : 32 + 6400 // cohort_size]
-    slots = [flat.slots for c in unseen for flat in scheduling.schedule(c, 16, 2, layout, 1)]
+    steps = sum(1 for c in unseen for _ in scheduling.schedule(c, 16, 2, shape, 1))
     least = sum(max(2 * -(-c.max() // 16), 2 * c.sum() / limits.examples) for c in unseen)
-    assert len(set(slots)) <= 3 and max(slots) <= limits.examples
-    assert 2 * sum(map(np.sum, unseen)) >= 0.9 * sum(slots)
-    assert len(slots) <= 1.2 * least
+    real_share = 2 * sum(map(np.sum, unseen)) / (steps * shape.slots)
+    assert shape.slots <= limits.examples and steps <= 1.2 * least
+    # A small cohort's longest user outlasts the others, and one wide batch cannot narrow for it.
+    assert real_share >= (0.7 if cohort_size == 200 and limits.examples > 64 else 0.9)
