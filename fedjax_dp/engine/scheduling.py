@@ -85,14 +85,13 @@ def choose_layout(
     users = max(1, min(limits.users, -(-max(map(len, cohorts)) // devices)))
     least = [least_steps(c, batch_size, epochs, limits.examples * devices) for c in cohorts]
     tried = max(1, int(np.searchsorted(np.cumsum(least), _SIMULATED_STEPS)))
-    real = max(1, epochs * sum(int(c.sum()) for c in cohorts[:tried]))
 
     def cost(shape: Shape) -> float:
-        """The slots computed for each real one, with a charge for steps."""
+        """The slots that a device computes, with a charge for steps."""
         plans = (schedule(c, batch_size, epochs, shape, devices) for c in cohorts[:tried])
         steps = sum(1 for _ in itertools.chain.from_iterable(plans))
         slowness = max(1.0, steps / max(1, sum(least[:tried])) / _FREE_STEPS)
-        return devices * shape.slots * steps / real * slowness**2
+        return shape.slots * steps * slowness**2
 
     widest = min(limits.examples, 2 ** math.ceil(math.log2(offered)))
     widths = [widest, *(2**n for n in reversed(range((widest - 1).bit_length())))]
