@@ -7,6 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from fedjax_dp.data import images
+from fedjax_dp.data.resizing import Fit
 
 
 class Column(Protocol):
@@ -30,7 +31,7 @@ class EncodedImages:
     file: Path
     offsets: np.ndarray
     native: tuple[int, ...] = ()
-    fit: images.Fit = images.Fit(224)  # noqa: RUF009
+    fit: Fit = Fit(224)  # noqa: RUF009
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -77,6 +78,6 @@ class Reindexed:
         return self.column[self.index[rows]]
 
 
-def fitted(column: Column, fit: images.Fit) -> Column:
+def fitted(column: Column, fit: Fit) -> Column:
     """Sets how encoded images are brought to one size. Arrays are resized on the device."""
     return dataclasses.replace(column, fit=fit) if isinstance(column, EncodedImages) else column

@@ -3,15 +3,12 @@
 import io
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from fedjax_dp.data.resizing import Fit, resized
 from fedjax_dp.errors import InputError, explained, strerror
-
-if TYPE_CHECKING:
-    import jax
 
 MAX_PIXELS = 2**26  # An 8,192 x 8,192 image.
 MAX_FILE_BYTES = 2**28
@@ -21,34 +18,9 @@ SUFFIXES = (
     *(".ppm", ".pgm", ".pbm"),
     *(".heic", ".heif", ".avif"),  # These get an error, rather than being taken for stray files.
 )
-_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
-_ArrayT = TypeVar("_ArrayT", np.ndarray, "jax.Array")
 
 # MAX_PIXELS is lower than the size that Pillow warns of, and gives a clearer message.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
-
-
-class Fit(NamedTuple):
-    """Resize to `side` x `side`: the whole image or, if `square`, its central square."""
-
-    side: int
-    interpolation: str = "bilinear"
-    square: bool = False
-
-
-def central(images: _ArrayT, side: int) -> _ArrayT:
-    """[..., H, W, C] -> the central window [..., side, side, C]."""
-    top, left = ((length - side) // 2 for length in images.shape[-3:-1])
-    return images[..., top : top + side, left : left + side, :]
-
-
-def resized(pixels: np.ndarray, fit: Fit) -> np.ndarray:
-    """[H, W, 3] -> [side, side, 3]. Floats are not rounded, so they match the device's resize."""
-    if fit.square:
-        pixels = central(pixels, min(pixels.shape[:2]))
-    planes = [pixels] if pixels.dtype == np.uint8 else np.moveaxis(pixels, 2, 0)
-    size, how = (fit.side, fit.side), _FILTERS[fit.interpolation]
-    return np.dstack([np.asarray(Image.fromarray(plane).resize(size, how)) for plane in planes])
 
 
 def encode_jpeg(pixels: np.ndarray) -> bytes:

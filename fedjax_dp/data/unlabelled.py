@@ -10,6 +10,7 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.data import images
 from fedjax_dp.data.readers import folders
+from fedjax_dp.data.resizing import Fit, resized
 from fedjax_dp.errors import InputError, explained
 
 
@@ -48,7 +49,7 @@ def _image_files(path: Path) -> list[Path]:
 class ImageFiles:
     """A column of image files. They are resized as floats, to match the device's resizing."""
 
-    def __init__(self, paths: list[Path], fit: images.Fit) -> None:
+    def __init__(self, paths: list[Path], fit: Fit) -> None:
         self._paths, self._fit = paths, fit
         self.shape = (len(paths), fit.side, fit.side, 3)
 
@@ -59,4 +60,4 @@ class ImageFiles:
     def _load(self, path: Path) -> np.ndarray:
         content = images.read_file(path)
         with explained(str(path), InputError, end="."):
-            return images.resized(images.decode(content).astype(np.float32), self._fit)
+            return resized(images.decode(content).astype(np.float32), self._fit)

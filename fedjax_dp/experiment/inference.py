@@ -2,16 +2,11 @@
 
 import os
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 from scipy import special
 
-from fedjax_dp import files
-from fedjax_dp.aliases import Json, Params, PathLike
-from fedjax_dp.config.checks import check_combination
-from fedjax_dp.config.loading import resolve
+from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.columns import Column
 from fedjax_dp.data.dataset import for_scoring
@@ -21,24 +16,10 @@ from fedjax_dp.engine import hardware
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError
 from fedjax_dp.experiment import evaluation, workloads
-from fedjax_dp.experiment.network import Network, load_network
+from fedjax_dp.experiment.saved_model import SavedModel, check_shapes, load_saved
 from fedjax_dp.methods.method import Workload
-from fedjax_dp.models import tuning, whitening
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.progress import progress_bar
-from fedjax_dp.storage import export
-
-
-class _SavedModel(NamedTuple):
-    file: Path
-    params: Params
-    network: Network | None
-    class_names: list[str]
-    multi_label: bool
-
-    @property
-    def whitens(self) -> bool:
-        return whitening.MATRIX in self.params
 
 
 def predict(
@@ -63,7 +44,7 @@ def predict(
     """
     names, x = read_inputs(inputs)
     machine = hardware.find()
-    saved = _load(model, weights, backbone, machine)
+    saved = load_saved(model, weights, backbone, machine)
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     classes = len(saved.class_names)
     if saved.network is None:
@@ -102,14 +83,14 @@ def evaluate(
     model's classes by name. The other arguments are as for `predict` and in the config.
     """
     machine = hardware.find()
-    saved = _load(model, weights, backbone, machine)
+    saved = load_saved(model, weights, backbone, machine)
     store = load_store(
         "", os.fspath(data), Columns(input_column, label_column, client_column, label_separators)
     )
     dataset = for_scoring(store, split, saved.class_names, saved.multi_label)
     _check_kind(saved, dataset.holds_images)
     workload = workloads.make_workload(dataset, saved.network, machine, saved.whitens)
-    _check_shapes(saved, workload.model)
+    check_shapes(saved, workload.model)
     ((name, examples),) = workload.splits.items()
     scores = evaluation.evaluate(
         workloads.forward(workload, machine, len(examples.rows)), saved.params, examples
@@ -117,50 +98,14 @@ def evaluate(
     return {"split": name, "examples": len(examples.rows), **scores}
 
 
-def _load(
-    model: PathLike, weights: PathLike, backbone: str | Backbone | None, machine: Hardware
-) -> _SavedModel:
-    file = files.user_path(model)
-    file = file / "model.safetensors" if file.is_dir() else file
-    params, description = export.load_model(file)
-    config = resolve({"model": description["model"]}, {"model.weights": weights} if weights else {})
-    check_combination(config)
-    own = config.model.backbone_name == "custom"
-    if own and backbone is None:
-        raise InputError(
-            f"{file} has a backbone of its user's own. Pass --backbone=FILE.py:FUNCTION."
-        )
-    network = load_network(config.model, config.augment, machine, own=backbone if own else None)
-    if network and network.digest != description["weights_digest"]:
-        raise InputError(
-            f"{file} was trained on other pretrained weights (or mean and std) than these. Pass "
-            f"--weights with its own ({description['model']['weights'] or 'the default'})."
-        )
-    return _SavedModel(
-        file, params, network, description["class_names"], description["multi_label"]
-    )
-
-
-def _check_kind(saved: _SavedModel, holds_images: bool) -> None:
+def _check_kind(saved: SavedModel, holds_images: bool) -> None:
     if holds_images != (saved.network is not None):
         wanted = "feature vectors, not images" if holds_images else "images, not feature vectors"
         raise InputError(f"{saved.file} takes {wanted}.")
 
 
-def _check_shapes(saved: _SavedModel, model: tuning.Model) -> None:
-    for name in sorted(saved.params.keys() | model.params.keys()):
-        found, wanted = (
-            each[name].shape if name in each else None for each in (saved.params, model.params)
-        )
-        if found != wanted:
-            raise InputError(
-                f"{saved.file}: the tensor {name} is {found or 'missing'}, where these inputs and "
-                f"this backbone need {wanted or 'no such tensor'}."
-            )
-
-
-def _logits(saved: _SavedModel, workload: Workload, x: Column, machine: Hardware) -> np.ndarray:
-    _check_shapes(saved, workload.model)
+def _logits(saved: SavedModel, workload: Workload, x: Column, machine: Hardware) -> np.ndarray:
+    check_shapes(saved, workload.model)
     count = x.shape[0]
     forward = workloads.forward(workload, machine, count)
     batches = []

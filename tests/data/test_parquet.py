@@ -9,7 +9,7 @@ import helpers
 from fedjax_dp import InputError
 from fedjax_dp.data import convert
 from fedjax_dp.data.columns import EncodedImages, fitted
-from fedjax_dp.data.images import Fit
+from fedjax_dp.data.resizing import Fit
 
 ARRAYS = helpers.image_arrays()
 

@@ -1,0 +1,64 @@
+"""A model file with the backbone that it was trained on."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from fedjax_dp import files
+from fedjax_dp.aliases import Json, Params, PathLike
+from fedjax_dp.config.checks import check_combination
+from fedjax_dp.config.loading import resolve
+from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.errors import InputError
+from fedjax_dp.experiment.network import Network, load_network
+from fedjax_dp.models import tuning, whitening
+from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.storage import export
+
+
+class SavedModel(NamedTuple):
+    file: Path
+    params: Params
+    network: Network | None
+    class_names: list[str]
+    multi_label: bool
+    description: Json
+
+    @property
+    def whitens(self) -> bool:
+        return whitening.MATRIX in self.params
+
+
+def load_saved(
+    model: PathLike, weights: PathLike, backbone: str | Backbone | None, machine: Hardware
+) -> SavedModel:
+    file = files.user_path(model)
+    file = file / "model.safetensors" if file.is_dir() else file
+    params, description = export.load_model(file)
+    config = resolve({"model": description["model"]}, {"model.weights": weights} if weights else {})
+    check_combination(config)
+    own = config.model.backbone_name == "custom"
+    if own and backbone is None:
+        raise InputError(
+            f"{file} has a backbone of its user's own. Pass --backbone=FILE.py:FUNCTION."
+        )
+    network = load_network(config.model, config.augment, machine, own=backbone if own else None)
+    if network and network.digest != description["weights_digest"]:
+        raise InputError(
+            f"{file} was trained on other pretrained weights (or mean and std) than these. Pass "
+            f"--weights with its own ({description['model']['weights'] or 'the default'})."
+        )
+    return SavedModel(
+        file, params, network, description["class_names"], description["multi_label"], description
+    )
+
+
+def check_shapes(saved: SavedModel, model: tuning.Model) -> None:
+    for name in sorted(saved.params.keys() | model.params.keys()):
+        found, wanted = (
+            each[name].shape if name in each else None for each in (saved.params, model.params)
+        )
+        if found != wanted:
+            raise InputError(
+                f"{saved.file}: the tensor {name} is {found or 'missing'}, where these inputs and "
+                f"this backbone need {wanted or 'no such tensor'}."
+            )
