@@ -109,6 +109,7 @@ class PrivacyConfig:
     clip_learning_rate: float = setting(0.2, rules.between(0, 10), "How fast the bound adapts.", Role.TRACED | Role.TUNED)
     sampling: str = setting("poisson", rules.one_of(registry.SAMPLERS), "How cohorts are drawn and accounted.")
     noise_cohort_size: int = setting(0, rules.integer(0), "Simulate the noise level of this larger cohort. 0: do not.", Role.TRACED)
+    population: int = setting(0, rules.integer(0, 10**10), "Train with the noise that a deployment of this many users would have. 0: the data's own.", Role.TRACED)
     noise: str = setting("independent", rules.one_of(registry.AGGREGATORS), "Gaussian noise that is drawn afresh in each round, or correlated over the rounds.")
     secret_seed: bool = setting(False, rules.FLAG, "Use 256 bits from the operating system in place of `seed`. Set it for a model that you will release.")
 

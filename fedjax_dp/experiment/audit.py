@@ -41,10 +41,10 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
         loaded = loaded.changed({"model.backbone": "custom" if holds_images else "none"})
     machine = hardware.start(loaded.engine)
     experiment = setup.Experiment(loaded, machine, backbone)
-    plan = experiment.plan(loaded)
+    plan = experiment.plan(loaded).executed
     if plan.guarantee == "none":
         raise InputError("This config claims no privacy, so there is nothing to audit.")
-    claimed = plan.executed.epsilon
+    claimed = plan.epsilon
     with open_run(workdir) as folder, jax.default_device(machine.devices[0]):
         if (path := folder.path / "audit.json").exists():
             read_versioned(path, ("epsilon_lower_bound",))
@@ -68,7 +68,7 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
             "neighbours": moves,
             "canaries": len(present),
             "controls": len(absent),
-            "privacy": plan.executed.summary(),
+            "privacy": plan.summary(),
         }
         files.write_json(path, result)
     return result

@@ -118,7 +118,16 @@ class Experiment:
         return self._stages_of(self.config)
 
     def _stages_of(self, config: Config) -> list[Stage]:
-        return self.method.stages(method_config(config), self.dataset.splits["train"].num_clients)
+        """Under `privacy.population`, the deployment's, with their rounds on the users at hand."""
+        users = self.dataset.splits["train"].num_clients
+        population = (config.privacy.enabled and config.privacy.population) or users
+        if population < users:
+            raise InputError(
+                f"privacy.population is {population:,}, and the data has {users:,} training users. "
+                "It simulates a larger deployment: raise it, or set it to 0."
+            )
+        stages = self.method.stages(method_config(config), population)
+        return [stage._replace(plan=stage.plan.on_pilot(users)) for stage in stages]
 
     # 4. The plan: the noise that keeps all stages within one budget.
 

@@ -43,8 +43,10 @@ def warn_of_unread_settings(config: Config) -> None:
 
 def announce(experiment: Experiment, claims: list[Json]) -> None:
     """Logs the guarantees of runs that are about to train, and what could undo them."""
-    for line in dict.fromkeys(map(guarantee.one_line, claims)):
-        log.info("%s users; %s.", f"{claims[0]['population']:,}", line)
+    for line in dict.fromkeys(
+        f"{c['population']:,} users; {guarantee.one_line(c)}" for c in claims
+    ):
+        log.info("%s.", line)
     warnings = [line for claim in claims for line in guarantee.warnings(claim)]
     private = any(claim["guarantee"] != "none" for claim in claims)
     if private and (rare := rare_classes(experiment.dataset, _FEW_USERS)):

@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import dp_accounting
+import numpy as np
 from scipy import optimize
 
 ADD_OR_REMOVE = "add_or_remove"
@@ -46,6 +47,7 @@ def gaussian(noise_multiplier: float, rounds: int = 1) -> Release:
 
 
 @functools.lru_cache(maxsize=4096)
+@np.errstate(divide="ignore")  # For enormous noise, dp-accounting rightly takes the log of 0.
 def epsilon(
     releases: tuple[Release, ...], delta: float, adjacency: str, rough: bool = False
 ) -> float:
@@ -53,7 +55,7 @@ def epsilon(
     if min(r.noise_multiplier for r in releases) < 1e-6:
         return math.inf
     if not all(_is_gaussian(r.event) for r in releases):  # What follows is for that noise alone.
-        return _rdp(releases, delta, adjacency)
+        return _rdp(releases, delta)
     # Without sampling, Gaussians compose exactly into one. With it, that is still a bound.
     combined = sum(r.rounds / r.noise_multiplier**2 for r in releases) ** -0.5
     bound = float(dp_accounting.get_epsilon_gaussian(combined, delta))
@@ -64,7 +66,7 @@ def epsilon(
     rounding = _ROUNDING_PER_ROUND * sum(r.rounds for r in releases)
     has_pld = dp_accounting.pld.PLDAccountant().supports(_composed(releases))
     if adjacency == REPLACE or not has_pld or rounding > delta / 2:
-        return min(bound, _rdp(releases, delta, adjacency))
+        return min(bound, _rdp(releases, delta))
     return _pld(releases, delta - rounding, bound, 25 if rough else 200)
 
 
@@ -109,7 +111,7 @@ def calibrate_as_published(
 
     def excess(z: float) -> float:
         event = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(z))
-        return _rdp((Release(event, steps, z, rate),), delta, ADD_OR_REMOVE, orders) - target
+        return _rdp((Release(event, steps, z, rate),), delta, orders) - target
 
     low, high = 0.3, 1e6
     if excess(high) > 0:
@@ -118,6 +120,7 @@ def calibrate_as_published(
     return float(decimal.Context(5, decimal.ROUND_CEILING).create_decimal(z))
 
 
+@np.errstate(divide="ignore")
 def equivalent_noise(release: Release, delta: float, adjacency: str) -> float:
     """The multiple of the clip bound with which one sum over everyone has the same epsilon."""
     spent = epsilon((release,), delta, adjacency)
@@ -135,16 +138,20 @@ def _composed(releases: tuple[Release, ...]) -> dp_accounting.DpEvent:
     return dp_accounting.ComposedDpEvent(stages)
 
 
-def _rdp(
-    releases: tuple[Release, ...],
-    delta: float,
-    adjacency: str,
-    orders: Sequence[float] = _RDP_ORDERS,
-) -> float:
+def renyi(release: Release, orders: Sequence[float] = _RDP_ORDERS) -> np.ndarray:
+    """The release's Renyi divergence at each order, under the adjacency that its sampler needs."""
     relations = dp_accounting.NeighboringRelation
-    relation = relations.REPLACE_ONE if adjacency == REPLACE else relations.ADD_OR_REMOVE_ONE
+    fixed_size = isinstance(release.event, dp_accounting.SampledWithoutReplacementDpEvent)
+    relation = relations.REPLACE_ONE if fixed_size else relations.ADD_OR_REMOVE_ONE
     accountant = dp_accounting.rdp.RdpAccountant(orders, relation)
-    return float(accountant.compose(_composed(releases)).get_epsilon(delta))
+    return accountant.compose(release.event, release.rounds).rdp
+
+
+def _rdp(
+    releases: tuple[Release, ...], delta: float, orders: Sequence[float] = _RDP_ORDERS
+) -> float:
+    curve = np.sum([renyi(release, orders) for release in releases], axis=0)
+    return float(dp_accounting.rdp.compute_epsilon(orders, curve, delta)[0])
 
 
 def _pld(releases: tuple[Release, ...], delta: float, bound: float, fineness: int) -> float:

@@ -29,7 +29,7 @@ def make_plan(
     A `privacy.noise_multiplier` is the last stage's. The others' follow from their shares, which
     takes them to have everyone in each round.
     """
-    population = stages[0].sampler.population
+    population = stages[0].accounted_sampler.population
     delta = privacy.delta or max(population**-1.1, MIN_DELTA)
     _check_stages(stages)
     if not privacy.enabled:
@@ -38,7 +38,9 @@ def make_plan(
         raise InputError("With one user, the default delta is 1. Add users or set privacy.delta.")
     correlation = saved.correlation if saved else None
     fitted = (
-        dataclasses.replace(s, aggregator=s.aggregator.fitted(s.sampler, s.rounds, correlation))
+        dataclasses.replace(
+            s, aggregator=s.aggregator.fitted(s.accounted_sampler, s.rounds, correlation)
+        )
         for s in stages
     )
     plan = Plan(tuple(fitted), delta)

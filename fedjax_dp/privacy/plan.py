@@ -29,7 +29,7 @@ class StagePlan:
         share: its weight when the budget is divided. Each stage is taken as one unsampled Gaussian
             of equal epsilon, whose 1/z^2 is in proportion to this. The run's epsilon is accounted
             from the noise itself, and does not rely on the shares.
-        noise_cohort_size: a larger cohort whose noise level is simulated, or 0.
+        noise_cohort_size, noise_population: of a larger run whose noise level is simulated, or 0.
         noise_multiplier: the z that is accounted. `make_plan` sets it.
     """
 
@@ -40,11 +40,23 @@ class StagePlan:
     share: float = 1.0
     noise_cohort_size: int = 0
     noise_multiplier: float = 0.0
+    noise_population: int = 0
 
     @property
     def accounted_sampler(self) -> Sampler:
         cohort_size = self.noise_cohort_size or self.sampler.cohort_size
-        return dataclasses.replace(self.sampler, cohort_size=cohort_size)
+        population = self.noise_population or self.sampler.population
+        return dataclasses.replace(self.sampler, population=population, cohort_size=cohort_size)
+
+    def on_pilot(self, users: int) -> "StagePlan":
+        """This stage's noise level and accounting, executed on fewer users."""
+        accounted, cohort_size = self.accounted_sampler, min(users, self.sampler.cohort_size)
+        return dataclasses.replace(
+            self,
+            sampler=dataclasses.replace(self.sampler, population=users, cohort_size=cohort_size),
+            noise_cohort_size=accounted.cohort_size,
+            noise_population=accounted.population,
+        )
 
     @property
     def applied_noise_multiplier(self) -> float:
@@ -99,7 +111,8 @@ class Plan:
 
     @property
     def population(self) -> int:
-        return self.stages[0].sampler.population
+        """The one that is accounted."""
+        return self.stages[0].accounted_sampler.population
 
     @property
     def rounds(self) -> int:
@@ -127,9 +140,14 @@ class Plan:
 
     @property
     def executed(self) -> "Plan":
-        """The run as it is really trained, without any larger cohort that it stands for."""
+        """The run as it is really trained, without any larger one that it stands for."""
         stages = tuple(
-            dataclasses.replace(s, noise_cohort_size=0, noise_multiplier=s.applied_noise_multiplier)
+            dataclasses.replace(
+                s,
+                noise_cohort_size=0,
+                noise_population=0,
+                noise_multiplier=s.applied_noise_multiplier,
+            )
             for s in self.stages
         )
         return Plan(stages, self.delta)
@@ -206,8 +224,14 @@ class Plan:
         }
         if self.guarantee == "simulated":
             executed = self.executed.summary()
-            terms = ("epsilon", "delta", "noise_multiplier", "guarantee", "adjacency")
+            terms = ("epsilon", "delta", "noise_multiplier", "guarantee", "adjacency", "population")
             summary["executed"] = {key: executed[key] for key in terms}
+            if executed["population"] != self.population:
+                summary["statement"] = (
+                    f"{executed['population']:,} users were trained with the noise of a deployment "
+                    f"of {self.population:,}. This epsilon belongs to that deployment, and the "
+                    "model that was trained does not have it."
+                )
         return summary
 
     def _stage_summary(self, stage: StagePlan) -> Json:
@@ -220,6 +244,6 @@ class Plan:
             "noise_multiplier": stage.noise_multiplier,
             "cohort_size": stage.sampler.cohort_size,
             "applied_noise_multiplier": stage.applied_noise_multiplier,
-            **stage.sampler.describe(stage.rounds),
+            **stage.accounted_sampler.describe(stage.rounds),
             **stage.aggregator.describe(),
         }

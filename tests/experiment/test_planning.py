@@ -3,6 +3,8 @@ import pytest
 from fedjax_dp import InputError, plan_privacy
 from fedjax_dp.cli import main
 
+pytestmark = pytest.mark.filterwarnings("error::RuntimeWarning")
+
 
 def test_the_cohort_and_the_population_that_reach_a_noise_level():
     question = {"rounds": 10, "epsilon": 2}
