@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from fedjax_dp.methods.own import Algorithm as Algorithm
     from fedjax_dp.models.backbone import Backbone as Backbone
     from fedjax_dp.reporting.pages import report as report
+    from fedjax_dp.sweeps.forecast import forecast as forecast
     from fedjax_dp.sweeps.sweep import sweep as sweep
 
 __version__ = "0.2.0"
@@ -35,6 +36,7 @@ _HOMES = {
     "describe_data": "experiment.train",
     "dry_run": "experiment.dry_run",
     "evaluate": "experiment.inference",
+    "forecast": "sweeps.forecast",
     "load_config": "config.loading",
     "plan_privacy": "experiment.planning",
     "predict": "experiment.inference",

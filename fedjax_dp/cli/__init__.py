@@ -83,6 +83,12 @@ def _parser() -> ArgumentParser:
         "--no_wait", action="store_true", help="exit when other processes have the last members"
     )
     sweep.add_argument("--dry_run", action="store_true", help="check the grid; load no data")
+    forecast = add(commands.forecast, "Forecast the scores of larger populations.", keys="")
+    forecast.add_argument("--workdir", required=True, help="the folder for its runs and figure")
+    forecast.add_argument("--populations", required=True, metavar="N1,N2", help="numbers of users")
+    forecast.add_argument("--epsilons", default="", metavar="E1,E2", help="by default the config's")
+    forecast.add_argument("--target", help="the score to reach, as a fraction")
+    forecast.add_argument("--seeds", default=3, help="the runs for each score; 3 by default")
     report = add(commands.report, "Compare runs and sweeps in one page.")
     report.add_argument("folders", nargs="+", metavar="DIR", help="run folders and sweep folders")
     report.add_argument("--out", help="where to write; by default the one DIR, or else ./report")

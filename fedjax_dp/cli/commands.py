@@ -4,6 +4,7 @@ import contextlib
 import datetime
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import fedjax_dp
@@ -30,6 +31,13 @@ def train(config: "ConfigDict", workdir: str | None, dry_run: bool, json: bool) 
     for split in ("val", "test"):
         if split in summary:
             print(f"{split}: {_scores(summary[split])}")
+            _print_breakdown(summary.get("breakdown", {}).get(split))
+    if own := summary.get("personalized"):
+        change = f"from {own['before']:.4g} to {own['after']:.4g}"
+        print(f"personalised: the mean score of {own['users']:,} users goes {change}")
+    planned = sum(stage["rounds"] for stage in summary["privacy"]["stages"])
+    if summary.get("kept_round", planned) < planned:
+        print(f"kept: round {summary['kept_round']:,} of {planned:,}")
     _print_guarantee(summary["privacy"])
     if len(stages := summary["privacy"]["stages"]) > 1:
         print("  shares: " + ", ".join(f"{s['name']} {s['share']:.0%}" for s in stages))
@@ -81,6 +89,17 @@ def sweep(
     _print_results(fedjax_dp.sweep(config, workdir, grid, wait=not no_wait), json)
     if not json:
         print(f"sweep folder: {workdir}")
+
+
+def forecast(json: bool, **arguments: Any) -> None:
+    from fedjax_dp.reporting import forecasts  # Here, so that --help loads no Matplotlib.
+
+    found = fedjax_dp.forecast(**arguments)
+    if json:
+        print(to_json(found, indent=2))
+        return
+    print(forecasts.table(found).text(), "", *forecasts.answer(found), sep="\n")
+    print(f"figure: {Path(arguments['workdir']) / 'forecast.svg'}")
 
 
 def report(folders: list[str], out: str | None, json: bool) -> None:
@@ -156,8 +175,11 @@ def evaluate(json: bool, **arguments: Any) -> None:
     scores = fedjax_dp.evaluate(**arguments)
     if json:
         print(to_json(scores, indent=2))
-    else:
-        print(f"{scores.pop('split')}, {scores.pop('examples'):,} examples: {_scores(scores)}")
+        return
+    scored, breakdown = scores.pop("scored"), scores.pop("breakdown")
+    print(f"{scores.pop('split')}, {scores.pop('examples'):,} examples: {_scores(scores)}")
+    print(f"  scored: {scored}")
+    _print_breakdown(breakdown)
 
 
 def privacy(json: bool, **question: Any) -> None:
@@ -180,6 +202,18 @@ def privacy(json: bool, **question: Any) -> None:
 
 def _scores(metrics: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:.4g}" for name, value in metrics.items() if value is not None)
+
+
+def _print_breakdown(breakdown: Json | None) -> None:
+    if not breakdown:
+        return
+    classes = breakdown["classes"].items()
+    worst = sorted((about["score"], name) for name, about in classes if about["examples"])[:3]
+    parts = ["worst classes " + ", ".join(f"{name!r} {score:.3g}" for score, name in worst)]
+    if users := breakdown.get("users"):
+        levels = ", ".join(f"{key} {users[key]:.3g}" for key in ("worst", "p10", "median", "p90"))
+        parts.append(f"of {users['count']:,} users {levels}")
+    print(f"  outside the guarantee: {'; '.join(parts)}")
 
 
 def _print_guarantee(privacy: Json) -> None:

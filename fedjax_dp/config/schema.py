@@ -120,6 +120,13 @@ class PrivacyConfig:
 
 
 @dataclasses.dataclass(frozen=True)
+class PersonalizeConfig:
+    epochs: int = setting(0, rules.integer(0, 10**4), "Passes of each held-out user over its own share of examples, after training. 0: no personalisation.")
+    learning_rate: float = setting(0.1, rules.NON_NEGATIVE, "Of that local SGD.")
+    share: float = setting(0.5, rules.between(0.001, 0.999), "The part of a user's examples that it tunes on. It is scored on the rest.")
+
+
+@dataclasses.dataclass(frozen=True)
 class SweepConfig:
     grid: str = setting("", rules.TEXT, "What `sweep` varies, as `KEY=V1,V2 KEY=V1,V2`. `train` ignores the `sweep` settings.")
     private_rates: str = setting("", rules.TEXT, "Factors, as `0.5,0.1`. Private members take the best settings without privacy, with its server rate times each factor.")
@@ -145,6 +152,8 @@ class Config:
     cohort_size: int = setting(100, rules.integer(1), "Users per round; under Poisson sampling, the expected number.")
     algorithm: str = setting("fedopt", rules.or_own_code(rules.one_of(registry.METHODS), "NAME"), "Local SGD with a server optimiser, a private head on whitened features, or your own.")
     eval_every: int = setting(10, rules.integer(0), "Rounds between scores on the validation data. 0: only at the end.", Role.INCIDENTAL)
+    keep: str = setting("last", rules.one_of(("last", "best")), "Export the last round's model, or the one with the best validation score.", Role.TRACED | Role.AFTERWARDS)
+    patience: int = setting(0, rules.integer(0), "Stop after this many validation scores without a gain. 0: never.", Role.TRACED | Role.AFTERWARDS)
     checkpoint_every: int = setting(0, rules.integer(0), "Rounds between checkpoints. 0: every 30 seconds.", Role.INCIDENTAL)
     tensorboard: bool = setting(False, rules.FLAG, "Also log to the run folder's `tensorboard`. It needs the extra of that name.", Role.INCIDENTAL)
     data: DataConfig = section(DataConfig)
@@ -154,6 +163,7 @@ class Config:
     server: ServerConfig = section(ServerConfig, Role.TUNED)
     head: HeadConfig = section(HeadConfig, Role.TUNED)
     privacy: PrivacyConfig = section(PrivacyConfig)
+    personalize: PersonalizeConfig = section(PersonalizeConfig, Role.TRACED | Role.AFTERWARDS)
     sweep: SweepConfig = section(SweepConfig, Role.INCIDENTAL)
     engine: EngineConfig = section(EngineConfig, Role.INCIDENTAL)
 
@@ -175,8 +185,19 @@ class Config:
     def defining(self) -> dict[str, Value]:
         """The settings that decide a run's result. The user's own code counts wherever it is."""
         settings = {key: value for key, value in self.flat().items() if SETTINGS[key].defining}
+        if self.watches_validation:
+            settings["eval_every"] = self.eval_every
         algorithm = "custom" if ":" in self.algorithm else self.algorithm
         return settings | {"algorithm": algorithm, "model.backbone": self.model.backbone_name}
+
+    def shaping_the_rounds(self) -> dict[str, Value]:
+        """`defining`, without what only picks or scores the rounds' models."""
+        later = Role.AFTERWARDS | Role.INCIDENTAL
+        return {k: v for k, v in self.defining().items() if not SETTINGS[k].role & later}
+
+    @property
+    def watches_validation(self) -> bool:
+        return self.keep == "best" or self.patience > 0
 
 
 # fmt: on

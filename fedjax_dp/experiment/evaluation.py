@@ -1,47 +1,131 @@
-"""Accuracy, and the multi-label metrics of the paper's Tables 1 and 2. All are fractions."""
+"""Scores a split, batch by batch: in all, by class and by user. All scores are fractions.
 
-from collections.abc import Sequence
+The multi-label metrics are those of the paper's Tables 1 and 2. Memory follows the examples and
+their positive labels, never examples x classes.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from scipy import special
+from scipy import special, stats
 
-from fedjax_dp.aliases import Params
+from fedjax_dp.aliases import Json, Params
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.forward import Forward
 
 _Numbers = float | np.ndarray
+# Each call goes through the same (logits [n, K], labels [n] or [n, K]) again.
+Batches = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 # Keras's 200 thresholds, which the FLAIR benchmark uses. The outer two lie just outside [0, 1].
 _THRESHOLDS = np.concatenate([[-1e-7], np.arange(1, 199) / 199, [1 + 1e-7]])
+_MOST_KEPT = 2**26  # Logits. Exact AP reads them twice, and more than these are computed twice.
 
 
-def evaluate(forward: Forward, params: Params, data: ClientData) -> dict[str, float]:
-    """Scores all examples of `data` together, whoever owns them."""
-    rows = np.sort(data.rows)
-    logits = np.concatenate(list(forward(params, data.x, rows)))
-    y = data.y[rows]
-    return multi_label_metrics(logits, y) if y.ndim == 2 else single_label_metrics(logits, y)
+class Scores(NamedTuple):
+    """A split's `metrics`, and what they are made of.
 
-
-def single_label_metrics(logits: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    """Logits [N, K] and class indices [N]."""
-    losses = special.logsumexp(logits, axis=1) - logits[np.arange(len(y)), y]
-    correct = (logits.argmax(axis=1) == y) & ~np.isnan(logits).any(axis=1)
-    return {"accuracy": float(correct.mean()), "loss": float(losses.mean(dtype=np.float64))}
-
-
-def multi_label_metrics(logits: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    """Logits and 0/1 labels, both [N, K].
-
-    A label with no positive example has no recall and no AP, so macro averages leave it out. The
-    exception is `macro_ap_200`, where it counts as 0, as it does in the paper's figures.
+    Attributes:
+        of_classes, class_sizes: [K], each class's recall or AP (NaN if it has none), and examples.
+        of_examples: [N], as `example_scores` gives them.
+        confusion: [cells, 3], the (true class, predicted class, count) that occur. One label only.
     """
-    positive, predicted = y.astype(bool), logits > 0
-    hits = (positive & predicted).sum(axis=0)
-    guesses, truths = predicted.sum(axis=0), positive.sum(axis=0)
-    scored = np.flatnonzero(truths)
-    columns = list(zip(logits.T, positive.T, strict=True))
-    histograms = np.array([_histogram(*column) for column in columns])
+
+    metrics: dict[str, float]
+    of_classes: np.ndarray
+    class_sizes: np.ndarray
+    of_examples: np.ndarray
+    confusion: np.ndarray | None = None
+
+
+def headline(metrics: dict[str, float]) -> tuple[str, float]:
+    """The metric by which models are compared, and its value."""
+    name = "accuracy" if "accuracy" in metrics else "macro_ap"
+    return name, metrics[name]
+
+
+def evaluate(forward: Forward, params: Params, data: ClientData, by_example: bool = True) -> Scores:
+    """Scores all examples of `data` together. `of_examples` is in the order of `data.rows`."""
+    order = np.argsort(data.rows)
+    rows = data.rows[order]
+
+    def batches() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        done = 0
+        for logits in forward(params, data.x, rows):
+            yield logits, data.y[rows[done : done + len(logits)]]
+            done += len(logits)
+
+    if len(data.y.shape) == 1:
+        scores = single_label(batches)
+    else:
+        kept = list(batches()) if len(rows) * data.y.shape[1] <= _MOST_KEPT else None
+        scores = multi_label(lambda: kept or batches(), by_example)
+    return scores._replace(of_examples=scores.of_examples[np.argsort(order)])
+
+
+def breakdown(scores: Scores, data: ClientData, class_names: Sequence[str]) -> Json:
+    """Who is served badly. A user's score is the mean of its examples'."""
+    classes = zip(class_names, scores.of_classes.tolist(), scores.class_sizes.tolist(), strict=True)
+    found: Json = {
+        "classes": {name: {"score": s if n else None, "examples": n} for name, s, n in classes}
+    }
+    if data.num_clients:
+        of_users = np.add.reduceat(scores.of_examples, data.offsets[:-1]) / data.sizes
+        levels = np.quantile(of_users, [0, 0.1, 0.5, 0.9]).tolist()
+        names = "worst", "p10", "median", "p90"
+        found["users"] = {"count": data.num_clients} | dict(zip(names, levels, strict=True))
+    if scores.confusion is not None:
+        found["confusion"] = scores.confusion.tolist()
+    return found
+
+
+def example_scores(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
+    """[n]: 1 if the label is right and else 0, or the AP with which the model ranks its labels."""
+    if y.ndim == 1:
+        return ((logits.argmax(axis=1) == y) & ~np.isnan(logits).any(axis=1)).astype(float)
+    positive = y.astype(bool)
+    among_all = stats.rankdata(-logits, "max", axis=1)
+    among_true = stats.rankdata(np.where(positive, -logits, np.inf), "max", axis=1)
+    precisions = np.nan_to_num(np.where(positive, among_true / among_all, 0)).sum(axis=1)
+    return np.where(positive.any(axis=1), _ratio(precisions, positive.sum(axis=1)), 1)
+
+
+def single_label(batches: Batches) -> Scores:
+    parts = []
+    for logits, y in batches():
+        losses = special.logsumexp(logits, axis=1) - logits[np.arange(len(y)), y]
+        parts.append((y, logits.argmax(axis=1), example_scores(logits, y), losses))
+    y, predicted, correct, losses = map(np.concatenate, zip(*parts, strict=True))
+    sizes, hits = (np.bincount(y, weights, logits.shape[1]) for weights in (None, correct))
+    cells, counts = np.unique(np.stack([y, predicted], axis=1), axis=0, return_counts=True)
+    metrics = {"accuracy": float(correct.mean()), "loss": float(losses.mean(dtype=np.float64))}
+    recalls = np.where(sizes > 0, _ratio(hits, sizes), np.nan)
+    return Scores(metrics, recalls, sizes, correct, np.column_stack([cells, counts]))
+
+
+def multi_label(batches: Batches, by_example: bool = True) -> Scores:
+    """A label with no positive example has no recall and no AP, so macro averages leave it out.
+
+    The exception is `macro_ap_200`, where it counts as 0, as it does in the paper's figures.
+    Without `by_example`, which sorts every row, the examples' scores are NaN.
+    """
+    counts: _Numbers = 0
+    histograms: _Numbers = 0
+    positives, of_examples, loss = [], [], 0.0
+    for logits, y in batches():
+        true, guessed = y.astype(bool), logits > 0
+        counts += np.stack([true & guessed, guessed, true]).sum(axis=1)
+        histograms += np.array([_histogram(*each) for each in zip(logits.T, true.T, strict=True)])
+        loss += np.logaddexp(0, np.where(true, -logits, logits)).sum(dtype=np.float64)
+        positives.append((np.nonzero(true)[1], logits[true]))
+        of_examples.append(example_scores(logits, y) if by_example else np.full(len(y), np.nan))
+    (hits, guesses, truths), histograms = np.asarray(counts), np.asarray(histograms)
+    labels, values = map(np.concatenate, zip(*positives, strict=True))
+    of_labels = np.split(values[np.lexsort((values, labels))], truths.cumsum()[:-1])
+    *precisions, micro_ap = _average_precisions(batches, [*of_labels, np.sort(values)])
+
+    scored, of_classes, examples = truths > 0, np.array(precisions), np.concatenate(of_examples)
     metrics = {}
     for average, precision, recall in (
         ("macro", _mean(_ratio(hits, guesses)[scored]), _mean(_ratio(hits, truths)[scored])),
@@ -51,22 +135,29 @@ def multi_label_metrics(logits: np.ndarray, y: np.ndarray) -> dict[str, float]:
         metrics[f"{average}_recall"] = recall
         metrics[f"{average}_f1"] = _ratio(2 * precision * recall, precision + recall)
     metrics |= {
-        "macro_ap": _mean([average_precision(*columns[label]) for label in scored]),
-        "micro_ap": average_precision(logits.ravel(), positive.ravel()),
+        "macro_ap": _mean(of_classes[scored]),
+        "micro_ap": micro_ap,
         "macro_ap_200": _mean([_binned_average_precision(each) for each in histograms]),
         "micro_ap_200": _binned_average_precision(histograms.sum(axis=0)),
-        "loss": _mean([np.logaddexp(0, np.where(p, -z, z)).mean() for z, p in columns]),
+        "loss": loss / (len(examples) * len(truths)),
     }
-    unscored = {"labels_without_positives": len(truths) - len(scored)}
-    return {name: float(value) for name, value in metrics.items()} | unscored
+    found = {name: float(value) for name, value in metrics.items()}
+    found["labels_without_positives"] = int((~scored).sum())
+    return Scores(found, np.where(scored, of_classes, np.nan), truths, examples)
 
 
-def average_precision(scores: np.ndarray, positive: np.ndarray) -> float:
-    """The mean, over the positives, of the precision among all that score at least as high."""
-    of_positives = np.sort(scores[positive])
-    hits = len(of_positives) - np.searchsorted(of_positives, of_positives)
-    guesses = len(scores) - np.searchsorted(np.sort(scores), of_positives)
-    return _mean(hits / guesses)
+def _average_precisions(batches: Batches, positives: list[np.ndarray]) -> list[float]:
+    """The mean, over the positives, of the precision among all that score at least as high.
+
+    `positives` has the sorted logits of each label's positive examples, and last those of all.
+    """
+    guesses = [np.zeros(len(each), np.int64) for each in positives]
+    for logits, _ in batches():
+        columns = [*np.sort(logits.T, axis=1), np.sort(logits, axis=None)]
+        for total, column, own in zip(guesses, columns, positives, strict=True):
+            total += len(column) - np.searchsorted(column, own)
+    pairs = zip(positives, guesses, strict=True)
+    return [_mean((len(own) - np.searchsorted(own, own)) / total) for own, total in pairs]
 
 
 def _histogram(logits: np.ndarray, positive: np.ndarray) -> np.ndarray:

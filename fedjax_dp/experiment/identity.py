@@ -50,7 +50,7 @@ def fingerprint(config: Config, found: dict[str, str], plan: Plan) -> str:
     """
     trained_on = {name: digest for name, digest in found.items() if name not in _ONLY_SCORED}
     noise = [plan.noise_multipliers, *plan.correlation]
-    return files.digest([non_default(config.defining()), [trained_on, *noise]])
+    return files.digest([non_default(config.shaping_the_rounds()), [trained_on, *noise]])
 
 
 def _own_code(experiment: Experiment) -> dict[str, Code]:

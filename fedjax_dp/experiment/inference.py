@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from scipy import special
 
 from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.config.loading import resolve
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.columns import Column
-from fedjax_dp.data.dataset import for_scoring
-from fedjax_dp.data.source import Columns
+from fedjax_dp.data.dataset import Dataset, federate, for_scoring
+from fedjax_dp.data.source import Columns, split_named
+from fedjax_dp.data.store import Store
 from fedjax_dp.data.unlabelled import ImageFiles, read_inputs
 from fedjax_dp.engine import hardware
 from fedjax_dp.engine.hardware import Hardware
@@ -20,6 +23,7 @@ from fedjax_dp.experiment.saved_model import SavedModel, check_shapes, load_save
 from fedjax_dp.methods.method import Workload
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.progress import progress_bar
+from fedjax_dp.storage.rundir import RunDir
 
 
 def predict(
@@ -81,21 +85,59 @@ def evaluate(
 
     The split is `split`, or else the test split, or else the only one. Labels are matched to the
     model's classes by name. The other arguments are as for `predict` and in the config.
+
+    Given a run folder and that run's own data, the splits are the run's: its held-out users are
+    the test or validation split. The result's "scored" says which examples were scored.
     """
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine)
     store = load_store(
         "", os.fspath(data), Columns(input_column, label_column, client_column, label_separators)
     )
-    dataset = for_scoring(store, split, saved.class_names, saved.multi_label)
+    scored, dataset = _users_of_the_run(saved.file.parent, store, split) or _whole_split(
+        store, split, saved
+    )
     _check_kind(saved, dataset.holds_images)
     workload = workloads.make_workload(dataset, saved.network, machine, saved.whitens)
     check_shapes(saved, workload.model)
     ((name, examples),) = workload.splits.items()
-    scores = evaluation.evaluate(
-        workloads.forward(workload, machine, len(examples.rows)), saved.params, examples
-    )
-    return {"split": name, "examples": len(examples.rows), **scores}
+    forward = workloads.forward(workload, machine, len(examples.rows))
+    scores = evaluation.evaluate(forward, saved.params, examples)
+    return {
+        "split": name,
+        "scored": scored,
+        "examples": len(examples.rows),
+        **scores.metrics,
+        "breakdown": evaluation.breakdown(scores, examples, saved.class_names),
+    }
+
+
+def _users_of_the_run(folder: Path, store: Store, split: str) -> tuple[str, Dataset] | None:
+    """If the run in `folder` held out users of this very data, the split as that run had it."""
+    record = RunDir(folder).record if (folder / "run.json").exists() else {}
+    trained_on = record.get("contents", {}).get("the train data")
+    if "train" not in store.splits or store.splits["train"].digest != trained_on:
+        return None
+    settings = {key: value for key, value in record["settings"].items() if key.startswith("data.")}
+    how = resolve(settings).data
+    if not how.val_clients and not how.test_clients:
+        return None
+    dataset = federate(store, how, record["format_version"] == 1)
+    name = split_named(split) if split else "test" if "test" in dataset.splits else "val"
+    held_out = {"train": True, "val": how.val_clients, "test": how.test_clients}
+    if name is None or not held_out[name] or dataset.digests.items() - record["contents"].items():
+        return None
+    users = dataset.splits[name]
+    kind = "trained on" if name == "train" else "held out"
+    scored = f"the {users.num_clients:,} users that the run {kind}"
+    return scored, dataset._replace(splits={name: users})
+
+
+def _whole_split(store: Store, split: str, saved: SavedModel) -> tuple[str, Dataset]:
+    dataset = for_scoring(store, split, saved.class_names, saved.multi_label)
+    (name,) = dataset.splits
+    caveat = ", with any that the model was trained on" if name == "train" else ""
+    return f"all examples of the data's {name} split{caveat}", dataset
 
 
 def _check_kind(saved: SavedModel, holds_images: bool) -> None:

@@ -1,12 +1,17 @@
 """What one run writes while it trains: a row of metrics for each round, and checkpoints."""
 
+import json
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 
-from fedjax_dp.aliases import Json, PyTree
+from fedjax_dp import files
+from fedjax_dp.aliases import Json, Params, PyTree
+from fedjax_dp.config.schema import Config
 from fedjax_dp.engine.rounds import Report, RoundResult, State, Work
+from fedjax_dp.experiment.evaluation import headline
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage.checkpoints import Checkpoints
 from fedjax_dp.storage.rundir import RunDir
@@ -14,14 +19,19 @@ from fedjax_dp.storage.rundir import RunDir
 if TYPE_CHECKING:
     from tensorboardX import SummaryWriter
 
+Callback = Callable[[Json], object]
 _FAILED_ROUNDS = 3  # In a row, each with no finite update at all, before a run is given up.
 
 
 class Journal:
     """`rows` has a row for each round so far, and `diverged` says that the run was given up."""
 
-    def __init__(self, folder: RunDir, plan: Plan, tensorboard: bool) -> None:
-        self.folder, self.plan = folder, plan
+    def __init__(
+        self, folder: RunDir, plan: Plan, config: Config, callback: Callback | None
+    ) -> None:
+        self.folder, self.plan, self._config, self._callback = folder, plan, config, callback
+        self._scores: dict[int, float] = {}  # On the validation data, by round.
+        self._best: Params = {}  # Under `keep=best`, the parameters of the best score so far.
         self.rows: list[Json] = []
         self.diverged = False
         self._checkpoints = Checkpoints(folder.path / "checkpoints")
@@ -29,7 +39,6 @@ class Journal:
         # latter's seconds include the earlier stages'.
         self._timing = np.zeros((2, 3))
         self._work = np.zeros(1 + len(Work._fields))  # This stage's rounds, and their `Work`.
-        self._wants_board = tensorboard
         self._board: SummaryWriter | None = None
 
     def saved_rounds(self) -> list[int]:
@@ -41,15 +50,18 @@ class Journal:
             return None
         self._timing = np.array(found["timing"])
         self._work = np.array(found.get("work", self._work))
+        self._best = found.get("best", {})
         return found["state"]
 
     def rewind(self, rounds: int) -> None:
         """Forgets whatever came after `rounds` rounds."""
         self._checkpoints.discard_after(rounds)
         self.rows = self.folder.keep_metrics(rounds)
+        scored = (row for row in self.rows if "val" in row["unprotected"])
+        self._scores = {row["round"]: headline(row["unprotected"]["val"])[1] for row in scored}
         if rounds == 0:
-            self._timing[:] = 0
-        if self._wants_board:
+            self._timing[:], self._best = 0, {}
+        if self._config.tensorboard:
             from tensorboardX import SummaryWriter  # An extra.
 
             for stale in (self.folder.path / "tensorboard").glob("events.out.tfevents.*"):
@@ -74,12 +86,38 @@ class Journal:
                 "or server.learning_rate, or set client.clip_norm, and use a new --workdir."
             )
 
-    def write(self, scores: dict[str, float] | None) -> None:
-        """Writes the newest row, with its validation `scores`."""
-        if scores:
-            self.rows[-1]["unprotected"]["val"] = scores
+    def add_scores(self, scores: dict[str, float], params: Params) -> None:
+        """Takes in the validation `scores` of the newest round, which left `params`."""
+        self.rows[-1]["unprotected"]["val"] = scores
+        self._scores[len(self.rows)] = headline(scores)[1]
+        if self._config.keep == "best" and self.kept_round == len(self.rows):
+            self._best = params
+
+    def write(self) -> None:
+        """Writes the newest row."""
         self.folder.add_metrics(self.rows[-1])
         self._plot(self.rows[-1])
+        if self._callback:
+            self._callback(json.loads(files.to_json(self.rows[-1])))  # A copy, as in the file.
+
+    @property
+    def kept_round(self) -> int:
+        """The round whose model is exported. Of equal scores, the first is the best."""
+        if self._config.keep == "last":
+            return len(self.rows)
+        return max(self._scores, key=self._scores.__getitem__)
+
+    def kept(self, last: Params) -> Params:
+        return self._best or last
+
+    @property
+    def out_of_patience(self) -> bool:
+        """Only the last stage's scores count, since the earlier stages prepare for it."""
+        if not self._config.patience:
+            return False
+        first = self.plan.first_round(len(self.plan.stages) - 1)
+        scores = [score for done, score in self._scores.items() if done > first]
+        return bool(scores) and len(scores) - 1 - int(np.argmax(scores)) >= self._config.patience
 
     def save(self, state: State) -> None:
         self.folder.sync_metrics()  # A checkpoint is of no use without its rows.
@@ -106,7 +144,9 @@ class Journal:
 
     def _tree(self, state: State) -> PyTree:
         """What a checkpoint holds. In format 1, the work is counted from the last resume."""
-        tree = {"state": state, "timing": self._timing}
+        tree: PyTree = {"state": state, "timing": self._timing}
+        if self._config.keep == "best":  # Before the first score, any tensors of its shapes do.
+            tree["best"] = self._best or jax.tree.map(lambda leaf: leaf[0], state.params)
         return tree if self.folder.record["format_version"] == 1 else tree | {"work": self._work}
 
     def _plot(self, row: Json) -> None:

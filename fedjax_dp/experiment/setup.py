@@ -228,7 +228,10 @@ def method_config(config: Config) -> MethodConfig:
 
 def unread_keys(config: Config) -> list[str]:
     """The settings that have no effect on a run with this config."""
-    return sorted(OPTIONAL_KEYS - set(method_of(config).reads(method_config(config))))
+    unread = OPTIONAL_KEYS - set(method_of(config).reads(method_config(config)))
+    if not config.personalize.epochs:
+        unread |= {"personalize.learning_rate", "personalize.share"}
+    return sorted(unread)
 
 
 def member_of(config: Config, plan: Plan, fingerprint: str) -> Member:

@@ -9,8 +9,8 @@ from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.schema import Config, non_default
 from fedjax_dp.data.dataset import rare_classes
 from fedjax_dp.engine import hosts
-from fedjax_dp.errors import log, some
-from fedjax_dp.experiment import evaluation
+from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.experiment import evaluation, personalization
 from fedjax_dp.experiment.journal import Journal
 from fedjax_dp.experiment.setup import Experiment, unread_keys
 from fedjax_dp.models.tuning import count_parameters
@@ -19,7 +19,15 @@ from fedjax_dp.storage import format_1
 
 _BYTES = 4  # MemberSettings travel as float32.
 _FEW_USERS = 5
-_UNPROTECTED = ("val", "test", "dropped_users", "throughput", "schedule")
+_UNPROTECTED = (
+    "val",
+    "test",
+    "breakdown",
+    "personalized",
+    "dropped_users",
+    "throughput",
+    "schedule",
+)
 
 
 def privacy(config: Config, plan: Plan, format_version: int) -> Json:
@@ -31,6 +39,11 @@ def privacy(config: Config, plan: Plan, format_version: int) -> Json:
     }
     if partition != "natural" and plan.guarantee != "none":
         summary["statement"] += f" Its users are the simulated ones of the {partition} partition."
+    if config.watches_validation and plan.guarantee != "none":
+        summary["statement"] += (
+            " It is that of all the planned rounds. The validation users chose the round that "
+            "was kept, and are not protected."
+        )
     return format_1.corrected(summary, format_1.faults(config.defining(), format_version))
 
 
@@ -59,20 +72,48 @@ def announce(experiment: Experiment, claims: list[Json]) -> None:
         warnings.append("The data has no test split. data.test_clients=N holds out users as one.")
     for line in dict.fromkeys(warnings):
         log.warning("%s", line)
+    if private and _suits_a_whitened_head(experiment.config):
+        log.info(
+            "Hint: for a private head, algorithm=whitened is often several points better than "
+            "fedopt, and needs no tuning. `sweep --config=compare` tries both on your data."
+        )
 
 
-def score(experiment: Experiment, split: str, params: Params) -> dict[str, float]:
-    return evaluation.evaluate(experiment.forward, params, experiment.workload().splits[split])
+def _suits_a_whitened_head(config: Config) -> bool:
+    privacy = config.privacy
+    usual = privacy.sampling in ("poisson", "full") and not privacy.noise_cohort_size
+    bare = config.model.tune == "head" and not config.augment.enabled
+    return config.algorithm == "fedopt" and bare and usual
 
 
-def summarise(experiment: Experiment, claim: Json, journal: Journal, params: Params) -> Json:
-    """The content of summary.json, for the trained `params`."""
+def check_held_out(experiment: Experiment, config: Config) -> None:
+    """Refuses, before any training, settings that need held-out data which is not there."""
+    if config.watches_validation and "val" not in experiment.dataset.splits:
+        raise InputError("keep=best and patience need validation data. Set data.val_clients.")
+    if config.personalize.epochs:
+        personalization.split_for(experiment.dataset, config.client.max_examples)
+
+
+def validate(experiment: Experiment, params: Params) -> dict[str, float]:
+    data = experiment.workload().splits["val"]
+    return evaluation.evaluate(experiment.forward, params, data, by_example=False).metrics
+
+
+def summarise(
+    experiment: Experiment, config: Config, claim: Json, journal: Journal, params: Params
+) -> Json:
+    """The content of summary.json, for the `params` that are kept."""
     network, devices = experiment.network, experiment.hardware.devices
-    summary: Json = {"privacy": claim}
-    if "test" in experiment.dataset.splits:
-        summary["test"] = score(experiment, "test", params)
-    if "val" in experiment.dataset.splits:
-        summary["val"] = journal.rows[-1]["unprotected"]["val"]
+    summary: Json = {"privacy": claim, "kept_round": journal.kept_round}
+    breakdown = {}
+    for split in ("test", "val"):
+        if data := experiment.workload().splits.get(split):
+            scores = evaluation.evaluate(experiment.forward, params, data)
+            summary[split] = scores.metrics
+            breakdown[split] = evaluation.breakdown(scores, data, experiment.dataset.class_names)
+    summary["breakdown"] = breakdown
+    if config.personalize.epochs:
+        summary["personalized"] = personalization.personalized(experiment, config, params)
     if dropped := sum(row["unprotected"]["dropped"] for row in journal.rows):
         log.warning("%d updates were NaN or infinite, and counted as zero.", dropped)
     summary |= {

@@ -17,7 +17,7 @@ from fedjax_dp.engine import hardware, hosts
 from fedjax_dp.engine.rounds import Job
 from fedjax_dp.errors import DivergedError, log
 from fedjax_dp.experiment import driver, identity, setup, summary
-from fedjax_dp.experiment.journal import Journal
+from fedjax_dp.experiment.journal import Callback, Journal
 from fedjax_dp.experiment.setup import Experiment
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.plan import Plan
@@ -41,13 +41,20 @@ def describe_data(config: ConfigSource) -> Json:
     return describe(federate(setup.store_of(loaded), loaded.data))
 
 
-def train(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None = None) -> Json:
+def train(
+    config: ConfigSource,
+    workdir: PathLike,
+    *,
+    backbone: Backbone | None = None,
+    callback: Callback | None = None,
+) -> Json:
     """Trains, or carries on the run in `workdir`, and returns the content of summary.json.
 
     Args:
         config: anything that `load_config` takes or returns.
         workdir: the run folder. A finished run is not trained again.
         backbone: a network of your own, in place of `model.backbone`.
+        callback: gets each new row of metrics.jsonl, as it is written.
     """
     loaded = setup.checked_config(config, backbone)
     summary.warn_of_unread_settings(loaded)
@@ -61,14 +68,17 @@ def train(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
         version = hosts.broadcast(
             (folder and folder.record.get("format_version")) or FORMAT_VERSION
         )
-        train_together(Experiment(loaded, machine, backbone, version), [loaded], [folder])
+        train_together(Experiment(loaded, machine, backbone, version), [loaded], [folder], callback)
         if folder and folder.diverged:
             raise DivergedError(folder.diverged)
         return hosts.broadcast(folder.summary() if folder else {})
 
 
 def train_together(
-    experiment: Experiment, configs: Sequence[Config], folders: Sequence[RunDir | None]
+    experiment: Experiment,
+    configs: Sequence[Config],
+    folders: Sequence[RunDir | None],
+    callback: Callback | None = None,
 ) -> None:
     """Trains configs of one seed side by side.
 
@@ -84,23 +94,28 @@ def train_together(
     summary.announce(experiment, claims)
     job = _job(experiment, runs, folders[0], runs[min(wanted, default=0)].record)
     params = experiment.workload().model.params
+    cadence = driver.Cadence(
+        runs[0].plan.rounds,
+        experiment.config.eval_every,
+        experiment.config.checkpoint_every,
+        validates="val" in experiment.dataset.splits,
+        may_stop=any(config.patience for config in configs),
+    )
     if not hosts.leads():
-        driver.follow(job, params)
+        driver.follow(job, params, cadence)
         return
 
     with contextlib.ExitStack() as stack:
         journals = {}
         for i, folder in wanted.items():
             folder.begin(dataclasses.asdict(configs[i]), _record(experiment, runs[i], job))
-            journal = Journal(folder, runs[i].plan, experiment.config.tensorboard)
+            journal = Journal(folder, runs[i].plan, configs[i], callback)
             journals[i] = stack.enter_context(contextlib.closing(journal))
-        has_val = "val" in experiment.dataset.splits
-        validate = functools.partial(summary.score, experiment, "val") if has_val else None
-        cadence = driver.Cadence(experiment.config.eval_every, experiment.config.checkpoint_every)
+        validate = functools.partial(summary.validate, experiment)
         trained = driver.run_to_end(job, params, journals, validate, cadence)
     for i, journal in journals.items():
         if i in trained:
-            _finish(experiment, claims[i], journal, trained[i])
+            _finish(experiment, configs[i], claims[i], journal, trained[i])
         else:
             write_run_page(journal.folder.path)
 
@@ -112,6 +127,7 @@ def _checked_runs(
     runs, records = [], hosts.broadcast([folder.record if folder else {} for folder in folders])
     with hosts.together():
         for config, folder, record in zip(configs, folders, records, strict=True):
+            summary.check_held_out(experiment, config)
             plan, contents = experiment.plan(config, record), identity.contents(experiment, record)
             if folder:
                 folder.require_same("contents", contents)
@@ -163,10 +179,12 @@ def _placement(experiment: Experiment) -> Json:
     }
 
 
-def _finish(experiment: Experiment, claim: Json, journal: Journal, params: Params) -> None:
+def _finish(
+    experiment: Experiment, config: Config, claim: Json, journal: Journal, params: Params
+) -> None:
     folder = journal.folder
     description = summary.model_description(experiment, claim)
     export.save_model(folder.path / "model.safetensors", params, description)
-    content = summary.summarise(experiment, claim, journal, params)
+    content = summary.summarise(experiment, config, claim, journal, params)
     write_run_page(folder.path, content)
     folder.finish(content)

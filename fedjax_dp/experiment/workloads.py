@@ -26,6 +26,7 @@ Splits = dict[str, ClientData]
 Extract = Callable[[Column, object, Callable[[], Forward]], np.ndarray]  # As `cached_features`.
 
 _MEMBERS = (12, 6, 3, 1)
+_MOST_LOGITS = 2**23  # In one batch that is scored.
 
 
 def make_workload(
@@ -72,6 +73,7 @@ def on_images(splits: Splits, network: Network, classes: int, whitens: bool = Fa
 def forward(workload: Workload, hardware: Hardware, count: int) -> Forward:
     """For scoring about `count` inputs. Without gradients, a useful batch always fits."""
     rows = min(hardware.useful_limits(workload.row, 0).examples, -(-count // len(hardware.devices)))
+    rows = min(rows, _MOST_LOGITS // len(workload.model.params["head/bias"]))
     return Forward(workload.model.apply, workload.model.frozen, hardware, max(1, rows))
 
 

@@ -1,0 +1,92 @@
+"""A forecast as a table, a figure and an answer in words."""
+
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from fedjax_dp import files
+from fedjax_dp.aliases import Json
+from fedjax_dp.guarantee import rounded_up
+from fedjax_dp.reporting import figures
+from fedjax_dp.reporting.tables import Table
+
+_TRUSTED_FACTOR = 20  # docs/forecasts.md has the errors up to this many times the users at hand.
+_METRICS = {"accuracy": "accuracy", "macro_ap": "macro AP"}
+
+
+def write(forecast: Json, folder: Path) -> None:
+    keys = [key for key in max(forecast["rows"], key=len) if key != "scores"]
+    lines = [[row.get(key) for key in keys] for row in forecast["rows"]]
+    files.write_atomically(folder / "forecast.csv", Table(keys, lines).csv().encode())
+    files.write_atomically(folder / "forecast.svg", figure(forecast).encode())
+    files.write_json(folder / "forecast.json", forecast)
+
+
+def table(forecast: Json) -> Table:
+    def line(row: Json) -> list[str]:
+        deployment = [f"{row['population']:,}", f"{row['epsilon']:g}"]
+        if row["score"] is None:
+            return [*deployment, "diverged"]
+        spread = f"{100 * min(row['scores']):.1f} to {100 * max(row['scores']):.1f}"
+        terms = f"{row['guarantee']}, {row['adjacency'].replace('_', ' ')}"
+        details = [f"{row['cohort_size']:,}", f"{row['delta']:.3g}", terms]
+        executed = f"{rounded_up(row['executed_epsilon']):g}"
+        return [*deployment, f"{100 * row['score']:.1f}", spread, *details, executed]
+
+    header = ["users", "epsilon", _score_name(forecast), "over seeds", "cohort", "delta"]
+    caption = (
+        f"Each row trains the {forecast['users']:,} users at hand with that deployment's noise. "
+        "The models that were trained have only the executed epsilon."
+    )
+    rows = [line(row) for row in forecast["rows"]]
+    return Table([*header, "guarantee", "executed epsilon"], rows, caption)
+
+
+def answer(forecast: Json) -> list[str]:
+    """In sentences: the score without noise, and how many users reach the target."""
+    limit, target = forecast["no_noise"], forecast["target"]
+    largest = max(row["population"] for row in forecast["rows"])
+    lines = [] if limit is None else [f"With no noise at all, the score is {limit:.1%}."]
+    for epsilon, users in forecast["needed"].items() if target else ():
+        if users:
+            found = f"{users:,} users reach {target:.1%}: the fewest of those tried"
+        elif limit is not None and limit < target:
+            found = f"no population reaches {target:.1%}, since even no noise does not"
+        else:
+            found = f"{largest:,} users do not reach {target:.1%}. Try more"
+            if any(row.get("cohort_size", largest) < row["population"] for row in forecast["rows"]):
+                found += ", and larger cohorts"
+        lines.append(f"At epsilon {epsilon}, {found}.")
+    if largest > _TRUSTED_FACTOR * forecast["users"]:
+        lines.append(
+            f"Past {_TRUSTED_FACTOR} times the users at hand, expect the forecast to be low: it "
+            "leaves out what more data would teach."
+        )
+    return lines
+
+
+def figure(forecast: Json) -> str:
+    """Score against population, with a line for each epsilon and bars from the seeds' range."""
+    rows = [row for row in forecast["rows"] if row["score"] is not None]
+    with figures._style():
+        drawing = Figure((9, 3.8), layout="constrained")
+        axes = drawing.add_subplot(xscale="log", ylabel=_score_name(forecast))
+        axes.set_xlabel(f"Users in the deployment (simulated on {forecast['users']:,})")
+        for epsilon in dict.fromkeys(row["epsilon"] for row in rows):
+            line = [row for row in rows if row["epsilon"] == epsilon]
+            spans = [(row["score"], min(row["scores"]), max(row["scores"])) for row in line]
+            mean, low, high = 100 * np.array(spans).T
+            name = f"Epsilon {epsilon:g} ({line[-1]['guarantee']}, {line[-1]['adjacency']})"
+            sizes, errors = [row["population"] for row in line], np.abs([mean - low, high - mean])
+            axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=name.replace("_", " "))
+        for key, name, dashes in (("no_noise", "No noise", "--"), ("target", "Target", ":")):
+            if forecast[key] is not None:
+                axes.axhline(100 * forecast[key], color="0.3", linestyle=dashes, label=name)
+        figures._plain_log_ticks(axes, sorted({row["population"] for row in forecast["rows"]}))
+        drawing.legend(loc="outside right upper")
+        return figures._svg(drawing)
+
+
+def _score_name(forecast: Json) -> str:
+    return f"{forecast['split']} {_METRICS[forecast['metric']]} (%)"

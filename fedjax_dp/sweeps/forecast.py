@@ -1,0 +1,147 @@
+"""How many users does a score take? A sweep over `privacy.population` on the users at hand."""
+
+import math
+from collections.abc import Iterable
+from pathlib import Path
+
+import jax
+import numpy as np
+
+from fedjax_dp import files
+from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.config.loading import ConfigSource, resolve
+from fedjax_dp.config.schema import SETTINGS, Config
+from fedjax_dp.data.dataset import federate
+from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.experiment import setup
+from fedjax_dp.experiment.evaluation import headline
+from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.reporting import forecasts
+from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir
+from fedjax_dp.sweeps import grid as grids
+from fedjax_dp.sweeps.folder import SweepFolder
+from fedjax_dp.sweeps.grid import Point
+
+_POPULATION, _EPSILON = "privacy.population", "privacy.epsilon"
+
+
+def forecast(
+    config: ConfigSource,
+    workdir: PathLike,
+    populations: Iterable[int],
+    epsilons: Iterable[float] = (),
+    target: float | None = None,
+    *,
+    seeds: int = 3,
+    backbone: Backbone | None = None,
+) -> Json:
+    """Trains with each deployment's noise, or carries on, and returns forecast.json's content.
+
+    Args:
+        config: anything that `load_config` takes or returns.
+        workdir: a sweep folder, which also gets forecast.json, .csv and .svg.
+        populations: numbers of users, from those of the data upwards.
+        epsilons: by default the config's.
+        target: the score to reach, as a fraction: accuracy, or macro AP for multi-label data.
+        seeds: how many runs each score is the mean of.
+        backbone: a network of your own, in place of `model.backbone`.
+    """
+    base = resolve(config, {"model.backbone": "custom"} if backbone else {})
+    sizes = _values(_POPULATION, populations, "populations")
+    budgets = _values(_EPSILON, epsilons, "epsilons") or [base.privacy.epsilon]
+    target = _checked_target(target)
+    repeats = range(base.seed, base.seed + SETTINGS["rounds"].checked(seeds, "seeds"))
+    _check(base, budgets, len(sizes) * len(budgets) * len(repeats))
+    splits = federate(setup.store_of(base), base.data).splits
+    split = next((name for name in ("test", "val") if name in splits), None)
+    if split is None:
+        raise InputError("A forecast needs held-out data to score on. Set data.test_clients.")
+    users = splits["train"].num_clients
+    sizes = _no_smaller(sizes, users)
+
+    cells = [{_POPULATION: size, _EPSILON: epsilon} for epsilon in budgets for size in sizes]
+    # What ever more users tend to: the same clipping and rounds, and no noise.
+    limit: Point = {_POPULATION: sizes[-1], "privacy.noise_multiplier": 0.0}
+    members = [cell | {"seed": seed} for cell in [*cells, limit] for seed in repeats]
+    path = files.user_path(workdir)
+    folder = SweepFolder(base, path, backbone)
+    folder.check(members, chooses=False)
+    with jax.default_device(folder.hardware.devices[0]):
+        folder.train(members, wait=True)
+    folder.report([(point, None) for point in members])
+
+    rows = [_row(path, cell, repeats, split) for cell in cells]
+    result = {
+        "format_version": FORMAT_VERSION,
+        "users": users,
+        "split": split,
+        "metric": "macro_ap" if len(splits[split].y.shape) == 2 else "accuracy",
+        "rows": rows,
+        "no_noise": _row(path, limit, repeats, split)["score"],
+        "target": target,
+        "needed": {f"{epsilon:.12g}": _needed(rows, epsilon, target) for epsilon in budgets},
+    }
+    forecasts.write(result, path)
+    return result
+
+
+def _values(key: str, given: Iterable[float] | str, name: str) -> list[float]:
+    if isinstance(given, str):
+        given = [text for text in given.split(",") if text.strip()]  # type: ignore[misc]
+    if not isinstance(given, Iterable):
+        raise InputError(f"{name} must be a list, such as [{given!r}].")
+    return sorted({SETTINGS[key].checked(value, f"Each of {name}") for value in given})
+
+
+def _checked_target(target: float | None) -> float | None:
+    if target is not None:
+        target = SETTINGS["head.step"].checked(target, "target")
+        if target > 1:
+            raise InputError(f"target is a fraction: give {target / 100:g} for {target:g}%.")
+    return target
+
+
+def _check(base: Config, epsilons: list[float], members: int) -> None:
+    setup.check(base)
+    if base.privacy.noise_multiplier is not None or math.inf in epsilons:
+        raise InputError(
+            "A forecast needs finite epsilons, and no privacy.noise_multiplier. It adds the run "
+            "without noise by itself."
+        )
+    if base.engine.coordinator:
+        raise InputError("A forecast needs no engine.coordinator: run it on each host.")
+    if members > grids.MAX_MEMBERS:
+        raise InputError(f"That is {members:,} runs; the most is {grids.MAX_MEMBERS:,}.")
+
+
+def _no_smaller(sizes: list[float], users: int) -> list[float]:
+    """Fewer users would have less data too, which noise cannot stand for. 0 is the data's own."""
+    sizes = sorted({size or users for size in sizes})
+    if not sizes or sizes[-1] < users:
+        raise InputError(f"Give populations of at least the data's {users:,} training users.")
+    if smaller := [size for size in sizes if size < users]:
+        log.warning("Skipping %s: below the data's %d training users.", some(smaller), users)
+    return sizes[len(smaller) :]
+
+
+def _row(path: Path, cell: Point, seeds: range, split: str) -> Json:
+    """The score is None if any seed diverged."""
+    folders = [RunDir(path / grids.folder_name(cell | {"seed": seed})) for seed in seeds]
+    summaries = [folder.summary() for folder in folders if folder.finished]
+    scores = [headline(summary[split])[1] for summary in summaries]
+    row: Json = {
+        "population": cell[_POPULATION],
+        "epsilon": cell.get(_EPSILON),
+        "score": float(np.mean(scores)) if len(scores) == len(seeds) else None,
+        "scores": scores,
+    }
+    for claim in (summary["privacy"] for summary in summaries[:1]):
+        row |= {key: claim[key] for key in ("delta", "guarantee", "adjacency")}
+        row["cohort_size"] = round(claim["stages"][-1]["sampling_rate"] * claim["population"])
+        row["executed_epsilon"] = float(claim.get("executed", claim)["epsilon"])
+    return row
+
+
+def _needed(rows: list[Json], epsilon: float, target: float | None) -> int | None:
+    enough = (row for row in rows if target and (row["score"] or 0) >= target)
+    return min((row["population"] for row in enough if row["epsilon"] == epsilon), default=None)

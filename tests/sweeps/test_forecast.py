@@ -1,0 +1,94 @@
+import json
+
+import numpy as np
+import pytest
+
+import fedjax_dp
+import helpers
+from fedjax_dp import InputError, plan_privacy
+from fedjax_dp.cli import main
+from fedjax_dp.engine import hardware
+from fedjax_dp.experiment import setup
+from fedjax_dp.reporting import forecasts
+
+
+def plan_of(config):
+    config = setup.checked_config(config)
+    return setup.Experiment(config, hardware.find()).plan(config)
+
+
+@pytest.mark.parametrize("sampling", ["poisson", "full", "fixed", "min_separation"])
+def test_a_pilot_gets_the_noise_and_the_terms_of_the_deployment(head_config, sampling):
+    config = head_config | {"cohort_size": 500, "privacy.sampling": sampling}
+    claim = plan_of(config | {"privacy.population": 6000}).summary()
+    real = plan_privacy(population=6000, cohort_size=500, rounds=6, epsilon=8, sampling=sampling)
+    for key in ("epsilon", "delta", "noise_multiplier", "noise_on_mean", "population"):
+        assert claim[key] == pytest.approx(real[key])
+    assert claim["guarantee"] == "simulated" and claim["stages"][0]["cohort_size"] == 60
+    assert claim["executed"]["population"] == 60 and claim["executed"]["epsilon"] > 50
+
+
+@pytest.mark.parametrize("algorithm", ["whitened", "closed_form"])
+def test_every_stage_follows_the_population(head_config, tmp_path, algorithm):
+    config = head_config | {"algorithm": algorithm}
+    everyone = helpers.save_npz(tmp_path / "all.npz", helpers.feature_arrays(users=6000))
+    pilot = plan_of(config | {"privacy.population": 6000})
+    real = plan_of(config | {"data.path": everyone})
+    for ours, theirs in zip(pilot.stages, real.stages, strict=True):
+        assert (ours.rounds, ours.sampler.population) == (theirs.rounds, 60)
+        assert ours.noise_on_mean == pytest.approx(theirs.noise_on_mean)
+
+
+def test_the_noise_that_is_added_is_the_deployments(head_config, tmp_path):
+    arrays = helpers.feature_arrays(width=3000)
+    changes = {"rounds": 1, "cohort_size": 500, "privacy.population": 6000, "privacy.clip": 2}
+    changes |= {"client.learning_rate": 0, "server.optimizer": "sgd", "server.learning_rate": 1}
+    changes |= {
+        "privacy.clip_quantile": 0,
+        "data.path": helpers.save_npz(tmp_path / "a.npz", arrays),
+    }
+    fedjax_dp.train(head_config | changes, tmp_path / "run")
+    z = plan_privacy(population=6000, cohort_size=500, rounds=1, epsilon=8)["noise_multiplier"]
+    noise = helpers.tensors(tmp_path / "run")["head/kernel"]
+    assert noise.std() == pytest.approx(2 * z / 500, rel=0.03)
+
+
+def test_the_datas_own_population_is_formal_and_a_smaller_one_is_refused(head_config):
+    own = plan_of(head_config | {"privacy.population": 60}).summary()
+    assert own == plan_of(head_config).summary() and own["guarantee"] == "formal"
+    with pytest.raises(InputError, match="60 training users"):
+        plan_of(head_config | {"privacy.population": 59})
+
+
+def test_a_forecast_says_how_many_users_reach_the_target(head_config, tmp_path, capsys):
+    config = head_config | {"privacy.sampling": "full", "privacy.epsilon": 0.01}
+    question = ["--populations=10,60,600000", "--target=0.9", "--seeds=2"]
+    command = ["forecast", *helpers.flags(config), f"--workdir={tmp_path / 'f'}", *question]
+    assert main(command) == 0
+    assert "At epsilon 0.01, 600,000 users reach 90.0%" in capsys.readouterr().out
+    found = json.loads((tmp_path / "f/forecast.json").read_text())
+    few, many = found["rows"]
+    assert (few["population"], few["guarantee"], many["guarantee"]) == (60, "formal", "simulated")
+    assert few["score"] < 0.9 < many["score"] and found["needed"] == {"0.01": 600000}
+
+    assert few["score"] == np.mean(few["scores"]) and len(set(few["scores"])) == 2
+    assert "600,000" in (tmp_path / "f/forecast.svg").read_text()
+    hopeless = found | {"no_noise": 0.8, "needed": {"0.01": None}}
+    assert "even no noise does not" in " ".join(forecasts.answer(hopeless))
+    assert "Try more" in " ".join(forecasts.answer(hopeless | {"no_noise": 0.95}))
+
+
+@pytest.mark.parametrize(
+    ("question", "message"),
+    [
+        ({"populations": [10]}, "at least the data's 60"),
+        ({"populations": 100}, "must be a list"),
+        ({"populations": ["many"]}, "Each of populations"),
+        ({"target": 80}, "0.8 for 80%"),
+        ({"epsilons": [np.inf]}, "finite epsilons"),
+    ],
+)
+def test_a_forecast_refuses_a_bad_question(head_config, tmp_path, question, message):
+    with pytest.raises(InputError, match=message):
+        fedjax_dp.forecast(head_config, tmp_path / "f", **{"populations": [100]} | question)
+    assert not (tmp_path / "f").exists()
