@@ -9,6 +9,7 @@ import re
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, TypeVar, cast
 
+from fedjax_dp import files
 from fedjax_dp.aliases import Value
 from fedjax_dp.errors import InputError
 
@@ -103,6 +104,16 @@ def one_of(choices: Collection[str]) -> Rule:
 
 def or_empty(rule: Rule) -> Rule:
     return Rule(lambda value: not value or rule.allows(value), lambda: f"{rule.text()}, or empty")
+
+
+def or_checkpoint(rule: Rule) -> Rule:
+    """A bare word that is no folder is taken for a mistyped name."""
+
+    def allows(value: str) -> bool:
+        is_place = bool(value) and ("/" in value or os.path.isdir(files.user_path(value)))  # noqa: PTH112
+        return rule.allows(value) or (is_place and TEXT.allows(value))
+
+    return Rule(allows, lambda: f"{rule.text()}, a Hugging Face id, a folder with a config.json")
 
 
 def or_own_code(rule: Rule, what: str) -> Rule:

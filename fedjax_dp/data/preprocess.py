@@ -7,14 +7,16 @@ import jax.numpy as jnp
 
 from fedjax_dp.data.resizing import Fit, central
 
+_WINDOW = 224 / 256
+
 
 @dataclasses.dataclass(frozen=True)
 class Preprocessing:
     """uint8 images [N, H, W, 1 or 3] -> normalised float32 [N, size, size, 3].
 
-    The whole image is resized or, with `center_crop`, the central 224/256 of its central square.
-    With `crop`, training takes that window at a random place. `flip` is "none", "horizontal" or
-    "both".
+    The whole image is resized or, with `center_crop`, the central `crop_share` of its central
+    square. With `crop`, training takes a window of 224/256 at a random place. `flip` is "none",
+    "horizontal" or "both".
     """
 
     size: int
@@ -24,6 +26,7 @@ class Preprocessing:
     center_crop: bool = False
     crop: bool = False
     flip: str = "none"
+    crop_share: float = _WINDOW
 
     @property
     def augments(self) -> bool:
@@ -31,9 +34,8 @@ class Preprocessing:
 
     def fit(self, training: bool = False) -> Fit:
         """The resizing that comes before any window is cut."""
-        windowed = self.center_crop or (training and self.crop)
-        side = round(self.size * 256 / 224) if windowed else self.size
-        return Fit(side, self.interpolation, square=self.center_crop)
+        share = _WINDOW if training and self.crop else self.crop_share if self.center_crop else 1
+        return Fit(round(self.size / share), self.interpolation, square=self.center_crop)
 
     def plain(self, images: jax.Array) -> jax.Array:
         return central(self._normalised(images, self.fit()), self.size)

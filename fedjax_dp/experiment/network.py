@@ -3,6 +3,7 @@
 import dataclasses
 from typing import NamedTuple
 
+from fedjax_dp import files
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.engine.hardware import Hardware
@@ -16,8 +17,8 @@ class Network(NamedTuple):
     """A loaded backbone and how it is used.
 
     Attributes:
-        name: the built-in backbone's, or a digest of what the user's own computes.
-        digest: of its weights.
+        name: the built-in backbone's, "checkpoint", or a digest of what the user's own computes.
+        digest: of its weights. A checkpoint's also covers its architecture and preprocessing.
         trainable: a regular expression for the paths of the parameters that are trained.
         code: of a backbone of the user's own.
     """
@@ -46,6 +47,21 @@ class Network(NamedTuple):
         return tuning.feature_extractor(self.backbone, self.trainable, size, self.dtype, trusted)
 
 
+def portable(model: ModelConfig) -> ModelConfig:
+    """The settings as a model file keeps them: with absolute paths, and naming no code to run."""
+
+    def place(text: str) -> str:
+        path = files.user_path(text)
+        return str(path) if text and path.exists() else text
+
+    backbone, weights = model.backbone_name, place(model.weights)
+    if backbone == "checkpoint":
+        backbone = place(model.backbone)
+        if ":" in backbone:  # A parent folder has one in its name, so this would read as code.
+            backbone, weights = f"./{model.backbone}", weights or backbone
+    return dataclasses.replace(model, backbone=backbone, weights=weights)
+
+
 def load_network(
     model: ModelConfig,
     augment: AugmentConfig,
@@ -63,15 +79,15 @@ def load_network(
     size, source = model.image_size, own or model.backbone
     options = Options(size, model.tune, model.lora_rank, model.pre_logits, hardware.is_cpu, remat)
     backbone, digest = registry.load_backbone(source, model.weights, options)
-    code = None if model.backbone in registry.BACKBONES else registry.code(source, backbone, size)
+    is_own = model.backbone_name == "custom"
+    code = registry.code(source, backbone, size) if is_own else None
     center_crop = backbone.center_crop if model.resize == "auto" else model.resize == "center_crop"
     mean, std = (tuple(map(float, values)) for values in (backbone.mean, backbone.std))
-    preprocessing = Preprocessing(
-        size, mean, std, backbone.interpolation, center_crop, augment.crop, augment.flip
-    )
+    how = backbone.interpolation, center_crop, augment.crop, augment.flip, backbone.crop_share
+    preprocessing = Preprocessing(size, mean, std, *how)
     trainable = tuning.trainable_pattern(backbone, model.tune, model.trainable)
     name, dtype = (
-        code.lowered if code else model.backbone,
+        code.lowered if code else model.backbone_name,
         "float32" if model.tune == "head" else model.dtype,
     )
     return Network(name, backbone, digest, trainable, preprocessing, dtype, code)

@@ -28,8 +28,9 @@ class Backbone:
             against whole paths such as "block1/LayerNorm_0/scale".
         mean, std: per channel, for pixels in [0, 1].
         interpolation: "bilinear" or "bicubic".
-        center_crop: whether the network expects the central 224/256 of the largest central square,
-            rather than the whole image.
+        center_crop: whether the network expects the middle of the largest central square, rather
+            than the whole image.
+        crop_share: how much of that square's side the middle spans.
     """
 
     module: nn.Module
@@ -39,6 +40,7 @@ class Backbone:
     std: tuple[float, float, float] = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
     center_crop: bool = False
+    crop_share: float = 224 / 256
 
 
 class Options(NamedTuple):

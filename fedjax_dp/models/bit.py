@@ -1,8 +1,9 @@
-"""BiT-M-R50x1 (Kolesnikov et al. 2020): a pre-activation ResNet-50 with GroupNorm.
+"""BiT (Kolesnikov et al. 2020): a pre-activation ResNet with GroupNorm.
 
 Reads the official .npz, and safetensors in the layouts of timm and transformers.
 """
 
+import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -15,28 +16,46 @@ from fedjax_dp.models.backbone import Backbone, Loaded, Options
 from fedjax_dp.models.conv import Conv, max_pool, standardized
 
 FILM = r"(.*/norm3|norm)/(scale|bias)"  # The norm after each 3x3 convolution, and the last one.
-_Norm = functools.partial(nn.GroupNorm, num_groups=32, epsilon=1e-5, use_fast_variance=False)
+_Norm = functools.partial(nn.GroupNorm, epsilon=1e-5, use_fast_variance=False)
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """Each stage's blocks, output channels and inner channels. By default, R50x1."""
+
+    depths: tuple[int, ...] = (3, 4, 6, 3)
+    widths: tuple[int, ...] = (256, 512, 1024, 2048)
+    inner: tuple[int, ...] = (64, 128, 256, 512)
+    stem: int = 64
+    groups: int = 32
+
+
+R50 = Architecture()
 
 
 class Bottleneck(nn.Module):
-    width: int
-    stride: int
+    arch: Architecture
+    stage: int
+    first: bool
     fast: bool
     eps: float | None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
+        width, inner = self.arch.widths[self.stage], self.arch.inner[self.stage]
+        stride = 2 if self.first and self.stage > 0 else 1
         conv = functools.partial(Conv, fast=self.fast, standardize_eps=self.eps)
-        y = nn.relu(_Norm(name="norm1")(x))
-        if x.shape[-1] != 4 * self.width:
-            x = conv(4 * self.width, 1, self.stride, name="downsample")(y)
-        y = nn.relu(_Norm(name="norm2")(conv(self.width, 1, name="conv1")(y)))
-        y = nn.relu(_Norm(name="norm3")(conv(self.width, 3, self.stride, name="conv2")(y)))
-        return x + conv(4 * self.width, 1, name="conv3")(y)
+        norm = functools.partial(_Norm, self.arch.groups)
+        y = nn.relu(norm(name="norm1")(x))
+        if self.first:
+            x = conv(width, 1, stride, name="downsample")(y)
+        y = nn.relu(norm(name="norm2")(conv(inner, 1, name="conv1")(y)))
+        y = nn.relu(norm(name="norm3")(conv(inner, 3, stride, name="conv2")(y)))
+        return x + conv(width, 1, name="conv3")(y)
 
 
 class BiT(nn.Module):
-    """Images [N, S, S, 3] -> features [N, 2048].
+    """Images [N, S, S, 3] -> features [N, D].
 
     Kernels are standardised with `eps` at each call. With None they must be standardised already.
     """
@@ -44,17 +63,18 @@ class BiT(nn.Module):
     fast: bool = False
     eps: float | None = None
     remat: bool = False
+    arch: Architecture = R50
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = max_pool(Conv(64, 7, 2, self.fast, self.eps, name="stem")(x), self.fast, fill=0.0)
+        x = Conv(self.arch.stem, 7, 2, self.fast, self.eps, name="stem")(x)
+        x = max_pool(x, self.fast, fill=0.0)
         block = nn.remat(Bottleneck) if self.remat else Bottleneck
-        for stage, depth in enumerate((3, 4, 6, 3)):
+        for stage, depth in enumerate(self.arch.depths):
             for unit in range(depth):
-                stride = 2 if stage > 0 and unit == 0 else 1
                 name = f"stage{stage}_{unit}"
-                x = block(64 << stage, stride, self.fast, self.eps, name=name)(x)
-        return nn.relu(_Norm(name="norm")(x)).mean(axis=(1, 2))
+                x = block(self.arch, stage, unit == 0, self.fast, self.eps, name=name)(x)
+        return nn.relu(_Norm(self.arch.groups, name="norm")(x)).mean(axis=(1, 2))
 
 
 def _official_key(path: str) -> str:
@@ -62,7 +82,7 @@ def _official_key(path: str) -> str:
     _, *modules, leaf = path.split("/")
     key = {"kernel": "standardized_conv2d/kernel", "scale": "group_norm/gamma"}
     prefix = "root_block/" if modules == ["stem"] else ""
-    if unit := re.fullmatch(r"stage(\d)_(\d)", modules[0]):
+    if unit := re.fullmatch(r"stage(\d)_(\d+)", modules[0]):
         part = "a/proj" if modules[1] == "downsample" else "abc"[int(modules[1][-1]) - 1]
         prefix = f"block{int(unit[1]) + 1}/unit{int(unit[2]) + 1:02}/{part}/"
     return f"resnet/{prefix}{key.get(leaf, 'group_norm/beta')}"
@@ -70,7 +90,7 @@ def _official_key(path: str) -> str:
 
 def _timm_key(path: str) -> str:
     """params/stage0_2/norm3/scale -> stages.0.blocks.2.norm3.weight"""
-    key = re.sub(r"stage(\d)_(\d)", r"stages.\1.blocks.\2", checkpoints.torch_key(path))
+    key = re.sub(r"stage(\d)_(\d+)", r"stages.\1.blocks.\2", checkpoints.torch_key(path))
     return re.sub(r"(stem|downsample)", r"\1.conv", key)
 
 
@@ -79,14 +99,14 @@ def _transformers_key(path: str) -> str:
     return key.replace("stages.", "encoder.stages.").replace("blocks", "layers")
 
 
-def load(file: Path, options: Options) -> Loaded:
+def load(file: Path, options: Options, arch: Architecture = R50) -> Loaded:
     tensors = checkpoints.read_tensors(file, prefix="bit.")
     official = any(key.startswith("resnet/") for key in tensors)
     torch_key = _transformers_key if any(k.startswith("encoder.") for k in tensors) else _timm_key
     variables = checkpoints.import_strictly(
         file,
         tensors,
-        backbone.variable_shapes(BiT(), options.image_size),
+        backbone.variable_shapes(BiT(arch=arch), options.image_size),
         key_of=_official_key if official else torch_key,
         convert=lambda _, tensor: tensor if official else checkpoints.from_torch_layout(tensor),
         unused=r"resnet/head/.*|head\.fc\..*|classifier\..*",
@@ -98,5 +118,5 @@ def load(file: Path, options: Options) -> Loaded:
         flat = backbone.flatten(variables)
         folded = {p: standardized(v, eps) for p, v in flat.items() if p.endswith("kernel")}
         variables = backbone.unflatten(flat | folded)
-    module = BiT(options.fast, None if frozen_kernels else eps, options.remat)
+    module = BiT(options.fast, None if frozen_kernels else eps, options.remat, arch)
     return Loaded(Backbone(module, variables, film=FILM, mean=(0.5,) * 3, std=(0.5,) * 3), digest)

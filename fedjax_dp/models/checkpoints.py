@@ -1,80 +1,69 @@
-"""Finds pretrained weights, reads them, and maps them strictly onto a module's variables."""
+"""Reads pretrained weights, and maps them strictly onto a module's variables."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which some checkpoints use.
 import numpy as np
-import safetensors.numpy
+import safetensors
 
 from fedjax_dp import files
 from fedjax_dp.aliases import PyTree
 from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.errors import InputError, explained, some
+from fedjax_dp.models import hub
 from fedjax_dp.models.backbone import unflatten
 
-_HUB_FILE = "model.safetensors"
-_PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
+_WRAPPERS = r"^((module|_orig_mod)\.)*"  # What DataParallel and torch.compile put before each key.
 _TORCH_NAME = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
-_SUFFIXES = (".safetensors", ".npz", *_PICKLES)
 
 
-def locate(weights: str) -> Path:
-    """The local file for a path, a folder or a Hugging Face hub id, downloaded if need be."""
-    path = files.user_path(weights)
-    if path.is_dir():
-        found = [*path.glob(_HUB_FILE)]
-        found = found or [*path.glob("[!.]*.safetensors"), *path.glob("[!.]*.npz")]
-        if len(found) != 1:
-            raise InputError(
-                f"model.weights: {path} holds {len(found)} checkpoints. Name the one to use."
-            )
-        return found[0]
-    if path.exists():
-        return path
-    if path.suffix in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", weights):
-        raise InputError(
-            f"model.weights: {weights} does not exist. Give a .safetensors or .npz file, a folder "
-            "that holds one, or a Hugging Face id such as timm/resnet18.a1_in1k."
-        )
-    return _download(weights)
+def read_tensors(path: Path, prefix: str = "", only: str = "") -> dict[str, np.ndarray]:
+    """The tensors by key, from one file or from the shards that an index lists.
+
+    `prefix` is what a classifier's checkpoint puts before its backbone. `only` is a regular
+    expression for the start of the keys to read, with their prefix.
+    """
+    shards = map(path.with_name, hub.shard_names(path)) if path.suffix == ".json" else [path]
+    tensors = {}
+    for shard in shards:
+        for stored, tensor in _read(shard, _WRAPPERS + f"({only})").items():
+            if (key := re.sub(_WRAPPERS, "", stored).removeprefix(prefix)) in tensors:
+                raise InputError(f"{path} holds the tensor {key} twice. Keep one.")
+            tensors[key] = tensor
+    return tensors
 
 
-def _download(repository: str) -> Path:
-    import huggingface_hub  # Slow to import, and not needed for local files.
-
-    # A copy in the cache wins, so that runs start offline and weights never change under a study.
-    cached = huggingface_hub.try_to_load_from_cache(repository, _HUB_FILE)
-    if isinstance(cached, str):
-        return Path(cached)
-    try:
-        return Path(huggingface_hub.hf_hub_download(repository, _HUB_FILE))
-    except Exception as error:  # The client passes on the errors of whichever HTTP library it has.
-        reason = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot download the weights {repository}: {reason}\n"
-            f"Fetch https://huggingface.co/{repository}/resolve/main/{_HUB_FILE} on a machine "
-            "with a network, copy it here and pass --config.model.weights=PATH_TO_THE_FILE."
-        ) from error
-
-
-def read_tensors(path: Path, prefix: str = "") -> dict[str, np.ndarray]:
-    """The tensors by key. `prefix` is what a classifier's checkpoint puts before its backbone."""
-    if path.suffix in _PICKLES:
+def _read(path: Path, only: str) -> dict[str, np.ndarray]:
+    if path.suffix in hub.PICKLES:
         raise InputError(
             f"{path} is a pickle, which can run code when it is opened. Convert it to safetensors."
         )
     # safetensors, zipfile and NumPy's header parser raise many kinds of error.
     with explained(f"{path} is not a complete checkpoint", Exception):
-        if path.suffix == ".npz":
-            with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as npz:
-                entries = npz.zip.infolist() if npz.zip else []
-                files.check_unpacked(path, sum(e.file_size for e in entries), "Use safetensors.")
-                tensors = dict(npz)
-        else:
-            tensors = safetensors.numpy.load_file(path)
-    return {key.removeprefix(prefix): tensor for key, tensor in tensors.items()}
+        if path.suffix != ".npz":
+            with safetensors.safe_open(path, "np") as stored:
+                keys = stored.keys()
+                return {key: stored.get_tensor(key) for key in keys if re.match(only, key)}
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file, allow_pickle=False) as npz:
+            entries = npz.zip.infolist() if npz.zip else []
+            files.check_unpacked(path, sum(e.file_size for e in entries), "Use safetensors.")
+            return {key: npz[key] for key in npz if re.match(only, key)}
+
+
+def rewritten(key: str, rewrites: Mapping[str, str]) -> str:
+    """`rewrites` has regular expressions and their replacements, which are applied in order."""
+    for pattern, replacement in rewrites.items():
+        key = re.sub(pattern, replacement, key)
+    return key
+
+
+def unfuse(tensors: dict[str, np.ndarray], fused: str, *parts: str) -> None:
+    """Splits each tensor whose key has `fused` in it into one for each of `parts`."""
+    for key in [key for key in tensors if fused in key]:
+        pieces = np.array_split(np.atleast_1d(tensors.pop(key)), len(parts))
+        tensors |= {key.replace(fused, p): piece for p, piece in zip(parts, pieces, strict=True)}
 
 
 def torch_key(path: str) -> str:

@@ -1,5 +1,9 @@
-"""ResNet-18 (He et al. 2016) with frozen BatchNorm statistics, from timm or torchvision weights."""
+"""ResNets (He et al. 2016) with frozen BatchNorm statistics.
 
+Reads the keys of timm and torchvision, which are the same, and those of transformers.
+"""
+
+import dataclasses
 import functools
 import re
 from pathlib import Path
@@ -11,6 +15,37 @@ import jax.numpy as jnp
 from fedjax_dp.models import checkpoints
 from fedjax_dp.models.backbone import Backbone, Loaded, Options, variable_shapes, weights_digest
 from fedjax_dp.models.conv import Conv, max_pool
+
+FILM = r"(.*/)?bn[123]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
+
+
+@dataclasses.dataclass(frozen=True)
+class Architecture:
+    """By default, ResNet-18.
+
+    Attributes:
+        depths, widths: the blocks and the output channels of each stage.
+        inner: the channels inside each stage's bottlenecks. Empty for basic blocks.
+        strides_early: whether a bottleneck strides in its first 1x1 convolution, not in its 3x3.
+    """
+
+    depths: tuple[int, ...] = (2, 2, 2, 2)
+    widths: tuple[int, ...] = (64, 128, 256, 512)
+    inner: tuple[int, ...] = ()
+    stem: int = 64
+    first_stride: int = 1
+    strides_early: bool = False
+
+    def convolutions(self, stage: int, stride: int) -> tuple[tuple[int, int, int], ...]:
+        """The channels, size and stride of each one in a block."""
+        width = self.widths[stage]
+        if not self.inner:
+            return (width, 3, stride), (width, 3, 1)
+        early, late = (stride, 1) if self.strides_early else (1, stride)
+        return (self.inner[stage], 1, early), (self.inner[stage], 3, late), (width, 1, 1)
+
+
+R18 = Architecture()
 
 
 class FrozenBatchNorm(nn.Module):
@@ -29,32 +64,36 @@ class FrozenBatchNorm(nn.Module):
         return (x - self.mean.value) * gain + self.bias
 
 
-class BasicBlock(nn.Module):
-    features: int
-    stride: int
+class Block(nn.Module):
+    convolutions: tuple[tuple[int, int, int], ...]
     fast: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        conv = functools.partial(Conv, self.features, fast=self.fast)
-        norm = functools.partial(FrozenBatchNorm, self.features)
-        y = nn.relu(norm(name="bn1")(conv(3, self.stride, name="conv1")(x)))
-        y = norm(name="bn2")(conv(3, name="conv2")(y))
-        if self.stride > 1:
-            x = norm(name="downsample_1")(conv(1, self.stride, name="downsample_0")(x))
+        conv = functools.partial(Conv, fast=self.fast)
+        y = x
+        for i, (width, size, stride) in enumerate(self.convolutions, start=1):
+            y = conv(width, size, stride, name=f"conv{i}")(nn.relu(y) if i > 1 else y)
+            y = FrozenBatchNorm(width, name=f"bn{i}")(y)
+        stride = max(stride for _, _, stride in self.convolutions)
+        if stride > 1 or x.shape[-1] != width:
+            x = conv(width, 1, stride, name="downsample_0")(x)
+            x = FrozenBatchNorm(width, name="downsample_1")(x)
         return nn.relu(x + y)
 
 
-class ResNet18(nn.Module):
-    """Images [N, S, S, 3] -> features [N, 512]. `fast` selects the CPU forms of `conv`."""
+class ResNet(nn.Module):
+    """Images [N, S, S, 3] -> features [N, D]. `fast` selects the CPU forms of `conv`."""
 
     fast: bool = False
     remat: bool = False
+    arch: Architecture = R18
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = Conv(64, 7, 2, self.fast, name="conv1")(x)
-        norm = FrozenBatchNorm(64, name="bn1")
+        arch = self.arch
+        x = Conv(arch.stem, 7, 2, self.fast, name="conv1")(x)
+        norm = FrozenBatchNorm(arch.stem, name="bn1")
         if self.fast:
             # The norm and ReLU are monotone, so pooling can come first (as a minimum where the
             # scale is negative). FiLM then needs no gradient of the pool, which is very slow.
@@ -62,22 +101,44 @@ class ResNet18(nn.Module):
             x = nn.relu(norm(sign * max_pool(sign * x, fast=True)))
         else:
             x = max_pool(nn.relu(norm(x)), fast=False)
-        block = nn.remat(BasicBlock) if self.remat else BasicBlock
-        for layer, features in enumerate((64, 128, 256, 512), start=1):
-            x = block(features, 1 if layer == 1 else 2, self.fast, name=f"layer{layer}_0")(x)
-            x = block(features, 1, self.fast, name=f"layer{layer}_1")(x)
+        block = nn.remat(Block) if self.remat else Block
+        for stage, depth in enumerate(arch.depths):
+            for unit in range(depth):
+                stride = 1 if unit else 2 if stage else arch.first_stride
+                name = f"layer{stage + 1}_{unit}"
+                x = block(arch.convolutions(stage, stride), self.fast, name=name)(x)
         return x.mean(axis=(1, 2))
 
 
-def load(file: Path, options: Options) -> Loaded:
+ResNet18 = ResNet
+
+
+def _timm_key(path: str) -> str:
+    """params/layer2_0/bn1/scale -> layer2.0.bn1.weight"""
+    return re.sub(r"_(\d)", r".\1", checkpoints.torch_key(path))
+
+
+def _transformers_key(path: str) -> str:
+    """params/layer2_0/bn1/scale -> encoder.stages.1.layers.0.layer.0.normalization.weight"""
+    _, *block, layer, _ = path.split("/")
+    place = "embedder.embedder"
+    if block:
+        stage, unit = map(int, block[0].removeprefix("layer").split("_"))
+        part = "shortcut" if layer.startswith("downsample") else f"layer.{int(layer[-1]) - 1}"
+        place = f"encoder.stages.{stage - 1}.layers.{unit}.{part}"
+    kind = "convolution" if path.endswith("kernel") else "normalization"
+    return f"{place}.{kind}.{checkpoints.torch_key(path).rpartition('.')[2]}"
+
+
+def load(file: Path, options: Options, arch: Architecture = R18) -> Loaded:
+    tensors = checkpoints.read_tensors(file, prefix="resnet.")
     variables = checkpoints.import_strictly(
         file,
-        checkpoints.read_tensors(file),
-        variable_shapes(ResNet18(), options.image_size),
-        key_of=lambda path: re.sub(r"_(\d)", r".\1", checkpoints.torch_key(path)),
+        tensors,
+        variable_shapes(ResNet(arch=arch), options.image_size),
+        key_of=_transformers_key if any(k.startswith("encoder.") for k in tensors) else _timm_key,
         convert=lambda _, tensor: checkpoints.from_torch_layout(tensor),
-        unused=r"fc\.(weight|bias)|.*\.num_batches_tracked",
+        unused=r"(fc|classifier)\..*|.*\.num_batches_tracked",
     )
-    film = r"(.*/)?bn[12]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
-    backbone = Backbone(ResNet18(options.fast, options.remat), variables, film)
+    backbone = Backbone(ResNet(options.fast, options.remat, arch), variables, FILM)
     return Loaded(backbone, weights_digest(variables))

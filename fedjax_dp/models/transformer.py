@@ -1,7 +1,8 @@
-"""The Vision Transformer (Dosovitskiy et al. 2021) that ViT-B/16 and DINOv2 share."""
+"""The Vision Transformer (Dosovitskiy et al. 2021) of ViT, DINOv2 and SigLIP, and a text tower."""
 
 import dataclasses
 import functools
+from typing import NamedTuple
 
 import flax.linen as nn
 import jax
@@ -14,6 +15,14 @@ PROJECTIONS = ("query", "key", "value", "out")
 
 @dataclasses.dataclass(frozen=True)
 class Architecture:
+    """The shape of a transformer.
+
+    Attributes:
+        mlp: the hidden width of each block's MLP. 0: four times `width`.
+        gated: whether that MLP is SwiGLU.
+        attention_pool: whether a learned query pools the last tokens, in place of a class token.
+    """
+
     width: int
     heads: int
     patch: int
@@ -22,6 +31,19 @@ class Architecture:
     tanh_gelu: bool = False
     layer_scale: bool = False
     pre_logits: bool = False
+    mlp: int = 0
+    gated: bool = False
+    qkv_bias: bool = True
+    attention_pool: bool = False
+
+
+class Text(NamedTuple):
+    """The shape of a text tower. `length` is in tokens."""
+
+    arch: Architecture
+    vocabulary: int
+    length: int
+    features: int
 
 
 class Projection(nn.Module):
@@ -30,14 +52,43 @@ class Projection(nn.Module):
     The adapter acts on the activations. Adding A B to the kernel would give each user a copy.
     """
 
+    use_bias: bool = True
+
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         width = x.shape[-1]
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (width, width))
-        y = x @ kernel + self.param("bias", nn.initializers.zeros, (width,))
+        y = x @ kernel
+        if self.use_bias:
+            y += self.param("bias", nn.initializers.zeros, (width,))
         if self.has_variable(LORA, "lora_a"):
             y += (x @ self.get_variable(LORA, "lora_a")) @ self.get_variable(LORA, "lora_b")
         return y
+
+
+# These three add their layers to the module that calls them.
+
+
+def _norm(arch: Architecture, name: str, x: jax.Array) -> jax.Array:
+    return nn.LayerNorm(arch.eps, use_fast_variance=False, name=name)(x)
+
+
+def _attention(arch: Architecture, asking: jax.Array, tokens: jax.Array) -> jax.Array:
+    def heads(name: str, x: jax.Array) -> jax.Array:
+        return Projection(arch.qkv_bias, name=name)(x).reshape(*x.shape[:2], arch.heads, -1)
+
+    query, key, value = heads("query", asking), heads("key", tokens), heads("value", tokens)
+    return Projection(name="out")(nn.dot_product_attention(query, key, value).reshape(asking.shape))
+
+
+def _mlp(arch: Architecture, x: jax.Array) -> jax.Array:
+    hidden = functools.partial(nn.Dense, arch.mlp or 4 * arch.width)
+    y = hidden(name="fc1")(x)
+    if arch.gated:
+        y *= nn.silu(hidden(name="gate")(x))
+    else:  # JAX's exact GELU goes through erfc, which XLA expands into far more work than erf.
+        y = nn.gelu(y) if arch.tanh_gelu else 0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))
+    return nn.Dense(arch.width, name="fc2")(y)
 
 
 class Block(nn.Module):
@@ -49,30 +100,31 @@ class Block(nn.Module):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         arch = self.arch
-        norm = functools.partial(nn.LayerNorm, arch.eps, use_fast_variance=False)
-        query, key, value, out = (Projection(name=name) for name in PROJECTIONS)
-
-        def heads(x: jax.Array) -> jax.Array:
-            return x.reshape(*x.shape[:2], arch.heads, -1)
 
         def scaled(x: jax.Array, name: str) -> jax.Array:
             if not arch.layer_scale:
                 return x
             return x * self.param(name, nn.initializers.ones, x.shape[-1:])
 
-        y = norm(name="norm1")(x)
-        x = x[:, : self.outputs]
-        queries = heads(query(y[:, : self.outputs]))
-        y = nn.dot_product_attention(queries, heads(key(y)), heads(value(y)))
-        x += scaled(out(y.reshape(x.shape)), "gain1")
-        y = nn.Dense(4 * arch.width, name="fc1")(norm(name="norm2")(x))
-        # JAX's exact GELU goes through erfc, which XLA expands into far more work than erf.
-        y = nn.gelu(y) if arch.tanh_gelu else 0.5 * y * (1 + jax.lax.erf(y * 0.5**0.5))
-        return x + scaled(nn.Dense(arch.width, name="fc2")(y), "gain2")
+        y = _norm(arch, "norm1", x)
+        x = x[:, : self.outputs] + scaled(_attention(arch, y[:, : self.outputs], y), "gain1")
+        return x + scaled(_mlp(arch, _norm(arch, "norm2", x)), "gain2")
+
+
+class AttentionPool(nn.Module):
+    """Tokens [N, T, D] -> [N, D]."""
+
+    arch: Architecture
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        probe = self.param("probe", nn.initializers.zeros, (1, 1, self.arch.width))
+        x = _attention(self.arch, jnp.tile(probe, (len(x), 1, 1)), x)[:, 0]
+        return x + _mlp(self.arch, _norm(self.arch, "norm", x))
 
 
 class VisionTransformer(nn.Module):
-    """Images [N, S, S, 3] -> the class token [N, width]. Pixels past the last patch are unused."""
+    """Images [N, S, S, 3] -> features [N, width]. Pixels past the last patch are unused."""
 
     arch: Architecture
     remat: bool = False
@@ -84,12 +136,32 @@ class VisionTransformer(nn.Module):
         x = x[:, : grid * arch.patch, : grid * arch.patch]
         x = x.reshape(n, grid, arch.patch, grid, -1).swapaxes(2, 3).reshape(n, grid**2, -1)
         x = nn.Dense(arch.width, name="patches")(x)
-        token = self.param("token", nn.initializers.zeros, (1, 1, arch.width))
-        x = jnp.concatenate([jnp.tile(token, (n, 1, 1)), x], axis=1)
+        if not arch.attention_pool:
+            token = self.param("token", nn.initializers.zeros, (1, 1, arch.width))
+            x = jnp.concatenate([jnp.tile(token, (n, 1, 1)), x], axis=1)
         x += self.param("positions", nn.initializers.zeros, (1, *x.shape[1:]))
         block = nn.remat(Block) if self.remat else Block
         for i in range(arch.depth):
             # Only the class token leaves the last block, so its other outputs are not computed.
-            x = block(arch, 1 if i == arch.depth - 1 else None, name=f"block{i}")(x)
-        x = nn.LayerNorm(arch.eps, use_fast_variance=False, name="norm")(x[:, 0])
+            outputs = 1 if i == arch.depth - 1 and not arch.attention_pool else None
+            x = block(arch, outputs, name=f"block{i}")(x)
+        if arch.attention_pool:
+            return AttentionPool(arch, name="pool")(_norm(arch, "norm", x))
+        x = _norm(arch, "norm", x[:, 0])
         return jnp.tanh(nn.Dense(arch.width, name="pre_logits")(x)) if arch.pre_logits else x
+
+
+class TextTransformer(nn.Module):
+    """Token ids [N, length] -> features [N, features], from the last token."""
+
+    text: Text
+
+    @nn.compact
+    def __call__(self, ids: jax.Array) -> jax.Array:
+        arch, vocabulary, length, features = self.text
+        x = self.param("tokens", nn.initializers.zeros, (vocabulary, arch.width))[ids]
+        x += self.param("positions", nn.initializers.zeros, (length, arch.width))
+        x = x[:, ::-1]  # Attention has no order, and a block can compute its first output alone.
+        for i in range(arch.depth):
+            x = Block(arch, 1 if i == arch.depth - 1 else None, name=f"block{i}")(x)
+        return nn.Dense(features, name="head")(_norm(arch, "norm", x[:, 0]))

@@ -1,8 +1,8 @@
-"""ViT-B/16 and DINOv2-small (Oquab et al. 2024), from the official .npz or Hugging Face layout."""
+"""Loads ViT, DINOv2 (Oquab et al. 2024) and SigLIP's vision tower, in their upstreams' keys."""
 
 import dataclasses
+import functools
 import math
-import re
 from pathlib import Path
 
 import jax
@@ -46,51 +46,102 @@ _HUB_VIT = _HUB | {
     r"fc2": "output.dense",
     r"^pre_logits": "pooler.dense",
 }
-_HUB_DINOV2 = _HUB | {r"(fc\d)": r"mlp.\1", r"gain(\d)": r"layer_scale\1.lambda1"}
-_UNUSED = r"(head/|pre_logits/|pooler\.|classifier\.).*|embeddings\.mask_token"
+_HUB_DINOV2 = _HUB | {r"(fc\d|gate)": r"mlp.\1", r"gain(\d)": r"layer_scale\1.lambda1"}
+# After those, for a `state_dict()` of transformers 5. Its `save_pretrained` keeps the older keys.
+_RENAMED = {
+    r"attention\.([qkv])(uery|ey|alue)": r"\1_proj",
+    r"attention\.output\.dense": "attention.o_proj",
+}
+_RENAMED_VIT = _RENAMED | {
+    r"^encoder\.layer\.": "layers.",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+}
+_GATED = {"fc1": "up_proj", "gate": "gate_proj", "fc2": "down_proj"}
+SIGLIP_BLOCKS = {
+    r"^block": "encoder.layers.",
+    r"\.norm(\d)": r".layer_norm\1",
+    r"(?<=\d\.)(q(?=uery)|k(?=ey)|v(?=alue)|out)\w*": r"self_attn.\1_proj",
+    r"(fc\d)": r"mlp.\1",
+}
+_HUB_SIGLIP = SIGLIP_BLOCKS | {
+    r"^patches": "embeddings.patch_embedding",
+    r"^positions": "embeddings.position_embedding.weight",
+    r"^norm\.": "post_layernorm.",
+    r"^pool\.(query|key|value)": r"pool.attention.\1",
+    r"^pool\.out": "pool.attention.out_proj",
+    r"^pool\.norm": "pool.layernorm",
+    r"^pool": "head",
+}
+_UNUSED = r"(head/|pre_logits/|pooler\.|classifier\.).*|embeddings\.(mask_token|position_ids)"
+_HALF = (0.5, 0.5, 0.5)
 
 
-def load_vit(file: Path, options: Options) -> Loaded:
+def load_vit(
+    file: Path, options: Options, arch: Architecture | None = None, grid: int = 0
+) -> Loaded:
+    """`grid` is the patches along a side of the position embeddings. 0: as the tensor has them."""
     tensors = checkpoints.read_tensors(file, prefix="vit.")
     official = any(key.startswith("Transformer/") for key in tensors)
     if options.pre_logits and not any(k.startswith(("pre_logits/", "pooler.")) for k in tensors):
         raise InputError(f"{file} has no pre_logits (pooler) layer. Set model.pre_logits=false.")
     # The official code and transformers differ in eps and GELU, so the layout decides both.
-    arch = dataclasses.replace(
-        VIT_B16, eps=1e-6 if official else 1e-12, tanh_gelu=official, pre_logits=options.pre_logits
-    )
-    network, digest = _load(file, tensors, arch, _OFFICIAL if official else _HUB_VIT, options)
-    return Loaded(dataclasses.replace(network, mean=(0.5,) * 3, std=(0.5,) * 3), digest)
+    arch = arch or dataclasses.replace(VIT_B16, eps=1e-6 if official else 1e-12, tanh_gelu=official)
+    arch = dataclasses.replace(arch, pre_logits=options.pre_logits)
+    tables = [_OFFICIAL] if official else [_HUB_VIT, _RENAMED_VIT if _renamed(tensors) else {}]
+    network, digest = _load(file, tensors, arch, grid, tables, options)
+    return Loaded(dataclasses.replace(network, mean=_HALF, std=_HALF), digest)
 
 
-def load_dinov2(file: Path, options: Options) -> Loaded:
+def load_dinov2(
+    file: Path, options: Options, arch: Architecture = DINOV2_S, grid: int = 0
+) -> Loaded:
     tensors = checkpoints.read_tensors(file, prefix="dinov2.")
-    network, digest = _load(file, tensors, DINOV2_S, _HUB_DINOV2, options)
+    checkpoints.unfuse(tensors, "weights_in", "gate_proj", "up_proj")
+    checkpoints.unfuse(tensors, "weights_out", "down_proj")
+    tables = [_HUB_DINOV2, _RENAMED if _renamed(tensors) else {}, _GATED if arch.gated else {}]
+    network, digest = _load(file, tensors, arch, grid, tables, options)
     return Loaded(dataclasses.replace(network, interpolation="bicubic", center_crop=True), digest)
+
+
+def load_siglip(file: Path, options: Options, arch: Architecture, grid: int) -> Loaded:
+    not_text = r"(?!(\w+\.)*(text_model|logit_))"
+    tensors = checkpoints.read_tensors(file, prefix="vision_model.", only=not_text)
+    checkpoints.unfuse(tensors, "in_proj_", "query.", "key.", "value.")
+    network, digest = _load(file, tensors, arch, grid, [_HUB_SIGLIP], options)
+    network = dataclasses.replace(network, mean=_HALF, std=_HALF, interpolation="bicubic")
+    return Loaded(network, digest)
+
+
+def _renamed(tensors: dict[str, np.ndarray]) -> bool:
+    return any(".q_proj." in key for key in tensors)
 
 
 def _load(
     file: Path,
     tensors: dict[str, np.ndarray],
     arch: Architecture,
-    rewrites: dict[str, str],
+    grid: int,
+    tables: list[dict[str, str]],
     options: Options,
 ) -> Loaded:
     if options.image_size < arch.patch:
         raise InputError(f"model.image_size must be at least one patch of {arch.patch} pixels.")
-    official = rewrites is _OFFICIAL
+    official = tables[0] is _OFFICIAL
 
     def key_of(path: str) -> str:
         key = path.removeprefix("params/") if official else checkpoints.torch_key(path)
-        for pattern, replacement in rewrites.items():
-            key = re.sub(pattern, replacement, key)
-        return key
+        return functools.reduce(checkpoints.rewritten, tables, key)
 
     def convert(path: str, tensor: np.ndarray) -> np.ndarray:
         if path.endswith("kernel") and not official:
             tensor = checkpoints.from_torch_layout(tensor)
         if path == "params/patches/kernel" and tensor.shape[:3] == (arch.patch, arch.patch, 3):
             return tensor.reshape(3 * arch.patch**2, -1)
+        if path == "params/positions" and tensor.ndim == 2:
+            return tensor[None]
+        if not official:
+            return tensor
         split = (arch.heads, arch.width // arch.heads)  # The .npz keeps the heads apart.
         if tensor.shape == split:
             return tensor.ravel()
@@ -101,22 +152,23 @@ def _load(
     # The checkpoint is checked at the size that it was trained for, and resampled afterwards.
     tokens = tensors.get(key_of("params/positions"), np.zeros(0)).size // arch.width
     module = VisionTransformer(arch, options.remat)
-    shapes = backbone.variable_shapes(module, arch.patch * math.isqrt(max(1, tokens - 1)))
+    grid = grid or math.isqrt(max(1, tokens - 1))
+    shapes = backbone.variable_shapes(module, arch.patch * grid)
     variables = checkpoints.import_strictly(file, tensors, shapes, key_of, convert, _UNUSED)
     digest = backbone.weights_digest(variables, f"eps {arch.eps}")
     params = variables["params"]
-    params["positions"] = _resampled(params["positions"], options.image_size // arch.patch)
+    params["positions"] = _resampled(params["positions"], grid, options.image_size // arch.patch)
     if options.tune == "lora":
         variables[LORA] = _lora(arch, options.lora_rank)
     return Loaded(Backbone(module, variables), digest)
 
 
-def _resampled(positions: np.ndarray, grid: int) -> np.ndarray:
-    """[1, 1 + G * G, D] -> [1, 1 + grid * grid, D], as transformers does it."""
-    old, width = math.isqrt(positions.shape[1] - 1), positions.shape[2]
-    patches = positions[0, 1:].reshape(old, old, width)
-    resized = jax.image.resize(patches, (grid, grid, width), "bicubic-pytorch", antialias=False)
-    return np.concatenate([positions[:, :1], np.reshape(resized, (1, -1, width))], axis=1)
+def _resampled(positions: np.ndarray, old: int, new: int) -> np.ndarray:
+    """[1, C + old * old, D] -> [1, C + new * new, D] for C class tokens, as in transformers."""
+    first, width = positions.shape[1] - old**2, positions.shape[2]
+    patches = positions[0, first:].reshape(old, old, width)
+    resized = jax.image.resize(patches, (new, new, width), "bicubic-pytorch", antialias=False)
+    return np.concatenate([positions[:, :first], np.reshape(resized, (1, -1, width))], axis=1)
 
 
 def _lora(arch: Architecture, rank: int) -> dict[str, dict[str, Params]]:

@@ -6,7 +6,7 @@ import safetensors.numpy
 
 import helpers
 from fedjax_dp import InputError
-from fedjax_dp.models import checkpoints
+from fedjax_dp.models import hub
 from fedjax_dp.models.backbone import Options
 from fedjax_dp.models.registry import load_backbone
 
@@ -44,9 +44,9 @@ def test_unusable_files_are_named(resnet_file, tmp_path, name, message):
 
 
 def test_a_folder_is_searched_and_a_missing_file_is_not_taken_for_a_hub_id(resnet_file):
-    assert checkpoints.locate(str(resnet_file.parent)) == resnet_file
+    assert hub.locate(str(resnet_file.parent)) == resnet_file
     with pytest.raises(InputError, match="does not exist"):
-        checkpoints.locate("weights/model.safetensors")
+        hub.locate("weights/model.safetensors")
 
 
 @pytest.mark.slow

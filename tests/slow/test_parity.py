@@ -15,7 +15,7 @@ import fedjax_dp
 import helpers
 import layouts
 from fedjax_dp.data.preprocess import Preprocessing
-from fedjax_dp.models import checkpoints, registry, tuning
+from fedjax_dp.models import checkpoints, hub, registry, tuning
 from fedjax_dp.models.backbone import Options
 
 pytestmark = pytest.mark.slow
@@ -63,7 +63,7 @@ def test_resnet(torch, transformers):
         layer_type="basic", depths=[2] * 4, hidden_sizes=[64, 128, 256, 512]
     )
     model, tensors = transformers.ResNetModel(config), {}
-    for key, value in checkpoints.read_tensors(checkpoints.locate("timm/resnet18.a1_in1k")).items():
+    for key, value in checkpoints.read_tensors(hub.locate("timm/resnet18.a1_in1k")).items():
         key = re.sub(r"^layer(\d)\.", lambda m: f"encoder.stages.{int(m[1]) - 1}.layers.", key)
         key = re.sub(r"^(conv|bn)1", r"embedder.embedder.\1", key)
         key = re.sub(r"(conv|bn)(\d)", lambda m: f"layer.{int(m[2]) - 1}.{m[1]}", key)
@@ -86,21 +86,21 @@ def test_vit(torch, transformers, side, pre_logits):
 
 
 def test_vit_from_the_official_layout(torch, transformers, tmp_path):
-    hub = checkpoints.read_tensors(checkpoints.locate(VIT))
+    stored = checkpoints.read_tensors(hub.locate(VIT))
     arrays = {
-        "embedding/kernel": hub["embeddings.patch_embeddings.projection.weight"].transpose(
+        "embedding/kernel": stored["embeddings.patch_embeddings.projection.weight"].transpose(
             2, 3, 1, 0
         ),
-        "embedding/bias": hub["embeddings.patch_embeddings.projection.bias"],
-        "cls": hub["embeddings.cls_token"],
-        "Transformer/posembed_input/pos_embedding": hub["embeddings.position_embeddings"],
+        "embedding/bias": stored["embeddings.patch_embeddings.projection.bias"],
+        "cls": stored["embeddings.cls_token"],
+        "Transformer/posembed_input/pos_embedding": stored["embeddings.position_embeddings"],
         "head/kernel": np.zeros((768, 5)),
     }
 
     def add(ours, theirs, kernel=None, bias=(-1,)):
-        weight = hub[f"{theirs}.weight"]
+        weight = stored[f"{theirs}.weight"]
         arrays[f"{ours}/{'kernel' if kernel else 'scale'}"] = weight.T.reshape(kernel or -1)
-        arrays[f"{ours}/bias"] = hub[f"{theirs}.bias"].reshape(bias)
+        arrays[f"{ours}/bias"] = stored[f"{theirs}.bias"].reshape(bias)
 
     add("Transformer/encoder_norm", "layernorm")
     add("pre_logits", "pooler.dense", (768, 768))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.models import checkpoints, registry, tuning
+from fedjax_dp.models import checkpoints, hub, registry, tuning
 from fedjax_dp.models.backbone import Options
 from oracles import resnet
 
@@ -19,7 +19,7 @@ def test_resnet_features_match_numpy_at_224():
     backbone, _ = registry.load_backbone("resnet18", "", Options(224, fast=True))
     model = tuning.feature_extractor(backbone, tuning.NOTHING, 224)
     found = jax.jit(model.apply)(model.frozen, model.params, images)
-    tensors = checkpoints.read_tensors(checkpoints.locate("timm/resnet18.a1_in1k"))
+    tensors = checkpoints.read_tensors(hub.locate("timm/resnet18.a1_in1k"))
     expected = resnet.features(tensors, images)
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
 

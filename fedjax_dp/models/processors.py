@@ -1,0 +1,124 @@
+"""How a checkpoint wants its images: from its preprocessor_config.json, or timm's config."""
+
+import dataclasses
+import math
+import re
+from typing import NamedTuple
+
+from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.models.entries import Entries
+from fedjax_dp.models.hub import Checkpoint
+
+_HALF = (0.5,) * 3
+_CLIP = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_KINDS = {"resnet": "ConvNext", "vit": "ViT", "bit": "Bit", "dinov2": "Bit"}  # Else Siglip.
+_TYPES = ("image_processor_type", "feature_extractor_type")
+_HARMLESS = (
+    r"_.*|processor_class|do_convert_rgb|default_to_square|return_tensors|device|disable_grouping"
+    r"|(input_)?data_format"
+)
+
+
+class Inputs(NamedTuple):
+    """Resize to `resized`, the short side or (`whole`) both, and keep the central `side`."""
+
+    side: int
+    resized: int
+    whole: bool
+    interpolation: str
+    mean: tuple[float, float, float]
+    std: tuple[float, float, float]
+
+    def applied_to(self, backbone: Backbone) -> Backbone:
+        return dataclasses.replace(
+            backbone,
+            mean=self.mean,
+            std=self.std,
+            interpolation=self.interpolation,
+            center_crop=not self.whole,
+            crop_share=Backbone.crop_share if self.whole else self.side / self.resized,
+        )
+
+
+def inputs(checkpoint: Checkpoint, config: Entries) -> Inputs | None:
+    """None if the checkpoint does not say."""
+    if "pretrained_cfg" in config:
+        return _timm(config.section("pretrained_cfg"))
+    file = checkpoint.find("preprocessor_config.json", "processor_config.json")
+    if not file:
+        return None
+    processor = Entries.of(file)
+    if file.name == "processor_config.json":
+        if "image_processor" not in processor:
+            return None
+        processor = processor.section("image_processor")
+    return _transformers(processor, _KINDS.get(str(config.get("model_type")), "Siglip"))
+
+
+def _timm(config: Entries) -> Inputs:
+    """The other entries describe the weights and their origin."""
+    side = config.side("input_size", 224)
+    resized = math.floor(side / _crop_pct(config))
+    whole = config.choice("crop_mode", "center", {"center": False, "squash": True})
+    if whole and resized != side:
+        config.refuse("crop_mode", "center, unless crop_pct is 1")
+    filters = {name: name for name in ("bilinear", "bicubic")}
+    return Inputs(
+        side,
+        resized,
+        whole,
+        config.choice("interpolation", "bicubic", filters),
+        config.channels("mean", Backbone.mean, -1e6),
+        config.channels("std", Backbone.std, 1e-6),
+    )
+
+
+def _transformers(config: Entries, kind: str) -> Inputs:
+    """`kind` is the processor that the model type has by default. Each has its own defaults."""
+    for key in reversed(_TYPES):
+        if key in config:
+            pattern = r"(ViT|Siglip|Bit|ConvNext)(ImageProcessor(Fast|Pil)?|FeatureExtractor)"
+            if not (match := re.fullmatch(pattern, str(config.get(key)))):
+                config.refuse(key, "that of ViT, Siglip, Bit or ConvNext")
+            kind = match[1]
+    config.require(do_resize=True, do_pad=False)
+    side, resized, whole = _geometry(config, kind)
+    resample = config.choice("resample", 2 if kind == "ViT" else 3, {2: "bilinear", 3: "bicubic"})
+    usual_mean, usual_std = _CLIP if kind == "Bit" else (_HALF, _HALF)
+    mean = config.channels("image_mean", usual_mean, -1e6)
+    std = config.channels("image_std", usual_std, 1e-6)
+    if not config.flag("do_normalize", True):
+        mean, std = (0.0,) * 3, (1.0,) * 3
+    factor = config.number("rescale_factor", 1 / 255)
+    peak = 255 * (factor if config.flag("do_rescale", True) else 1)  # Our pixels end at 1.
+    config.finish(_HARMLESS)
+    mean, std = ((red / peak, green / peak, blue / peak) for red, green, blue in (mean, std))
+    return Inputs(side, resized, whole, resample, mean, std)
+
+
+def _geometry(config: Entries, kind: str) -> tuple[int, int, bool]:
+    size, whole = config.get("size"), kind in ("ViT", "Siglip")
+    if isinstance(size, dict) and "shortest_edge" in size:
+        edges = config.section("size")
+        resized, whole = edges.size("shortest_edge", 224), False
+        edges.finish()
+    else:
+        resized = config.side("size", 384 if kind == "ConvNext" else 224)
+        whole = whole or isinstance(size, dict)
+    side = config.side("crop_size", 224)
+    crops = config.flag("do_center_crop", kind == "Bit")
+    if kind == "ConvNext":  # Its size is that after the crop, and from 384 up it does not crop.
+        config.require(do_center_crop=False)
+        share, whole = _crop_pct(config), resized >= 384
+        return resized, resized if whole else int(resized / share), whole
+    if not crops and not whole:
+        config.refuse("do_center_crop", "true where size is a shortest edge")
+    if crops and not (side == resized if whole else resized / 4 <= side <= resized):
+        config.refuse("crop_size", "the size itself, or from a quarter to all of its shortest_edge")
+    return side if crops else resized, resized, whole
+
+
+def _crop_pct(config: Entries) -> float:
+    if (share := config.number("crop_pct", 0.875)) < 0.25:
+        config.refuse("crop_pct", "from 0.25 to 1")
+    return share

@@ -1,0 +1,186 @@
+"""Backbones built from a config.json, against transformers. Needs the `parity` extra."""
+
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from PIL import Image
+
+from fedjax_dp.config.schema import AugmentConfig, ModelConfig
+from fedjax_dp.data.resizing import resized
+from fedjax_dp.engine import hardware
+from fedjax_dp.experiment.network import load_network
+from fedjax_dp.models import families, hub, processors, registry, text, tuning
+from fedjax_dp.models.backbone import Options
+
+pytestmark = pytest.mark.slow
+
+SIGLIP = "google/siglip-base-patch16-224"
+BLOCKS = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2}
+VISION = BLOCKS | {"image_size": 20, "patch_size": 5}
+STAGES = {"embedding_size": 8, "depths": [1, 2, 1], "hidden_sizes": [16, 16, 40]}
+TOWERS = {
+    "vision_config": VISION | {"intermediate_size": 20},
+    "text_config": BLOCKS | {"intermediate_size": 36},
+}
+SMALL = {
+    "basic": ("ResNetModel", STAGES | {"layer_type": "basic", "downsample_in_first_stage": True}),
+    "bottleneck": ("ResNetForImageClassification", STAGES | {"embedding_size": 16}),
+    "early stride": ("ResNetModel", STAGES | {"downsample_in_bottleneck": True}),
+    "bit": (
+        "BitForImageClassification",
+        STAGES | {"num_groups": 2, "hidden_sizes": [8, 36, 88], "depths": [1, 11, 1]},
+    ),
+    "vit": ("ViTForImageClassification", VISION | {"intermediate_size": 40}),
+    "vit options": (
+        "ViTModel",
+        VISION | {"qkv_bias": False, "hidden_act": "gelu_new", "layer_norm_eps": 0.1},
+    ),
+    "dinov2": ("Dinov2ForImageClassification", VISION | {"mlp_ratio": 3}),
+    "swiglu": ("Dinov2Model", VISION | {"use_swiglu_ffn": True}),
+    "siglip": ("SiglipModel", TOWERS),
+    "siglip vision": ("SiglipVisionModel", TOWERS["vision_config"]),
+}
+
+
+@pytest.fixture(scope="module")
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture(scope="module")
+def transformers(torch):
+    return pytest.importorskip("transformers")
+
+
+def small(torch, transformers, name):
+    """No tensor is left at its first value, which could hide that it is misplaced."""
+    torch.manual_seed(0)
+    kind = getattr(transformers, SMALL[name][0])
+    model = kind(kind.config_class(**SMALL[name][1])).eval()
+    for key, value in model.state_dict().items():
+        if value.is_floating_point():
+            noise = 0.2 * torch.randn_like(value)
+            value += noise.abs() if "running_var" in key else noise
+    return model
+
+
+def images(side, count=2):
+    return np.float32(np.random.default_rng(0).normal(size=(count, side, side, 3)))
+
+
+def upstream(torch, model, x):
+    body, kind = (
+        getattr(model.base_model, "vision_model", model.base_model),
+        model.config.model_type,
+    )
+    options = {"interpolate_pos_encoding": True} if kind.startswith(("vit", "siglip")) else {}
+    with torch.no_grad():
+        out = body(torch.from_numpy(x).permute(0, 3, 1, 2), **options)
+    return (out.last_hidden_state[:, 0] if kind == "vit" else out.pooler_output).flatten(1).numpy()
+
+
+def ours(source, x, tune="head"):
+    backbone, _ = registry.load_backbone(str(source), "", Options(x.shape[1], tune, fast=True))
+    trainable = tuning.trainable_pattern(backbone, tune)
+    frozen, params, apply = tuning.feature_extractor(backbone, trainable, x.shape[1])
+    return np.asarray(jax.jit(apply)(frozen, params, x))
+
+
+def assert_close(found, expected):
+    assert found.shape == expected.shape
+    assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_small_random_models(torch, transformers, tmp_path, name):
+    """Saved in shards and in half precision, and run at another size than their own."""
+    model = small(torch, transformers, name).to(torch.bfloat16 if len(name) % 2 else torch.float16)
+    model.save_pretrained(tmp_path, max_shard_size="10KB")
+    assert (tmp_path / "model.safetensors.index.json").exists()
+    assert_close(ours(tmp_path, images(37)), upstream(torch, model.float(), images(37)))
+
+
+@pytest.mark.parametrize("name", ["bottleneck", "vit", "dinov2", "swiglu", "siglip"])
+def test_a_state_dict_is_the_same_backbone(torch, transformers, tmp_path, name):
+    """Its keys are not those of `save_pretrained`, and wrappers put words before them."""
+    import safetensors.torch
+
+    model = small(torch, transformers, name)
+    model.save_pretrained(tmp_path / "saved")
+    model.config.save_pretrained(tmp_path / "state")
+    state = {f"_orig_mod.module.{key}": value for key, value in model.state_dict().items()}
+    safetensors.torch.save_file(state, tmp_path / "state/last.safetensors")
+    saved, state = (
+        registry.load_backbone(str(tmp_path / folder), "", Options(20)).digest
+        for folder in ("saved", "state")
+    )
+    assert saved == state
+
+
+@pytest.mark.parametrize(
+    "source", ["microsoft/resnet-50", "google/vit-base-patch16-224", "facebook/dinov2-base"]
+)
+def test_real_weights(torch, transformers, source):
+    model, x = transformers.AutoModel.from_pretrained(source), images(224, 1)
+    assert_close(ours(source, x), upstream(torch, model, x))
+
+
+def test_real_siglip_gives_upstreams_logits(torch, transformers):
+    names, x = ["maple_tree", "Crème brûlée", "I/O {0} </s>"], images(224, 1)
+    kernel, bias = text.class_head(SIGLIP, "a photo of a {}.", names)
+    features = ours(SIGLIP, x)
+    texts = ["a photo of a maple tree.", "a photo of a Crème brûlée.", "a photo of a IO 0 s."]
+    tokeniser = transformers.AutoTokenizer.from_pretrained(SIGLIP)
+    ids = tokeniser(texts, padding="max_length", max_length=64, return_tensors="pt").input_ids
+    model = transformers.SiglipModel.from_pretrained(SIGLIP)
+    with torch.no_grad():
+        out = model(ids, torch.from_numpy(x).permute(0, 3, 1, 2))
+    assert_close(features, out.vision_model_output.pooler_output.numpy())
+    assert_close(features / np.linalg.norm(features) @ kernel + bias, out.logits_per_image.numpy())
+
+
+@pytest.mark.parametrize("file", ["tokenizer.json", "spiece.model"])
+def test_both_tokeniser_formats(transformers, tmp_path, file):
+    names = ["aquarium_fish", "  Two\tspaces ", "C++/CLI <b>", "ÆØÅ ﬁn ½", "猫", "42", "it's"]
+    for name in (file, "tokenizer_config.json"):
+        shutil.copy(hub.Checkpoint(SIGLIP).find(name), tmp_path)
+    tower = families.text_tower(registry.read_config(hub.Checkpoint(SIGLIP)))
+    found = text.token_ids(hub.Checkpoint(str(tmp_path)), tower, "A {}, up close.", names)
+    texts = [f"A {name.replace('_', ' ')}, up close." for name in names]
+    tokeniser = transformers.AutoTokenizer.from_pretrained(SIGLIP)
+    assert found.tolist() == tokeniser(texts, padding="max_length", max_length=64).input_ids
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "side"),
+    [
+        ("ViT", {"size": 20}, 20),
+        ("ViT", {"size": 20, "do_normalize": False, "do_rescale": False}, 20),
+        ("Siglip", {"size": {"height": 30, "width": 30}, "rescale_factor": 1 / 127.5}, 30),
+        ("Bit", {"size": {"shortest_edge": 32}, "crop_size": 24, "resample": 2}, 24),
+        ("Bit", {"size": 32, "crop_size": 32, "image_mean": 0.3, "image_std": [1, 2, 3]}, 32),
+        ("ConvNext", {"size": 24, "crop_pct": 0.75}, 24),
+        ("ConvNext", {}, 384),
+    ],
+)
+def test_preprocessing_is_the_processors(torch, transformers, tmp_path, kind, settings, side):
+    small(torch, transformers, "basic").save_pretrained(tmp_path)
+    settings = settings | {"image_processor_type": f"{kind}ImageProcessor"}
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(settings))
+    processor = getattr(transformers, f"{kind}ImageProcessorPil").from_pretrained(tmp_path)
+    pixels = np.random.default_rng(0).integers(60, 200, (64, 96, 3), np.uint8)
+    expected = np.moveaxis(np.array(processor(Image.fromarray(pixels))["pixel_values"][0]), 0, 2)
+    model = ModelConfig(str(tmp_path), image_size=side)
+    steps = load_network(model, AugmentConfig(), hardware.find()).preprocessing
+    edge = slice(2, -2)  # At the edge of a crop, upstream's filter also sees what lies outside it.
+    for given in (pixels, resized(pixels, steps.fit())):  # Resized on the device, and on the host.
+        levels = (steps.plain(given[None])[0] - expected) * np.array(steps.std) * 255
+        assert np.abs(levels[edge, edge]).max() < 2
+
+    checkpoint = hub.Checkpoint(str(tmp_path))
+    given = processors.inputs(checkpoint, registry.read_config(checkpoint))
+    processor.save_pretrained(tmp_path)  # With every default written out.
+    assert processors.inputs(checkpoint, registry.read_config(checkpoint)) == given
