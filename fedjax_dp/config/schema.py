@@ -49,7 +49,7 @@ class AugmentConfig:
 
 @dataclasses.dataclass(frozen=True)
 class ModelConfig:
-    backbone: str = setting("resnet18", rules.or_own_code(rules.one_of(_BACKBONES), "FUNCTION"), "`none` is for inputs that are features already, and `custom` for a backbone passed in from Python.")
+    backbone: str = setting("resnet18", rules.or_own_code(rules.or_checkpoint(rules.one_of(_BACKBONES)), "FUNCTION"), "`none` is for inputs that are features already, and `custom` for a backbone passed in from Python.")
     weights: str = setting("", rules.TEXT, "A Hugging Face id, or a local file or folder. Empty: the backbone's default.", Role.LOCATION)
     image_size: int = setting(224, rules.integer(8, 1024), "The side, in pixels, to which images are resized.")
     tune: str = setting("head", rules.one_of(("head", "film", "all", "lora", "custom")), "What is trained besides the head.")
@@ -61,8 +61,10 @@ class ModelConfig:
 
     @property
     def backbone_name(self) -> str:
-        """The built-in name, or "custom" for a backbone of the user's own, wherever its code is."""
-        return "custom" if ":" in self.backbone else self.backbone
+        """Without its place: a built-in name, "custom" for own code, or else "checkpoint"."""
+        if self.backbone in _BACKBONES:
+            return self.backbone
+        return "custom" if ":" in self.backbone else "checkpoint"
 
 
 @dataclasses.dataclass(frozen=True)

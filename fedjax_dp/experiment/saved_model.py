@@ -43,9 +43,10 @@ def load_saved(
         )
     network = load_network(config.model, config.augment, machine, own=backbone if own else None)
     if network and network.digest != description["weights_digest"]:
+        usual = f"those of {config.model.backbone}"
         raise InputError(
-            f"{file} was trained on other pretrained weights (or mean and std) than these. Pass "
-            f"--weights with its own ({description['model']['weights'] or 'the default'})."
+            f"{file} was trained on other pretrained weights (or config, mean and std) than these. "
+            f"Pass --weights with its own ({description['model']['weights'] or usual})."
         )
     return SavedModel(
         file, params, network, description["class_names"], description["multi_label"], description

@@ -4,7 +4,7 @@ import dataclasses
 
 import jax
 
-from fedjax_dp import __version__, files, guarantee
+from fedjax_dp import __version__, guarantee
 from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.schema import Config, non_default
 from fedjax_dp.data.dataset import rare_classes
@@ -12,6 +12,7 @@ from fedjax_dp.engine import hosts
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.experiment import evaluation, personalization
 from fedjax_dp.experiment.journal import Journal
+from fedjax_dp.experiment.network import portable
 from fedjax_dp.experiment.setup import Experiment, unread_keys
 from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
@@ -134,11 +135,9 @@ def summarise(
 def model_description(experiment: Experiment, claim: Json) -> Json:
     """What it takes to use the trained tensors. All of it counts as public."""
     model, network = experiment.config.model, experiment.network
-    local = files.user_path(model.weights)
-    weights = str(local) if model.weights and local.exists() else model.weights
     return {
         "format_version": experiment.format_version,
-        "model": dataclasses.asdict(model) | {"backbone": model.backbone_name, "weights": weights},
+        "model": dataclasses.asdict(portable(model)),
         "weights_digest": network.digest if network else "",
         "class_names": experiment.dataset.class_names,
         "multi_label": experiment.dataset.multi_label,
