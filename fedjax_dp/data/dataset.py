@@ -177,6 +177,8 @@ def _owners(store: Store, how: DataConfig) -> np.ndarray:
                 "has none. Add them (train_client in an .npz, or a client column), or simulate "
                 "users with --config.data.partition=iid --config.data.num_clients=N."
             )
+        if how.size_skew:
+            raise InputError("data.size_skew is for simulated users, not data.partition=natural.")
         return train.client
     if not 1 <= how.num_clients <= rows:
         raise InputError(
@@ -190,16 +192,19 @@ def _owners(store: Store, how: DataConfig) -> np.ndarray:
             how.partition,
         )
     rng = np.random.default_rng([how.partition_seed, 0])
+    sizes = partitions.user_sizes(rows, how.num_clients, how.size_skew, rng)
     if how.partition == "iid":
-        return partitions.iid(rows, how.num_clients, rng)
+        return partitions.iid(sizes, rng)
     if store.labels.multi_label:
         raise InputError(f"data.partition={how.partition} needs one label per example. Use iid.")
     y = train.y[np.arange(rows)]
+    if how.partition == "shards":
+        return partitions.shards(y, sizes, how.classes_per_client, rng)
     if how.partition == "dirichlet":
-        return partitions.dirichlet(y, how.num_clients, how.alpha, rng)
+        return partitions.dirichlet(y, sizes, how.alpha, rng)
     if train.coarse is None:
         raise InputError(
             "data.partition=pachinko needs coarse labels (a coarse_label column, or train_coarse "
             "in an .npz), and the data has none. Use data.partition=dirichlet."
         )
-    return partitions.pachinko(y, train.coarse, how.num_clients, how.alpha, how.beta, rng)
+    return partitions.pachinko(y, train.coarse, sizes, how.alpha, how.beta, rng)

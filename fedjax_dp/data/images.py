@@ -1,6 +1,8 @@
 """Image files and arrays, however they were saved -> uint8 pixels."""
 
+import contextlib
 import io
+import os
 import warnings
 from pathlib import Path
 
@@ -52,6 +54,26 @@ def decode(content: bytes, fit: Fit | None = None) -> np.ndarray:
     return resized(np.asarray(image), fit) if fit else np.asarray(image)
 
 
+def pixels_of(image: Image.Image) -> np.ndarray:
+    """A PIL image of any mode -> upright RGB pixels [H, W, 3], as its file would give."""
+    with explained("the image cannot be decoded", Exception):
+        if not 0 < image.width * image.height <= MAX_PIXELS:
+            raise ValueError(f"{image.width} x {image.height} is not 1 to {MAX_PIXELS:,} pixels")
+        return np.asarray(_to_rgb(ImageOps.exif_transpose(image)))
+
+
+def as_file(image: Image.Image) -> bytes:
+    """The file that a PIL image came from, if it is unchanged since, or else a lossless one."""
+    pixels = pixels_of(image)
+    with contextlib.suppress(InputError):
+        content = read_file(Path(os.fsdecode(getattr(image, "filename", ""))))
+        if np.array_equal(decode(content), pixels):
+            return content
+    buffer = io.BytesIO()
+    Image.fromarray(pixels).save(buffer, "PNG", compress_level=1)
+    return buffer.getvalue()
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):  # 16-bit grey, which `convert` would saturate.
         values = np.asarray(image)
@@ -62,6 +84,7 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         values = np.asarray(image)
         image = Image.fromarray(to_uint8(values, pixel_scale([values], "it")))
     elif image.has_transparency_data:
+        image = image.convert("LA") if image.mode == "La" else image  # Its only conversion.
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")

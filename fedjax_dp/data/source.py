@@ -99,6 +99,13 @@ def _stacked(arrays: list[np.ndarray], places: list[str]) -> np.ndarray:
     return np.stack(arrays)
 
 
+def is_missing(cell: object) -> bool:
+    """Whether a cell is None, or one of the values that NumPy and pandas put in an empty one."""
+    if isinstance(cell, float | np.floating):
+        return bool(np.isnan(cell))
+    return cell is None or type(cell).__name__ in ("NAType", "NaTType")
+
+
 def split_named(text: str) -> str | None:
     """The split that a word such as "Validation" stands for."""
     word = text.strip().lower()

@@ -1,4 +1,4 @@
-"""Inputs to predict on: image files, folders of them, or an array."""
+"""Inputs to predict on: image files, folders of them, PIL images, or an array."""
 
 import os
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from fedjax_dp import files
 from fedjax_dp.data import images
@@ -13,23 +14,25 @@ from fedjax_dp.data.readers import folders
 from fedjax_dp.data.resizing import Fit, resized
 from fedjax_dp.errors import InputError, explained
 
+_ONE_INPUT = (str, os.PathLike, Image.Image)
+
 
 def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
-    """Each input's path or index, and image paths, uint8 [N, H, W, C] or float32 [N, D]."""
+    """Each input's path or index, and a list of images, uint8 [N, H, W, C] or float32 [N, D]."""
     if not hasattr(inputs, "shape"):
-        given = [inputs] if isinstance(inputs, str | os.PathLike) else inputs
-        if not isinstance(given, Sequence) or not all(
-            isinstance(p, str | os.PathLike) for p in given
-        ):
-            raise InputError("The inputs must be paths, or one NumPy array that holds a batch.")
-        paths = [files.user_path(path) for path in given]
-        if [path.suffix for path in paths] != [".npy"]:
-            found = [file for path in paths for file in _image_files(path)]
+        given = [inputs] if isinstance(inputs, _ONE_INPUT) else inputs
+        if not isinstance(given, Sequence) or not all(isinstance(i, _ONE_INPUT) for i in given):
+            raise InputError(
+                "The inputs must be paths, PIL images, or one NumPy array that holds a batch."
+            )
+        items = [i if isinstance(i, Image.Image) else files.user_path(i) for i in given]
+        if len(items) != 1 or not isinstance(path := items[0], Path) or path.suffix != ".npy":
+            found = [image for item in items for image in _images_in(item)]
             if not found:
                 raise InputError("There are no images to label.")
-            return [str(path) for path in found], found
-        with explained(f"{paths[0]} is not a complete .npy file", OSError, ValueError):
-            inputs = np.lib.format.open_memmap(paths[0], "r")
+            return [str(f) if isinstance(f, Path) else i for i, f in enumerate(found)], found
+        with explained(f"{path} is not a complete .npy file", OSError, ValueError):
+            inputs = np.lib.format.open_memmap(path, "r")
     x = np.asarray(inputs)
     if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
         raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
@@ -42,22 +45,30 @@ def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
     return indices, images.to_uint8(pixels, images.pixel_scale([x], "The array"))
 
 
-def _image_files(path: Path) -> list[Path]:
-    return folders.images_among(folders.visible_files(path)) if path.is_dir() else [path]
+def _images_in(item: Path | Image.Image) -> Sequence[Path | Image.Image]:
+    if isinstance(item, Path) and item.is_dir():
+        return folders.images_among(folders.visible_files(item))
+    return [item]
 
 
 class ImageFiles:
-    """A column of image files. They are resized as floats, to match the device's resizing."""
+    """A column of image files or PIL images. They are resized as floats, as the device does it."""
 
-    def __init__(self, paths: list[Path], fit: Fit) -> None:
-        self._paths, self._fit = paths, fit
-        self.shape = (len(paths), fit.side, fit.side, 3)
+    def __init__(self, items: Sequence[Path | Image.Image], fit: Fit) -> None:
+        self._items, self._fit = items, fit
+        self.shape = (len(items), fit.side, fit.side, 3)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        pixels = [self._load(self._paths[row]) for row in rows.ravel()]
+        pixels = [self._load(row) for row in rows.ravel()]
         return np.reshape(pixels, (*rows.shape, *self.shape[1:]))
 
-    def _load(self, path: Path) -> np.ndarray:
-        content = images.read_file(path)
-        with explained(str(path), InputError, end="."):
-            return resized(images.decode(content).astype(np.float32), self._fit)
+    def _load(self, row: int) -> np.ndarray:
+        item = self._items[row]
+        if isinstance(item, Path):
+            content = images.read_file(item)
+            with explained(str(item), InputError, end="."):
+                pixels = images.decode(content)
+        else:
+            with explained(f"Input {row}", InputError, end="."):
+                pixels = images.pixels_of(item)
+        return resized(pixels.astype(np.float32), self._fit)

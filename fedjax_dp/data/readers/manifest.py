@@ -4,6 +4,7 @@ import collections
 import itertools
 import re
 import unicodedata
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +17,7 @@ from fedjax_dp.data.source import Columns, Example, Label, Source, chunked, requ
 from fedjax_dp.errors import InputError, log, some
 
 SUFFIXES = (".csv", ".tsv")
-_PATH_NAMES = (  # In order of preference.
+PATH_NAMES = (  # In order of preference.
     *("path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "image"),
 )
 
@@ -31,14 +32,25 @@ class ListedImage(NamedTuple):
 
 def entries(path: Path, columns: Columns) -> list[ListedImage] | None:
     """The rows, each with an image that exists. None if the file has no column of paths."""
-    wanted = (plain(columns.input),) if columns.input else _PATH_NAMES
+    wanted = (plain(columns.input),) if columns.input else PATH_NAMES
     table = csv_table.read(path, lambda row: len(row) > 1 and any(plain(c) in wanted for c in row))
     if table is None:
         return None
-    header = table.header
-    path_name = next(name for each in wanted for name in header if plain(name) == each)
+    path_name = next(name for each in wanted for name in table.header if plain(name) == each)
+    rows = ((f"{path}, line {line}", cells) for line, cells in table.rows)
+    return listed_in(str(path), path.parent, table.header, rows, columns._replace(input=path_name))
+
+
+def listed_in(
+    path: str,
+    folder: Path,
+    header: list[str],
+    rows: Iterable[tuple[str, list[str]]],
+    columns: Columns,
+) -> list[ListedImage]:
+    """`rows` gives (place, cells), and `columns.input` names the paths, relative to `folder`."""
     names = [
-        find_column("input", header, path, path_name),
+        find_column("input", header, path, columns.input),
         find_column("label", header, path, columns.label),
         find_column("client", header, path, columns.client),
     ]
@@ -47,13 +59,12 @@ def entries(path: Path, columns: Columns) -> list[ListedImage] | None:
         raise InputError(f"{path} has two columns named {twice[0]!r}. Remove one.")
     indices = [None if name is None else header.index(name) for name in names]
     found = []
-    for line, cells in table.rows:
-        where = f"{path}, line {line}"
+    for where, cells in rows:
         image, label, client, split = (None if i is None else cells[i] for i in indices)
         if any("\n" in (cell or "") for cell in (image, label, client)):
             raise InputError(f"{where}: a cell runs over several lines. {csv_table.QUOTE_HINT}")
         split = "train" if split is None else require_split(split, where)
-        file = _existing(path.parent, image or "", where)
+        file = _existing(folder, image or "", where)
         found.append(ListedImage(file, label or "", client, split, where))
     counts = collections.Counter(entry.image for entry in found)
     if repeated := [entry.where for entry in found if counts[entry.image] > 1]:
@@ -61,7 +72,7 @@ def entries(path: Path, columns: Columns) -> list[ListedImage] | None:
     return _with_label_lists(found, columns.separators)
 
 
-def read(path: Path, listed: list[ListedImage]) -> Source:
+def read(path: Path | str, listed: list[ListedImage]) -> Source:
     def example(entry: ListedImage) -> Example:
         where = f"{entry.where} ({entry.image.name})"
         return Example(entry.split, images.read_file(entry.image), entry.label, where, entry.client)

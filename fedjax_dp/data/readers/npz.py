@@ -2,15 +2,15 @@
 
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.data import images
-from fedjax_dp.data.source import SPLITS, Chunk, Source, rows_of, split_named
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.data.source import SPLITS, Chunk, Source, is_missing, rows_of, split_named
+from fedjax_dp.errors import InputError, explained, log, some
 
 _FIELDS = ("x", "y", "client", "coarse")
 _CHUNK_BYTES = 2**26
@@ -19,7 +19,24 @@ _SplitArrays = dict[str, dict[str, np.ndarray]]  # split -> field -> array
 
 
 def read(path: Path) -> Source:
-    splits = _load(path)
+    return _source(str(path), _load(path))
+
+
+def from_arrays(name: str, arrays: Mapping[str, object]) -> Source:
+    """As if `arrays` had been saved. Python objects are no risk here, and are taken as text."""
+
+    def array(key: str) -> np.ndarray:
+        with explained(f"{name}: {key} is not an array", ValueError, TypeError, RuntimeError):
+            given = arrays[key]
+            cells = given if isinstance(given, list | tuple) else np.asarray(given)
+            if isinstance(cells, np.ndarray) and (cells.dtype != object or not cells.ndim):
+                return cells
+            return np.array(["" if is_missing(cell) else cell for cell in cells])
+
+    return _source(name, _by_split(name, list(arrays), array))
+
+
+def _source(path: str, splits: _SplitArrays) -> Source:
     for split, arrays in splits.items():
         _check(path, split, arrays)
     widths = {arrays["y"].shape[1:] for arrays in splits.values()}
@@ -29,40 +46,52 @@ def read(path: Path) -> Source:
     width = widths.pop()
     class_names = [str(i) for i in range(width[0])] if width else None
     rows = sum(len(arrays["y"]) for arrays in splits.values())
-    return Source(str(path), _chunks(path, splits), class_names, rows)
+    return Source(path, _chunks(path, splits), class_names, rows)
 
 
 def _load(path: Path) -> _SplitArrays:
-    splits: _SplitArrays = {}
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
             files.check_unpacked(path, size, "Use Parquet.")  # NumPy reads an array whole.
+            entries = {e.filename.removesuffix(".npy"): e for e in archive.infolist()}
             names = [name.removesuffix(".npy") for name in archive.namelist()]
-            for name, entry in zip(names, archive.infolist(), strict=True):
-                if not (meaning := _split_and_field(name)):
-                    log.warning("%s: the array %r is not used.", path, name)
-                    continue
-                split, field = meaning
-                if field in splits.setdefault(split, {}):
-                    raise InputError(f"{path} has two arrays for {split}_{field}. Remove one.")
-                with archive.open(entry) as file:
-                    splits[split][field] = np.lib.format.read_array(file, allow_pickle=False)
+            return _by_split(str(path), names, lambda name: _array(archive, entries[name]))
     except InputError:
         raise
     except Exception as error:  # From zipfile, its decompressors and NumPy's header parser.
-        if "allow_pickle" in str(error):
-            raise InputError(
-                f"{path}: {name} holds Python objects, and reading those could run code. "
-                "Save it as numbers, or as text with .astype(str)."
-            ) from error
         raise InputError(f"{path} is not a complete .npz file: {error}") from error
+
+
+def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
+    try:
+        with archive.open(entry) as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except ValueError as error:
+        if "allow_pickle" not in str(error):
+            raise
+        raise InputError(
+            f"{archive.filename}: {entry.filename.removesuffix('.npy')} holds Python objects, and "
+            "reading those could run code. Save it as numbers, or as text with .astype(str)."
+        ) from error
+
+
+def _by_split(path: str, names: list[str], load: Callable[[str], np.ndarray]) -> _SplitArrays:
+    splits: _SplitArrays = {}
+    for name in names:
+        if not (meaning := split_and_field(name)):
+            log.warning("%s: the array %r is not used.", path, name)
+            continue
+        split, field = meaning
+        if field in splits.setdefault(split, {}):
+            raise InputError(f"{path} has two arrays for {split}_{field}. Remove one.")
+        splits[split][field] = load(name)
     if not splits:
         raise InputError(f"{path} needs train_x and train_y. It has: {some(names) or 'nothing'}.")
     return {split: splits[split] for split in SPLITS if split in splits}
 
 
-def _split_and_field(name: str) -> tuple[str, str] | None:
+def split_and_field(name: str) -> tuple[str, str] | None:
     """The split and field of a name such as "train_x" or, as Keras writes it, "X_train"."""
     words = re.split(r"[_-]", name.lower())
     for split, field in (words, words[::-1]) if len(words) == 2 else ():
@@ -71,7 +100,7 @@ def _split_and_field(name: str) -> tuple[str, str] | None:
     return None
 
 
-def _check(path: Path, split: str, arrays: dict[str, np.ndarray]) -> None:
+def _check(path: str, split: str, arrays: dict[str, np.ndarray]) -> None:
     """Checks the shapes and types of a split, and flattens labels and ids saved as [N, 1]."""
     for field in ("x", "y"):
         if field not in arrays:
@@ -95,9 +124,9 @@ def _check(path: Path, split: str, arrays: dict[str, np.ndarray]) -> None:
         raise InputError(f"{path}: {split}_x is empty. Fill that split or leave it out.")
 
 
-def _chunks(path: Path, splits: _SplitArrays) -> Iterator[Chunk]:
+def _chunks(path: str, splits: _SplitArrays) -> Iterator[Chunk]:
     pictures = [arrays["x"] for arrays in splits.values() if arrays["x"].ndim > 2]
-    scale = images.pixel_scale(pictures, str(path)) if pictures else 1.0
+    scale = images.pixel_scale(pictures, path) if pictures else 1.0
     for split, arrays in splits.items():
         step = max(1, _CHUNK_BYTES // arrays["x"][0].nbytes)
         for start in range(0, len(arrays["x"]), step):
