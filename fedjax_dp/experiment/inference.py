@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from PIL.Image import Image
 from scipy import special
 
 from fedjax_dp.aliases import Json, PathLike
@@ -12,6 +13,7 @@ from fedjax_dp.config.loading import resolve
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.columns import Column
 from fedjax_dp.data.dataset import Dataset, federate, for_scoring
+from fedjax_dp.data.memory import InMemory, store_from
 from fedjax_dp.data.source import Columns, split_named
 from fedjax_dp.data.store import Store
 from fedjax_dp.data.unlabelled import ImageFiles, read_inputs
@@ -28,7 +30,7 @@ from fedjax_dp.storage.rundir import RunDir
 
 def predict(
     model: PathLike,
-    inputs: PathLike | Sequence[PathLike] | np.ndarray,
+    inputs: PathLike | Image | Sequence[PathLike | Image] | np.ndarray,
     *,
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
@@ -37,7 +39,7 @@ def predict(
 
     Args:
         model: a run folder, or its model.safetensors.
-        inputs: image files, folders of them or one .npy file; or an array, as in an .npz.
+        inputs: image files, folders of them, PIL images or one .npy file; or an array.
         weights: where the pretrained weights are, if not where training found them.
         backbone: for a model trained on a backbone of your own: that Backbone, or
             "FILE.py:FUNCTION". A model file never names code to run.
@@ -71,7 +73,7 @@ def predict(
 
 def evaluate(
     model: PathLike,
-    data: PathLike,
+    data: PathLike | InMemory,
     *,
     split: str = "",
     input_column: str = "",
@@ -81,7 +83,7 @@ def evaluate(
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
 ) -> Json:
-    """Scores a model on `data`, which is anything that `data.path` takes.
+    """Scores a model on `data`, which is anything that `data.path` or `train(data=)` takes.
 
     The split is `split`, or else the test split, or else the only one. Labels are matched to the
     model's classes by name. The other arguments are as for `predict` and in the config.
@@ -91,9 +93,11 @@ def evaluate(
     """
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine)
-    store = load_store(
-        "", os.fspath(data), Columns(input_column, label_column, client_column, label_separators)
-    )
+    columns = Columns(input_column, label_column, client_column, label_separators)
+    if isinstance(data, str | os.PathLike):
+        store = load_store("", os.fspath(data), columns)
+    else:
+        store = store_from(data, columns)
     scored, dataset = _users_of_the_run(saved.file.parent, store, split) or _whole_split(
         store, split, saved
     )

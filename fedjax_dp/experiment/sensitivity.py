@@ -77,7 +77,7 @@ def _measure(
         clip = max(MIN_CLIP, min(clip, float(first.report.tally.norm[0]) / cohort_size / 10))
     total, _ = one_round(training, params, clip)
 
-    split = dataset.with_users(setup.store_of(config), config.data)
+    split = dataset.with_users(experiment.store, config.data)
     held_out = np.setdiff1d(users.grouped(split).ids, training.ids)
     sampled, ratios = np.setdiff1d(training.ids, absent), {}
     for change, changed, source in neighbours(split, sampled, held_out, config.client.max_examples):

@@ -22,6 +22,7 @@ from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.catalog import load_store
 from fedjax_dp.data.dataset import Dataset, federate
+from fedjax_dp.data.memory import InMemory, store_from
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.store import ClientData, Store
 from fedjax_dp.engine import hosts
@@ -51,7 +52,8 @@ class Experiment:
     """What runs that differ only in `TRACED` settings share. `config` is that of any one of them.
 
     Each part is built on first use, so that mistakes are found before any long work. A run of an
-    older `format_version` keeps that format's users and noise.
+    older `format_version` keeps that format's users and noise. A `store` takes the place of the
+    data that the config names.
     """
 
     def __init__(
@@ -61,9 +63,10 @@ class Experiment:
         backbone: Backbone | None = None,
         format_version: int = FORMAT_VERSION,
         extract: workloads.Extract = features.cached_features,
+        store: Store | None = None,
     ) -> None:
         self.config, self.hardware, self.format_version = config, hardware, format_version
-        self._backbone, self._extract = backbone, extract
+        self._backbone, self._extract, self._store = backbone, extract, store
         self.method = method_of(config)
         self._workloads: dict[bool, Workload] = {}
         self._executors: dict[int, Executor] = {}
@@ -72,8 +75,12 @@ class Experiment:
     # 1. The data: converted once, partitioned into users, and some of those held out.
 
     @functools.cached_property
+    def store(self) -> Store:
+        return self._store or store_of(self.config)
+
+    @functools.cached_property
     def dataset(self) -> Dataset:
-        dataset = federate(store_of(self.config), self.config.data, self.format_version == 1)
+        dataset = federate(self.store, self.config.data, self.format_version == 1)
         if dataset.holds_images and self.config.model.backbone == "none":
             raise InputError("The data holds images, so it needs a model.backbone other than none.")
         if not dataset.holds_images and self.config.model.backbone != "none":
@@ -204,11 +211,13 @@ def check(config: Config) -> None:
     method_of(config).check(method_config(config))
 
 
-def store_of(config: Config) -> Store:
+def store_of(config: Config, in_memory: InMemory | None = None) -> Store:
     data = config.data
     columns = Columns(
         data.input_column, data.label_column, data.client_column, data.label_separators
     )
+    if in_memory is not None:
+        return store_from(in_memory, columns)
     return load_store(data.name, data.path, columns)
 
 

@@ -13,6 +13,7 @@ from fedjax_dp.aliases import Json, Params, PathLike
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import describe, federate
+from fedjax_dp.data.memory import InMemory
 from fedjax_dp.engine import hardware, hosts
 from fedjax_dp.engine.rounds import Job
 from fedjax_dp.errors import DivergedError, log
@@ -45,6 +46,7 @@ def train(
     config: ConfigSource,
     workdir: PathLike,
     *,
+    data: InMemory | None = None,
     backbone: Backbone | None = None,
     callback: Callback | None = None,
 ) -> Json:
@@ -53,6 +55,7 @@ def train(
     Args:
         config: anything that `load_config` takes or returns.
         workdir: the run folder. A finished run is not trained again.
+        data: a mapping with the keys of an .npz, or a table, in place of `data.path`.
         backbone: a network of your own, in place of `model.backbone`.
         callback: gets each new row of metrics.jsonl, as it is written.
     """
@@ -68,7 +71,10 @@ def train(
         version = hosts.broadcast(
             (folder and folder.record.get("format_version")) or FORMAT_VERSION
         )
-        train_together(Experiment(loaded, machine, backbone, version), [loaded], [folder], callback)
+        with hosts.together():
+            store = setup.store_of(loaded, data)
+        experiment = Experiment(loaded, machine, backbone, version, store=store)
+        train_together(experiment, [loaded], [folder], callback)
         if folder and folder.diverged:
             raise DivergedError(folder.diverged)
         return hosts.broadcast(folder.summary() if folder else {})
