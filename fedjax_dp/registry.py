@@ -7,6 +7,7 @@ METHODS = {  # algorithm
     "fedopt": "fedjax_dp.methods.fedopt:FEDOPT",
     "closed_form": "fedjax_dp.methods.closed_form:CLOSED_FORM",
     "whitened": "fedjax_dp.methods.whitened:WHITENED",
+    "mime_lite": "fedjax_dp.methods.mime_lite:MIME_LITE",
 }
 SAMPLERS = {  # privacy.sampling
     "poisson": "fedjax_dp.privacy.samplers:Poisson",
@@ -18,4 +19,8 @@ SAMPLERS = {  # privacy.sampling
 AGGREGATORS = {  # privacy.noise
     "independent": "fedjax_dp.privacy.aggregators:Gaussian",
     "blt": "fedjax_dp.privacy.blt:BufferedToeplitz",
+}
+WITHOUT_A_TRUSTED_SERVER = {  # privacy.trust. Under `central`, the aggregator is one of the above.
+    "distributed": "fedjax_dp.privacy.skellam:Skellam",
+    "local": "fedjax_dp.privacy.local:LocalGaussian",
 }

@@ -31,6 +31,11 @@ def check_combination(config: Config) -> None:
         raise InputError("Several processes use all of their devices. Set engine.num_devices=0.")
     if engine.remat and model.backbone_name == "custom":
         raise InputError("engine.remat is for built-in backbones. Use flax.linen.remat in yours.")
+    if config.privacy.trust != "central" and config.privacy.noise != "independent":
+        raise InputError(
+            f"privacy.noise={config.privacy.noise} needs a server that keeps earlier rounds' "
+            f"noise secret, and privacy.trust={config.privacy.trust} trusts none. Change one."
+        )
     if server.warmup_rounds > config.rounds:
         raise InputError(f"server.warmup_rounds is over the {config.rounds} rounds. Lower it.")
     if server.momentum and server.optimizer != "sgd":

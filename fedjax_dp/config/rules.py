@@ -23,6 +23,9 @@ class Role(enum.Flag):
     TRACED = enum.auto()  # A plain number to the compiled program, so a sweep compiles it once.
     OFF_AT_ZERO = enum.auto()  # Traced, except that 0 compiles a program without its work.
     TUNED = enum.auto()  # A sweep chooses among its values. It reports each value of the others.
+    REPORTED = (
+        enum.auto()
+    )  # A fact of the deployment: not tuned, though the rest of its section is.
     LOCATION = enum.auto()  # It says where something is. What is found there defines the run.
     AFTERWARDS = enum.auto()  # It picks or scores what the rounds gave, so it leaves their noise.
     INCIDENTAL = enum.auto()  # About speed or logging. It changes results by rounding at most.

@@ -77,6 +77,7 @@ class ClientConfig:
     max_examples: int = setting(512, rules.integer(1), "A larger user trains on a fresh random sample of this size in each round.")
     clip_norm: float = setting(0.0, rules.NON_NEGATIVE, "Bound on each tensor's gradient at each local step. 0: none.", Role.TRACED | Role.OFF_AT_ZERO)
     proximal: float = setting(0.0, rules.NON_NEGATIVE, "FedProx's mu. 0: none.", Role.TRACED)
+    dropout: float = setting(0.0, rules.between(0, 0.99), "The chance that a sampled user sends nothing. Epsilon takes no credit for it.", Role.REPORTED)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,6 +97,7 @@ class ServerConfig:
 @dataclasses.dataclass(frozen=True)
 class HeadConfig:
     rounds: int = setting(0, rules.integer(0, 10**5), "Gradient rounds of `whitened`. 0: chosen from the population.")
+    cohort_size: int = setting(0, rules.integer(0), "The expected size of Poisson cohorts for the stages of `whitened` and `closed_form`. 0: everyone.", Role.REPORTED)
     step: float = setting(1.0, rules.POSITIVE, "A factor on the step that `whitened` chooses.", Role.TRACED)
     ridge: float = setting(1.0, rules.POSITIVE, "A factor on what is added to the covariance's eigenvalues before whitening.", Role.TRACED)
     whitening_share: float = setting(0.12, rules.between(0.001, 0.999), "The part of the head's budget that goes to the mean and the covariance.", Role.TRACED)
@@ -115,6 +117,8 @@ class PrivacyConfig:
     noise_cohort_size: int = setting(0, rules.integer(0), "Simulate the noise level of this larger cohort. 0: do not.", Role.TRACED)
     population: int = setting(0, rules.integer(0, 10**10), "Train with the noise that a deployment of this many users would have. 0: the data's own.", Role.TRACED)
     noise: str = setting("independent", rules.one_of(registry.AGGREGATORS), "Gaussian noise that is drawn afresh in each round, or correlated over the rounds.")
+    trust: str = setting("central", rules.one_of(("central", *registry.WITHOUT_A_TRUSTED_SERVER)), "Who adds the noise: the server, the users in shares under secure aggregation, or each user in full.")
+    bits: int = setting(16, rules.integer(2, 32), "For each coordinate that a user sends, under `privacy.trust=distributed`.")
     secret_seed: bool = setting(False, rules.FLAG, "Use 256 bits from the operating system in place of `seed`. Set it for a model that you will release.")
 
     @property
@@ -154,7 +158,7 @@ class Config:
     seed: int = setting(0, rules.SEED, "Seeds the cohorts, the local shuffling and the noise.", Role.TRACED)
     rounds: int = setting(100, rules.integer(1, 10**6), "Rounds of training.")
     cohort_size: int = setting(100, rules.integer(1), "Users per round; under Poisson sampling, the expected number.")
-    algorithm: str = setting("fedopt", rules.or_own_code(rules.one_of(registry.METHODS), "NAME"), "Local SGD with a server optimiser, a private head on whitened features, or your own.")
+    algorithm: str = setting("fedopt", rules.or_own_code(rules.one_of(registry.METHODS), "NAME"), "Local SGD with a server optimiser, a private head on whitened features, MimeLite, or your own.")
     eval_every: int = setting(10, rules.integer(0), "Rounds between scores on the validation data. 0: only at the end.", Role.INCIDENTAL)
     keep: str = setting("last", rules.one_of(("last", "best")), "Export the last round's model, or the one with the best validation score.", Role.TRACED | Role.AFTERWARDS)
     patience: int = setting(0, rules.integer(0), "Stop after this many validation scores without a gain. 0: never.", Role.TRACED | Role.AFTERWARDS)
@@ -242,7 +246,7 @@ def non_default(settings: Mapping[str, Value]) -> dict[str, Value]:
 
 
 def is_tuned(key: str) -> bool:
-    return key in SETTINGS and Role.TUNED in SETTINGS[key].role
+    return key in SETTINGS and SETTINGS[key].role & (Role.TUNED | Role.REPORTED) == Role.TUNED
 
 
 # These have no effect on a run without privacy.

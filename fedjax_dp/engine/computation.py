@@ -39,7 +39,8 @@ def gram_matrix(x: jax.Array) -> jax.Array:
 class Hyper:
     """The settings inside a round, as a pytree: the `TRACED` ones are leaves, and the rest static.
 
-    `rounds` is the stage's, and `noise_on_mean` a standard deviation, over the clip bound.
+    `rounds` is the stage's, and `noise_on_mean` a standard deviation, over the clip bound. Where
+    the server averages `rounds_a_step` rounds before it moves, `rounds` counts those steps.
     """
 
     client: ClientConfig = dataclasses.field(default_factory=ClientConfig)
@@ -47,6 +48,7 @@ class Hyper:
     head: HeadConfig = dataclasses.field(default_factory=HeadConfig)
     rounds: int = dataclasses.field(default=1, metadata={"static": True})
     noise_on_mean: Scalar = 0.0
+    rounds_a_step: Scalar = 1
 
 
 for _section in (ClientConfig, ServerConfig, HeadConfig):
@@ -120,6 +122,7 @@ class Computation(NamedTuple):
         local_steps: `client` once more, for an executor that lets users share batches.
         inputs: (params, features [..., d]) -> what `client` gets as x. It must treat each row on
             its own, and not change during the stage, so that an executor can apply it just once.
+        broadcast: (params, server state) -> what `client` gets as params.
     """
 
     client: Callable[[Params, Params, Hyper, User], tuple[PyTree, jax.Array]]
@@ -130,3 +133,4 @@ class Computation(NamedTuple):
     code: Code | None = None
     local_steps: LocalSteps | None = None
     inputs: Callable[[Params, Array], Array] | None = None
+    broadcast: Callable[[Params, PyTree], PyTree] = lambda params, state: params

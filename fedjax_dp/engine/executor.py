@@ -31,6 +31,7 @@ class MemberInputs(NamedTuple):
     params: Params
     clip: Array
     settings: MemberSettings
+    server: PyTree = ()
 
 
 @dataclasses.dataclass(eq=False)
@@ -96,13 +97,14 @@ def sum_block(
     computation: Computation, frozen: Params, block: Block, user_key: Array, members: MemberInputs
 ) -> Sums:
     """Each member's sums over the users of one device's block, who are vmapped."""
-    keys = jax.vmap(jax.random.fold_in, (None, 0))(randomness.as_key(user_key), block.id)
+    keys = randomness.user_keys(user_key, block.id)
 
-    def member(params: Params, clip: jax.Array, settings: MemberSettings) -> Sums:
+    def member(params: Params, clip: jax.Array, settings: MemberSettings, server: PyTree) -> Sums:
         x = computation.inputs(params, block.x) if computation.inputs else block.x
-        client = functools.partial(computation.client, frozen, params, settings.hyper)
+        received = computation.broadcast(params, server)
+        client = functools.partial(computation.client, frozen, received, settings.hyper)
         vectors, losses = jax.vmap(client)(User(x, block.y, block.size, keys, block.gram))  # type: ignore[arg-type]
-        return sum_users(settings.aggregator, clip, vectors, losses, block.size)
+        return sum_users(settings.aggregator, clip, vectors, losses, block.size, keys)
 
     # On images, members take turns: each fills the device, and JAX cannot batch the gradient of a
     # convolution's kernel over both members and users.

@@ -273,7 +273,7 @@ def _run_rounds(
             fresh = functools.partial(jax.vmap(gram_matrix), x)
             gram = jax.lax.cond((places < 0).any(), fresh, kept) if resampled[index] else kept()
         block = Block(x, y, own[:, _SIZE], own[:, _ID].view(jnp.uint32), gram)
-        members = MemberInputs(state.params, state.clip, settings)
+        members = MemberInputs(state.params, state.clip, settings, state.server)
         return sum_block(computation, frozen, block, user_key, members)
 
     # Compiled in line. As a function of its own, the first shape's is traced once and not twice.

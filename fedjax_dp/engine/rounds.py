@@ -1,6 +1,6 @@
 """The round: sample users, map each to a vector, aggregate privately, and update.
 
-    cohort       = sampler.draw(round)                          run_rounds
+    cohort       = sampler.arriving(round)                      run_rounds
     vector[user] = client(params, user)                         the executor
     total        = sum of aggregator.contribute(vector[user])   sum_users
     mean         = aggregator.finish(total)                     finish_round
@@ -58,13 +58,19 @@ class RoundDraws(NamedTuple):
 
 
 class Tally(NamedTuple):
-    """Sums over a cohort, without noise. They are diagnostics, and never reach the model."""
+    """Sums over a cohort, without noise. They are diagnostics, and never reach the model.
+
+    Under secure aggregation, `wrapped` is the share of the sum's coordinates that wrapped around,
+    and `withheld` is 1 if too few users arrived for the sum to be released.
+    """
 
     users: Array
     dropped: Array
     clipped: Array
     norm: Array
     loss: Array
+    wrapped: Array
+    withheld: Array
 
 
 class Sums(NamedTuple):
@@ -174,11 +180,16 @@ def run_rounds(
 
 
 def sum_users(
-    aggregator: Aggregator, clip: jax.Array, sent: PyTree, losses: Array, sizes: Array
+    aggregator: Aggregator,
+    clip: jax.Array,
+    sent: PyTree,
+    losses: Array,
+    sizes: Array,
+    keys: jax.Array,
 ) -> Sums:
-    """One member's sums over some users, from their vectors `sent`, `losses` and `sizes` [users].
+    """One member's sums over some users, from their vectors `sent`, `losses`, `sizes` and `keys`.
 
-    A size of 0 marks an empty place. Users who send NaN or infinity count as zero.
+    Each leads with [users]. A size of 0 marks an empty place, and NaN or infinity counts as zero.
     """
     norms, present = vectors.norms(sent), sizes > 0
     kept = present & jnp.isfinite(norms)
@@ -192,8 +203,10 @@ def sum_users(
         clipped=total(norms > clip, kept),
         norm=total(norms, kept),
         loss=total(losses, kept),
+        wrapped=jnp.float32(0),
+        withheld=jnp.float32(0),
     )
-    return Sums(aggregator.contribute(clip, sent, norms, sizes), tally)
+    return Sums(aggregator.contribute(clip, sent, norms, sizes, keys), tally)
 
 
 def finish_round(
@@ -201,12 +214,14 @@ def finish_round(
 ) -> tuple[State, Report]:
     """One member's noise and update, from its sums over the whole cohort."""
     key = randomness.as_key(noise_key)
-    mean, clip, noise = settings.aggregator.finish(state.clip, state.noise, sums.contribution, key)
-    params, server = computation.update(state.params, state.server, settings.hyper, mean)
+    found = settings.aggregator.finish(state.clip, state.noise, sums.contribution, key)
+    params, server = computation.update(state.params, state.server, settings.hyper, found.vector)
     finite = jnp.stack([jnp.isfinite(leaf).all() for leaf in jax.tree.leaves(params)]).all()
-    return State(state.round + 1, params, server, clip, noise), Report(
-        sums.tally, state.clip, finite
+    after = State(state.round + 1, params, server, found.clip, found.buffers)
+    tally = sums.tally._replace(
+        wrapped=jnp.float32(found.wrapped), withheld=jnp.float32(found.withheld)
     )
+    return after, Report(tally, state.clip, finite)
 
 
 def initial_state(job: Job, params: Params, stage: int = 0) -> State:

@@ -33,6 +33,7 @@ class Slots(NamedTuple):
         id, epoch, position: the owner's id and epoch, and the example's place among the owner's.
         batch: [lanes], as are the rest: the size of the step that a lane completes, or 0.
         size, steps: the examples and all the steps of a user who finishes, or 0.
+        user: the id of the user in the lane.
     """
 
     x: Array
@@ -44,6 +45,7 @@ class Slots(NamedTuple):
     batch: Array
     size: Array
     steps: Array
+    user: Array
 
 
 class Lanes(NamedTuple):
@@ -105,7 +107,8 @@ class SharedBatches(StreamingExecutor):
             size = np.where(flat.ends_user, sizes[flat.user], 0)
             of_lanes = flat.ends_step * flat.batch, size, self.epochs * -(-size // self.batch_size)
             x, y = blocks.take(users.x, rows), users.y[rows]
-            return Slots(x, y, lane, id_, epoch, position, *np.array(of_lanes, np.int32))
+            by_lane = *np.array(of_lanes, np.int32), ids[flat.user]
+            return Slots(x, y, lane, id_, epoch, position, *by_lane)
 
         for flat in scheduling.schedule(
             sizes, self.batch_size, self.epochs, shape, self.device_count
@@ -122,7 +125,7 @@ class SharedBatches(StreamingExecutor):
         members: MemberInputs,
     ) -> tuple[Sums, PyTree]:
         member = functools.partial(_step, self._local, frozen, inputs, user_key)
-        return over_members(member, scratch, *members, in_turn=True)
+        return over_members(member, scratch, *members[:3], in_turn=True)
 
     def shapes(
         self, users: ClientData, layout: Layout, members: MemberInputs
@@ -130,10 +133,11 @@ class SharedBatches(StreamingExecutor):
         def member(params: Params, clip: jax.Array, settings: MemberSettings) -> tuple[Sums, Lanes]:
             flat, unravel = ravel_pytree(self._local.trained(params))
             delta, each = jnp.zeros((layout[0].lanes, flat.size)), jnp.zeros(layout[0].lanes)
-            sums = sum_users(settings.aggregator, clip, delta, each, each)
+            keys = jax.random.split(jax.random.key(0), len(each))
+            sums = sum_users(settings.aggregator, clip, delta, each, each, keys)
             return _as_tree(sums, unravel), Lanes(delta, delta, each, each)
 
-        return jax.eval_shape(jax.vmap(member), *members)
+        return jax.eval_shape(jax.vmap(member), *members[:3])
 
 
 def _step(
@@ -177,9 +181,8 @@ def _step(
         steps[:, None], jax.vmap(descend)(lanes.delta, gradient / batch[:, None]), lanes.delta
     )
     loss = lanes.loss + jnp.where(steps, step_loss / batch, 0)
-    sums = sum_users(
-        settings.aggregator, clip, delta, loss / jnp.maximum(slots.steps, 1), slots.size
-    )
+    mean_loss, keys = loss / jnp.maximum(slots.steps, 1), randomness.user_keys(user_key, slots.user)
+    sums = sum_users(settings.aggregator, clip, delta, mean_loss, slots.size, keys)
 
     ends = slots.size > 0
     after = Lanes(

@@ -77,7 +77,9 @@ class StreamingExecutor(BaseExecutor, abc.ABC):
         rounds: Iterable[RoundDraws],
     ) -> Generator[RoundResult, None, None]:
         state, settings = self.hardware.replicate((state, settings))
-        shapes = self.shapes(users, layout, MemberInputs(state.params, state.clip, settings))
+        shapes = self.shapes(
+            users, layout, MemberInputs(state.params, state.clip, settings, state.server)
+        )
         zeros = jax.tree.map(lambda s: np.zeros((self.device_count, *s.shape), s.dtype), shapes)
         sums, scratch = self.hardware.shard(zeros)
         in_flight: collections.deque[jax.Array] = collections.deque()
@@ -92,7 +94,7 @@ class StreamingExecutor(BaseExecutor, abc.ABC):
                     programs.add(call.shape)
                     compiles = True
                 if call:
-                    members = MemberInputs(state.params, state.clip, settings)
+                    members = MemberInputs(state.params, state.clip, settings, state.server)
                     arguments = self.frozen_on_devices, inputs, draws.user_key, members
                     (sums, scratch), done = self._add((sums, scratch), *arguments)
                     in_flight.append(done)

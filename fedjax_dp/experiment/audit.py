@@ -50,6 +50,8 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
             read_versioned(path, ("epsilon_lower_bound",))
         sampled = _sampled_share(plan, loaded.seed)
         controls = np.clip(30 * math.exp(min(claimed, 20)) / max(sampled, 1e-3), *_CONTROLS)
+        if plan.stages[0].aggregator.needs_length:
+            controls = _CONTROLS[0]  # Each user then forms and rotates a vector as long as these.
         present, absent = _scores(plan, int(controls), loaded.seed, machine)
         flawless = np.where(np.arange(len(present)) < sampled * len(present), np.inf, -np.inf)
         found = epsilon_lower_bound(present, absent, plan.delta, CONFIDENCE)
@@ -101,6 +103,7 @@ def _scores(plan: Plan, controls: int, seed: int, machine: hardware.Hardware) ->
     users, params, planted = canaries.plant(plan.population, controls, first_clip)
     executor = VmappedUsers(canaries.RELEASE, {}, machine, Limits(_LANES, _LANES), 1)
     length = sum(value.size for value in params.values())
+    plan = Plan(tuple(stage.sized(length) for stage in plan.stages), plan.delta)
     stages = [
         rounds.RunnableStage(executor, users, setup.lay_out(executor, users, stage, 0), length)
         for stage in plan.stages

@@ -188,6 +188,8 @@ def _row(plan: Plan, done: int, report: Report) -> Json:
         "update_norm": tally.norm / kept,
         "clipped_share": tally.clipped / kept if stage.aggregator.clips else None,
     }
+    if plan.trust == "distributed":
+        unprotected |= {"wrapped_share": tally.wrapped, "withheld": bool(tally.withheld)}
     return {
         "round": done,
         "stage": stage.name,
@@ -195,6 +197,7 @@ def _row(plan: Plan, done: int, report: Report) -> Json:
         "delta": plan.delta,
         "guarantee": plan.guarantee,
         "adjacency": plan.adjacency,
+        "trust": plan.trust,
         "clip": clip if stage.aggregator.clips else None,
         "unprotected": unprotected,
     }

@@ -43,11 +43,11 @@ def personalized(experiment: Experiment, config: Config, params: Params) -> Json
     client = ClientConfig(settings.learning_rate, settings.epochs, config.client.batch_size)
     sizes, everyone = np.minimum(users.sizes, cap), np.arange(users.num_clients)
     layout = packing.layout_by_own_size(sizes, [everyone], 1, experiment.limits(-1))
-    key = randomness.as_key(randomness.key_data(config.seed, "personalize"))
+    key = randomness.key_data(config.seed, "personalize")
 
     @jax.jit
     def logits_of(frozen: Params, params: Params, block: blocks.Block) -> jax.Array:
-        keys = jax.vmap(jax.random.fold_in, (None, 0))(key, block.id)
+        keys = randomness.user_keys(key, block.id)
         lanes = User(block.x, block.y, block.size, keys)  # type: ignore[arg-type]
         return jax.vmap(lambda user: _before_and_after(workload, client, frozen, params, user))(
             lanes

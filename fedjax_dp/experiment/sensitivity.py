@@ -12,10 +12,9 @@ from fedjax_dp.data.columns import Reindexed
 from fedjax_dp.data.neighbours import neighbours
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import rounds
-from fedjax_dp.engine.computation import Computation, Hyper, User
+from fedjax_dp.engine.computation import Computation, Hyper
 from fedjax_dp.experiment import setup
-from fedjax_dp.methods.method import Workload
-from fedjax_dp.privacy import vectors
+from fedjax_dp.methods.method import Workload, vector_shapes
 from fedjax_dp.privacy.aggregators import MIN_CLIP
 from fedjax_dp.privacy.plan import Plan, StagePlan
 from fedjax_dp.privacy.samplers import Poisson
@@ -27,6 +26,10 @@ _MOST_USERS = 20_000  # In a larger cohort, the sum's own float32 rounding would
 class _GivenCohort(Poisson):
     present: tuple[int, ...] = ()
 
+    @property
+    def fewest_arrivals(self) -> int:
+        return 0  # No sum is withheld.
+
     def draw(self, seed: int, round_index: int) -> np.ndarray:
         return np.array(self.present, int)
 
@@ -35,6 +38,7 @@ def sensitivities(experiment: setup.Experiment) -> list[Json]:
     """For each stage and neighbour, how far the noise-free sum moves, over the clip bound."""
     plan, params, found = experiment.plan(experiment.config), experiment.workload().model.params, []
     hypers = setup.member_of(experiment.config, plan, "").hypers
+    hypers = [dataclasses.replace(hyper, rounds_a_step=1) for hyper in hypers]
     for index, stage in enumerate(plan.stages):
         params, ratios = _measure(experiment, index, stage, hypers[index], params)
         found += [{"stage": stage.name, "change": c, "ratio": r} for c, r in ratios.items()]
@@ -61,13 +65,14 @@ def _measure(
         usual = dataclasses.replace(stage.sampler, population=data.num_clients, cohort_size=size)
         layout = setup.lay_out(executor, data, dataclasses.replace(stage, sampler=usual), 0)
         present = tuple(np.flatnonzero(~np.isin(data.ids, absent)).tolist())
-        given = _GivenCohort("given", data.num_clients, cohort_size, present)
-        quiet = StagePlan("sum", 1, given, dataclasses.replace(stage.aggregator, clip=clip))
+        given = _GivenCohort("given", data.num_clients, cohort_size, present=present)
+        aggregator = dataclasses.replace(stage.aggregator.for_measuring(), clip=clip)
+        quiet = StagePlan("sum", 1, given, aggregator)
         placed = rounds.RunnableStage(executor, data, layout, experiment.traffic(index).sent)
         job = rounds.Job([placed], [rounds.Member(Plan((quiet,), 0.5), [hyper], "")], 0)
         (step,) = rounds.run_rounds(job, rounds.initial_state(job, params))
         mean = [np.asarray(leaf, float).ravel() for leaf in jax.tree.leaves(step.state().server[1])]
-        return np.concatenate(mean) * cohort_size / clip, step
+        return np.concatenate(mean) * cohort_size / (clip * aggregator.sensitivity), step
 
     # From zero, a head passes no gradient to the backbone, so one round comes first.
     clip = float(stage.aggregator.clip)
@@ -91,15 +96,7 @@ def _keeping_the_mean(
     computation: Computation, workload: Workload, params: Params, hyper: Hyper
 ) -> Computation:
     """Its server state is a pair: that of `computation`, and the last round's mean."""
-    data = workload.splits["train"]
-
-    def one_users_sum(frozen: Params, params: Params, x: jax.Array, y: jax.Array) -> PyTree:
-        user = User(x, y, jnp.int32(1), jax.random.key(0))
-        vector, _ = computation.client(frozen, params, hyper, user)
-        return vectors.weighted_sum(jax.tree.map(lambda leaf: leaf[None], vector), jnp.ones(1))
-
-    example = data.x[data.rows[:1]], data.y[data.rows[:1]]
-    shapes = jax.eval_shape(one_users_sum, workload.model.frozen, params, *example)
+    shapes = vector_shapes(computation, workload, params, hyper)
 
     def init(params: Params, hyper: Hyper) -> PyTree:
         return computation.init(params, hyper), jax.tree.map(jnp.zeros_like, shapes)
@@ -108,4 +105,7 @@ def _keeping_the_mean(
         params, inner = computation.update(params, state[0], hyper, mean)
         return params, (inner, mean)
 
-    return computation._replace(init=init, update=update)
+    def broadcast(params: Params, state: PyTree) -> PyTree:
+        return computation.broadcast(params, state[0])
+
+    return computation._replace(init=init, update=update, broadcast=broadcast)

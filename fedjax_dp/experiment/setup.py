@@ -38,7 +38,14 @@ from fedjax_dp.errors import InputError
 from fedjax_dp.experiment import features, workloads
 from fedjax_dp.experiment.network import Network, load_network
 from fedjax_dp.methods import own
-from fedjax_dp.methods.method import OPTIONAL_KEYS, Method, MethodConfig, Stage, Workload
+from fedjax_dp.methods.method import (
+    OPTIONAL_KEYS,
+    Method,
+    MethodConfig,
+    Stage,
+    Workload,
+    vector_shapes,
+)
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.calibration import SavedNoise, make_plan
@@ -134,21 +141,34 @@ class Experiment:
                 "It simulates a larger deployment: raise it, or set it to 0."
             )
         stages = self.method.stages(method_config(config), population)
-        return [stage._replace(plan=stage.plan.on_pilot(users)) for stage in stages]
+        return [
+            stage._replace(plan=stage.plan.on_pilot(users).with_dropout(config.client.dropout))
+            for stage in stages
+        ]
 
     # 4. The plan: the noise that keeps all stages within one budget.
 
     def plan(self, config: Config, record: Json | None = None) -> Plan:
         """Of the run with `config`. One that resumes keeps the rounds and noise in its `record`."""
         stages = [stage.plan for stage in self._stages_of(config)]
-        if not record:
-            return make_plan(stages, config.privacy)
-        pairs = zip(stages, record.get("rounds") or [s.rounds for s in stages], strict=True)
-        stages = [dataclasses.replace(stage, rounds=rounds) for stage, rounds in pairs]
-        saved = SavedNoise(
-            record["noise_multipliers"], tuple(map(tuple, record.get("correlation", ())))
-        )
-        return make_plan(stages, config.privacy, saved)
+        saved = None
+        if record:
+            pairs = zip(stages, record.get("rounds") or [s.rounds for s in stages], strict=True)
+            stages = [dataclasses.replace(stage, rounds=rounds) for stage, rounds in pairs]
+            correlation = tuple(map(tuple, record.get("correlation", ())))
+            saved = SavedNoise(record["noise_multipliers"], correlation)
+        plan = make_plan(stages, config.privacy, saved)
+        if not plan.stages[0].aggregator.needs_length:
+            return plan
+        sized = (stage.sized(self._vector_length(i)) for i, stage in enumerate(plan.stages))
+        return Plan(tuple(sized), plan.delta)
+
+    def _vector_length(self, stage_index: int) -> int:
+        workload, config = self.workload(stage_index), self.config
+        computation, params = self.executor(stage_index).computation, self.workload().model.params
+        hyper = Hyper(config.client, config.server, config.head)
+        shapes = vector_shapes(computation, workload, params, hyper)
+        return sum(leaf.size for leaf in jax.tree.leaves(shapes))
 
     # 5. The executors: each stage's computation, compiled for the devices.
 
@@ -238,6 +258,8 @@ def method_config(config: Config) -> MethodConfig:
 def unread_keys(config: Config) -> list[str]:
     """The settings that have no effect on a run with this config."""
     unread = OPTIONAL_KEYS - set(method_of(config).reads(method_config(config)))
+    if config.privacy.trust != "distributed":
+        unread |= {"privacy.bits"}
     if not config.personalize.epochs:
         unread |= {"personalize.learning_rate", "personalize.share"}
     return sorted(unread)
@@ -245,13 +267,16 @@ def unread_keys(config: Config) -> list[str]:
 
 def member_of(config: Config, plan: Plan, fingerprint: str) -> Member:
     sections = config.client, config.server, config.head
-    return Member(
-        plan, [Hyper(*sections, s.rounds, s.noise_on_mean) for s in plan.stages], fingerprint
-    )
+    hypers = []
+    for stage in plan.stages:
+        steps = stage.steps or stage.rounds
+        hypers.append(Hyper(*sections, steps, stage.noise_on_mean, stage.rounds // steps))
+    return Member(plan, hypers, fingerprint)
 
 
 def lay_out(executor: Executor, users: ClientData, stage: StagePlan, first_round: int) -> Layout:
     """From cohorts of a constant seed, so that runs of any seed compile the same shapes."""
-    count = 1 if stage.sampler.rate == 1 else min(stage.rounds, _TYPICAL_COHORTS)
-    cohorts = (stage.sampler.draw(0, t) for t in range(first_round, first_round + count))
+    everyone = stage.sampler.arrivals == stage.sampler.population
+    count = 1 if everyone else min(stage.rounds, _TYPICAL_COHORTS)
+    cohorts = (stage.sampler.arriving(0, t) for t in range(first_round, first_round + count))
     return executor.lay_out(users, [hosts.own_users(cohort, 0) for cohort in cohorts])

@@ -18,13 +18,15 @@ from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage import format_1
 
-_BYTES = 4  # MemberSettings travel as float32.
+_BYTES = 4  # The server sends float32.
 _FEW_USERS = 5
+_HARMLESS_WRAPPING = 1e-3  # The scale allows for about a tenth of this share.
 _UNPROTECTED = (
     "val",
     "test",
     "breakdown",
     "personalized",
+    "secure_aggregation",
     "dropped_users",
     "throughput",
     "schedule",
@@ -117,6 +119,8 @@ def summarise(
         summary["personalized"] = personalization.personalized(experiment, config, params)
     if dropped := sum(row["unprotected"]["dropped"] for row in journal.rows):
         log.warning("%d updates were NaN or infinite, and counted as zero.", dropped)
+    if journal.plan.trust == "distributed":
+        summary["secure_aggregation"] = _secure_aggregation(journal.rows, config.privacy.bits)
     summary |= {
         "parameters": count_parameters(network.backbone if network else None, params),
         "communication": _communication(experiment, journal.plan),
@@ -145,6 +149,21 @@ def model_description(experiment: Experiment, claim: Json) -> Json:
     }
 
 
+def _secure_aggregation(rows: list[Json], bits: int) -> Json:
+    wrapped = max(row["unprotected"]["wrapped_share"] for row in rows)
+    withheld = sum(row["unprotected"]["withheld"] for row in rows)
+    if wrapped > _HARMLESS_WRAPPING:
+        log.warning(
+            "In one round, %.2g%% of the sum's coordinates wrapped around: %d bits are too few for "
+            "this cohort and noise. Raise privacy.bits.",
+            100 * wrapped,
+            bits,
+        )
+    if withheld:
+        log.warning("%d rounds released nothing, since too many users dropped out.", withheld)
+    return {"bits": bits, "wrapped_share": wrapped, "withheld_rounds": withheld}
+
+
 def _communication(experiment: Experiment, plan: Plan) -> Json:
     """The most in one round, each stage's round, and what a user expects over the whole run.
 
@@ -152,14 +171,17 @@ def _communication(experiment: Experiment, plan: Plan) -> Json:
     """
     stages, sent, received = [], 0.0, 0.0
     for index, stage in enumerate(plan.stages):
-        up, down, first = (_BYTES * count for count in experiment.traffic(index))
+        traffic = experiment.traffic(index)
+        up = stage.aggregator.upload_bytes(traffic.sent)
+        down, first = _BYTES * traffic.received, _BYTES * traffic.received_first
         turns = stage.rounds * stage.sampler.rate
-        sent, received = sent + turns * up, received + turns * down + first
+        sent += turns * (1 - stage.sampler.dropout) * up
+        received += turns * down + first
         stages.append((stage.name, up, down + first))
     most_up, most_down = max(up for _, up, _ in stages), max(down for _, _, down in stages)
     keys = ("name", "upload_bytes", "download_bytes")
     return {
-        "parameters": most_up // _BYTES,
+        "parameters": max(experiment.traffic(i).sent for i in range(len(stages))),
         "upload_bytes": most_up,
         "download_bytes": most_down,
         "total_upload_bytes": round(sent),

@@ -4,8 +4,9 @@ from collections.abc import Callable, Set
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 
-from fedjax_dp.aliases import Params
+from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.config.schema import (
     AugmentConfig,
     ClientConfig,
@@ -15,8 +16,9 @@ from fedjax_dp.config.schema import (
     keys_of,
 )
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine.computation import Computation
+from fedjax_dp.engine.computation import Computation, Hyper, User
 from fedjax_dp.models.tuning import Model
+from fedjax_dp.privacy import vectors
 from fedjax_dp.privacy.plan import StagePlan, configured_stage
 from fedjax_dp.privacy.samplers import sampler_class
 
@@ -25,7 +27,8 @@ Logits = Callable[[Params, Params, jax.Array, jax.Array], jax.Array]
 
 _SAMPLED = keys_of("rounds", "cohort_size", "privacy.clip", "privacy.sampling")
 # The settings that have an effect only if the method reads them.
-OPTIONAL_KEYS = (_SAMPLED | keys_of("client.", "server.", "head.")) - {"client.max_examples"}
+_ALWAYS_READ = {"client.max_examples", "client.dropout"}
+OPTIONAL_KEYS = (_SAMPLED | keys_of("client.", "server.", "head.")) - _ALWAYS_READ
 
 
 class MethodConfig(NamedTuple):
@@ -90,6 +93,25 @@ class Method(NamedTuple):
     reads: Callable[[MethodConfig], Set[str]]
     check: Callable[[MethodConfig], None] = lambda config: None
     whitens: bool = False
+
+
+def vector_shapes(
+    computation: Computation, workload: Workload, params: Params, hyper: Hyper
+) -> PyTree:
+    """The shapes of a round's mean, found by tracing one user."""
+    data = workload.splits["train"]
+
+    def one_users_sum(
+        frozen: Params, params: Params, hyper: Hyper, x: jax.Array, y: jax.Array
+    ) -> PyTree:
+        x = jnp.asarray(computation.inputs(params, x)) if computation.inputs else x
+        received = computation.broadcast(params, computation.init(params, hyper))
+        user = User(x, y, jnp.int32(1), jax.random.key(0))
+        vector, _ = computation.client(frozen, received, hyper, user)
+        return vectors.weighted_sum(jax.tree.map(lambda leaf: leaf[None], vector), jnp.ones(1))
+
+    example = data.x[data.rows[:1]], data.y[data.rows[:1]]
+    return jax.eval_shape(one_users_sum, workload.model.frozen, params, hyper, *example)
 
 
 def sampled_plan(name: str, config: MethodConfig, population: int) -> StagePlan:

@@ -26,10 +26,10 @@ from fedjax_dp.engine.computation import (
     gram_matrix,
 )
 from fedjax_dp.errors import InputError
-from fedjax_dp.methods import fedopt
+from fedjax_dp.methods import fedopt, turnout
 from fedjax_dp.methods.method import MethodConfig, Stage, Workload
 from fedjax_dp.models import tuning, whitening
-from fedjax_dp.privacy.aggregators import MAX_CLIP, Gaussian
+from fedjax_dp.privacy.aggregators import MAX_CLIP, Gaussian, aggregator_class
 from fedjax_dp.privacy.low_rank import LowRank
 from fedjax_dp.privacy.plan import StagePlan
 from fedjax_dp.privacy.samplers import make_sampler
@@ -53,8 +53,11 @@ def stages_around(
     def stage(
         name: str, rounds: int, build: Callable[[Workload], Computation], share: float
     ) -> Stage:
-        plan = StagePlan(name, rounds, everyone, Gaussian(clip=1.0), share)
-        return Stage(plan, build, on_pretrained_features=True)
+        aggregator = aggregator_class(config.privacy).with_unit_bound(config.privacy)
+        plan = StagePlan(name, rounds, everyone, aggregator, share)
+        given = build is head and rounds == config.head.rounds
+        whole = Stage(plan, build, on_pretrained_features=True)
+        return turnout.in_cohorts(whole, config.head.cohort_size, keeps_rounds=given)
 
     stages = [
         stage("mean", 1, mean_stage, share * _MEAN_SHARE),
@@ -72,7 +75,7 @@ def stages_around(
 
 
 def reads(config: MethodConfig) -> Set[str]:
-    own = {"head.ridge", "head.whitening_share"}
+    own = {"head.cohort_size", "head.ridge", "head.whitening_share"}
     return own if config.tune == "head" else {*own, "head.share", *fedopt.reads(config)}
 
 
@@ -86,8 +89,8 @@ def check(config: MethodConfig) -> None:
         raise InputError("A whitened head uses each image's features once. Turn off augment.")
     if privacy.sampling not in ("poisson", "full") or privacy.noise_cohort_size:
         raise InputError(
-            "For a whitened head, every user takes part in every round. Leave privacy.sampling and "
-            "privacy.noise_cohort_size at their defaults."
+            "For a whitened head, every user takes part in every round, or a Poisson cohort of "
+            "head.cohort_size. Leave privacy.sampling and privacy.noise_cohort_size as they are."
         )
 
 

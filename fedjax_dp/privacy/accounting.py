@@ -1,8 +1,9 @@
-"""Epsilon for a sequence of subsampled Gaussian releases, and the noise that meets a target.
+"""Epsilon for a sequence of noisy sums, and the noise that meets a target.
 
-Every figure comes from dp-accounting and is an upper bound.
+Every figure is an upper bound. All but the Skellam mechanism's Renyi curve come from dp-accounting.
 """
 
+import dataclasses
 import decimal
 import functools
 import logging
@@ -20,6 +21,7 @@ ZERO_OUT = "zero_out"  # Only ever with everyone in the release, where it equals
 SENSITIVITY = {ADD_OR_REMOVE: 1, REPLACE: 2, ZERO_OUT: 1}  # How far a user moves a sum, in bounds.
 
 MIN_NOISE, MAX_NOISE = 0.05, 1e9  # The range in which a noise multiplier is looked for.
+LEAST_SKELLAM_BOUND = 16.0
 _RDP_ORDERS = (*range(2, 17), 20, 24, 32, 48, 64, 96, 128, 512, 2048)
 # Composing by FFT leaves an error in delta of either sign, measured at about 1e-17 per round.
 _ROUNDING_PER_ROUND = 1e-15
@@ -39,6 +41,16 @@ class Release(NamedTuple):
     rounds: int
     noise_multiplier: float
     rate: float
+
+
+@dataclasses.dataclass(frozen=True)
+class SkellamEvent(dp_accounting.DpEvent):
+    """A sum of integer vectors of norm at most D, with Skellam noise of variance (z D)^2.
+
+    D must be at least `LEAST_SKELLAM_BOUND`.
+    """
+
+    noise_multiplier: float
 
 
 def gaussian(noise_multiplier: float, rounds: int = 1) -> Release:
@@ -140,11 +152,23 @@ def _composed(releases: tuple[Release, ...]) -> dp_accounting.DpEvent:
 
 def renyi(release: Release, orders: Sequence[float] = _RDP_ORDERS) -> np.ndarray:
     """The release's Renyi divergence at each order, under the adjacency that its sampler needs."""
+    if isinstance(release.event, SkellamEvent):
+        return release.rounds * _skellam_renyi(release.event.noise_multiplier, np.array(orders))
     relations = dp_accounting.NeighboringRelation
     fixed_size = isinstance(release.event, dp_accounting.SampledWithoutReplacementDpEvent)
     relation = relations.REPLACE_ONE if fixed_size else relations.ADD_OR_REMOVE_ONE
     accountant = dp_accounting.rdp.RdpAccountant(orders, relation)
     return accountant.compose(release.event, release.rounds).rdp
+
+
+def _skellam_renyi(z: float, orders: np.ndarray) -> np.ndarray:
+    """Corollary 3.6 of Agarwal, Kairouz and Liu (2021), which is for integer orders.
+
+    The 1-norm of an integer vector is at most D^2, and the bound falls with D. So this holds for
+    every D that the event allows, and the noise can be calibrated before the model is known.
+    """
+    excess = np.minimum((2 * orders + 5) / (4 * z**4 * LEAST_SKELLAM_BOUND**2), 3 / (2 * z**2))
+    return np.where(orders % 1 == 0, orders / (2 * z**2) + excess, np.inf)
 
 
 def _rdp(

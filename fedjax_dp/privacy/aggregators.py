@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from fedjax_dp import registry
 from fedjax_dp.aliases import Array, Json, PyTree, Scalar
 from fedjax_dp.config.schema import PrivacyConfig
+from fedjax_dp.errors import InputError
 from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.accounting import Release
 from fedjax_dp.privacy.samplers import Sampler
@@ -30,19 +31,26 @@ class Contribution(NamedTuple):
         vector: their weighted vectors, as a tree of arrays.
         weight: their weights.
         votes: +1/2 for each who was within the clip bound, and -1/2 for each other.
+        integers: what they send instead under secure aggregation.
     """
 
     vector: PyTree
     weight: jax.Array
     votes: jax.Array
+    integers: jax.Array | None = None
 
 
 class Aggregate(NamedTuple):
-    """What the server makes of a cohort's `Contribution`, and the aggregator's next state."""
+    """What the server makes of a cohort's `Contribution`, and the aggregator's next state.
+
+    `wrapped` and `withheld` are diagnostics of secure aggregation, as in `rounds.Tally`.
+    """
 
     vector: PyTree
     clip: Array
     buffers: Buffers
+    wrapped: Scalar = 0.0
+    withheld: Scalar = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,6 +63,9 @@ class Aggregator(abc.ABC):
         clip: the first bound on a user's norm.
         noise_multiplier, cohort_size: as they are applied. Only `StagePlan.applied_aggregator`
             has them, since the noise is calibrated after the stages are made.
+        trust: who adds the noise, as in `privacy.trust`.
+        adjacency: which data sets count as neighbours, if that is not the sampler's choice.
+        needs_length: whether `sized` must be called before it is used.
     """
 
     clip: Scalar = 1.0
@@ -62,16 +73,24 @@ class Aggregator(abc.ABC):
     cohort_size: Scalar = 1.0
 
     clips: ClassVar[bool] = True
+    trust: ClassVar[str] = "central"
+    adjacency: ClassVar[str | None] = None
+    needs_length: ClassVar[bool] = False
 
     @classmethod
     def from_config(cls, privacy: PrivacyConfig) -> Self:
         return cls(privacy.clip)
 
+    @classmethod
+    def with_unit_bound(cls, privacy: PrivacyConfig) -> Self:
+        """With a fixed bound of 1, whatever the settings say of clipping."""
+        return cls()
+
     @abc.abstractmethod
     def contribute(
-        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array
+        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
     ) -> Contribution:
-        """The users' half. Each leaf of `vectors`, `norms` and `sizes` leads with [users].
+        """The users' half. Each leaf of `vectors`, `norms`, `sizes` and `keys` has [users] first.
 
         A size of 0 marks an empty place, and a norm that is not finite a vector to leave out.
         An executor may flatten the vectors, so the result must not depend on their tree.
@@ -83,7 +102,37 @@ class Aggregator(abc.ABC):
 
     def fitted(self, sampler: Sampler, rounds: int, saved: Correlation | None) -> Self:
         """Made ready for a stage, or an InputError. `saved` is a resumed run's `correlation`."""
+        if self.trust != "central" and sampler.independent_rounds and sampler.rate < 1:
+            raise InputError(
+                f"Under privacy.trust={self.trust} the server sees who takes part, so "
+                f"{sampler.name} sampling hides nobody from it. Set privacy.sampling to "
+                "min_separation or full, and leave head.cohort_size at 0."
+            )
         return self
+
+    def sized(self, sampler: Sampler, z: float, length: int) -> Self:
+        """Made ready for vectors of `length` numbers, once the noise is calibrated."""
+        return self
+
+    def applied(self, sampler: Sampler, z: float) -> Self:
+        """For the rounds of `sampler`. The mean is over the users who are expected to arrive."""
+        return dataclasses.replace(self, noise_multiplier=z, cohort_size=sampler.arrivals)
+
+    def for_measuring(self) -> Self:
+        """Without anything that distorts a sum after its noise, for an audit of `sensitivity`."""
+        return self
+
+    @property
+    def sensitivity(self) -> float:
+        """How far one user's coming or going can move a sum, over the clip bound."""
+        return 1.0
+
+    def spread(self, sampler: Sampler) -> float:
+        """The usual deviation of a sum's noise, over the noise multiplier and the clip bound."""
+        return 1.0
+
+    def upload_bytes(self, numbers: int) -> int:
+        return 4 * numbers
 
     @property
     def correlation(self) -> Correlation:
@@ -103,8 +152,13 @@ class Aggregator(abc.ABC):
 
 
 def make_aggregator(privacy: PrivacyConfig) -> Aggregator:
-    kind = pkgutil.resolve_name(registry.AGGREGATORS[privacy.noise])
-    return (kind if privacy.enabled else WeightedMean).from_config(privacy)
+    return (aggregator_class(privacy) if privacy.enabled else WeightedMean).from_config(privacy)
+
+
+def aggregator_class(privacy: PrivacyConfig) -> type[Aggregator]:
+    """One that clips. Without privacy it adds no noise, and nobody need be distrusted."""
+    untrusted = registry.WITHOUT_A_TRUSTED_SERVER.get(privacy.trust) if privacy.enabled else None
+    return pkgutil.resolve_name(untrusted or registry.AGGREGATORS[privacy.noise])
 
 
 @jax.tree_util.register_dataclass
@@ -115,7 +169,7 @@ class WeightedMean(Aggregator):
     clips = False
 
     def contribute(
-        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array
+        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
     ) -> Contribution:
         weights = jnp.where(jnp.isfinite(norms), sizes, 0).astype(jnp.float32)
         return Contribution(weighted_sum(vectors, weights), weights.sum(), jnp.float32(0))
@@ -151,7 +205,7 @@ class Gaussian(Aggregator):
         )
 
     def contribute(
-        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array
+        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
     ) -> Contribution:
         weights = jnp.where(sizes > 0, clip_factors(norms, clip), 0.0)
         votes = jnp.where(sizes > 0, jnp.where(norms <= clip, 0.5, -0.5), 0.0)
@@ -168,10 +222,13 @@ class Gaussian(Aggregator):
             (leaf + z_v * clip * part.reshape(leaf.shape)) / self.cohort_size
             for leaf, part in zip(leaves, jax.lax.split(noise, sizes), strict=True)
         ]
-        within = jnp.clip((total.votes + s * vote_draw[0]) / self.cohort_size + 0.5, 0, 1)
-        rate = jnp.where(self.quantile > 0, self.clip_learning_rate, 0)
-        next_clip = jnp.clip(clip * jnp.exp(-rate * (within - self.quantile)), MIN_CLIP, MAX_CLIP)
+        next_clip = self.next_clip(clip, total.votes + s * vote_draw[0])
         return Aggregate(jax.tree.unflatten(structure, mean), next_clip, buffers)
+
+    def next_clip(self, clip: Array, noised_votes: Array) -> jax.Array:
+        within = jnp.clip(noised_votes / self.cohort_size + 0.5, 0, 1)
+        rate = jnp.where(self.quantile > 0, self.clip_learning_rate, 0)
+        return jnp.clip(clip * jnp.exp(-rate * (within - self.quantile)), MIN_CLIP, MAX_CLIP)
 
     def noise_levels(self) -> tuple[jax.Array, jax.Array]:
         """z_v and s. With a fixed bound the votes go unused, and the vectors get z itself."""

@@ -26,8 +26,7 @@ def make_plan(
 ) -> Plan:
     """Gives the stages the noise that `privacy` asks for.
 
-    A `privacy.noise_multiplier` is the last stage's. The others' follow from their shares, which
-    takes them to have everyone in each round.
+    A `privacy.noise_multiplier` is the last stage's. The others' follow from their shares.
     """
     population = stages[0].accounted_sampler.population
     delta = privacy.delta or max(population**-1.1, MIN_DELTA)
@@ -54,7 +53,7 @@ def _check_stages(stages: Sequence[StagePlan]) -> None:
     samplers = [stage.sampler for stage in stages]
     if len(stages) > 1 and (alone := [s.name for s in samplers if not s.independent_rounds]):
         raise InputError(
-            f"privacy.sampling={alone[0]} is for algorithm=fedopt, with its one stage."
+            f"privacy.sampling={alone[0]} is for a method of one stage, such as fedopt."
         )
     if len({sampler.adjacency for sampler in samplers} - {None}) > 1:
         raise InputError("The stages' samplers have no adjacency in common. Use one kind.")
@@ -66,9 +65,23 @@ def _with_last_noise(plan: Plan, z: float) -> Plan:
         return plan.with_noise([z])
     release = dataclasses.replace(last, noise_multiplier=z).release(last.rounds, plan.adjacency)
     single = accounting.equivalent_noise(release, plan.delta, plan.adjacency)
-    others = [single * math.sqrt(s.rounds * last.share / s.share) for s in earlier]
+    others = [_noise_for_share(stage, single, last.share) for stage in earlier]
     # Rounded, so that another machine's last bits give the same noise.
     return plan.with_noise([*(float(f"{each:.6g}") for each in others), z])
+
+
+def _noise_for_share(stage: StagePlan, single: float, share: float) -> float:
+    """The stage's multiplier, if one sum over everyone with the multiplier `single` has `share`.
+
+    Sampled rounds go by their central limit (Bu et al. 2020). That only divides the budget.
+    """
+    unsampled, rate = (
+        single * math.sqrt(stage.rounds * share / stage.share),
+        stage.accounted_sampler.rate,
+    )
+    if rate == 1 or unsampled == 0:
+        return unsampled
+    return math.log1p((rate * unsampled) ** -2) ** -0.5
 
 
 def _calibrated(plan: Plan, privacy: PrivacyConfig) -> float:

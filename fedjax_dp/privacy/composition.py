@@ -7,8 +7,10 @@ independent draws do, and their rounds are therefore charged as one round with l
 import collections
 import itertools
 import math
+import pkgutil
 from collections.abc import Hashable, Iterator, Sequence
 
+from fedjax_dp import registry
 from fedjax_dp.aliases import Json
 from fedjax_dp.privacy import accounting
 from fedjax_dp.privacy.accounting import Release
@@ -19,7 +21,7 @@ from fedjax_dp.privacy.samplers import make_sampler
 
 
 def composed(claims: Sequence[Json], seeds: Sequence[Hashable]) -> Json:
-    """The epsilon, delta, guarantee and adjacency of releasing all these runs, as executed.
+    """The epsilon, with its terms, of releasing all these runs, as executed.
 
     `seeds` has each run's seed, or None for a run whose draws no other shares (a secret seed). The
     delta is the smallest of theirs.
@@ -38,7 +40,10 @@ def composed(claims: Sequence[Json], seeds: Sequence[Hashable]) -> Json:
             by_seed[seed, index if seed is None else 0].append(plan_of(claim))
         releases = (release for plans in by_seed.values() for release in _together(plans))
         epsilon = accounting.epsilon(_merged(releases), delta, adjacency)
-    return {"epsilon": epsilon, "delta": delta, "guarantee": label, "adjacency": adjacency}
+    trusts = {claim.get("trust", "central") for claim in claims}
+    trust = next(each for each in ("central", "distributed", "local") if each in trusts)
+    terms = {"guarantee": label, "adjacency": adjacency, "trust": trust}
+    return {"epsilon": epsilon, "delta": delta, **terms}
 
 
 def releases_of(claim: Json) -> tuple[Release, ...]:
@@ -55,7 +60,7 @@ def plan_of(claim: Json) -> Plan:
             stage["name"],
             stage["rounds"],
             make_sampler(stage["sampling"], population, stage["cohort_size"]),
-            _aggregator(stage),
+            _aggregator(stage, claim.get("trust", "central")),
             noise_multiplier=stage["applied_noise_multiplier"],
         )
         for stage in claim["stages"]
@@ -63,7 +68,9 @@ def plan_of(claim: Json) -> Plan:
     return Plan(tuple(stages), claim["delta"])
 
 
-def _aggregator(stage: Json) -> Aggregator:
+def _aggregator(stage: Json, trust: str) -> Aggregator:
+    if trust != "central":
+        return pkgutil.resolve_name(registry.WITHOUT_A_TRUSTED_SERVER[trust])()
     if blt := stage.get("blt"):
         return BufferedToeplitz(decay=tuple(blt["decay"]), scale=tuple(blt["scale"]))
     return Gaussian()

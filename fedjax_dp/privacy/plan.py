@@ -31,6 +31,7 @@ class StagePlan:
             from the noise itself, and does not rely on the shares.
         noise_cohort_size, noise_population: of a larger run whose noise level is simulated, or 0.
         noise_multiplier: the z that is accounted. `make_plan` sets it.
+        steps: how often the server moves, if that is not in every round.
     """
 
     name: str
@@ -41,6 +42,7 @@ class StagePlan:
     noise_cohort_size: int = 0
     noise_multiplier: float = 0.0
     noise_population: int = 0
+    steps: int = 0
 
     @property
     def accounted_sampler(self) -> Sampler:
@@ -61,18 +63,27 @@ class StagePlan:
     @property
     def applied_noise_multiplier(self) -> float:
         """Gives this cohort's mean the noise that the accounted cohort's mean would have."""
-        shrink = self.sampler.cohort_size / self.accounted_sampler.cohort_size
+        own, accounted, spread = self.sampler, self.accounted_sampler, self.aggregator.spread
+        shrink = own.cohort_size / accounted.cohort_size * (spread(accounted) / spread(own))
         return self.noise_multiplier * shrink
 
     @property
     def noise_on_mean(self) -> float:
         """The standard deviation on each coordinate of a round's mean, over the clip bound."""
-        return self.applied_noise_multiplier / self.sampler.cohort_size
+        on_sum = self.applied_noise_multiplier * self.aggregator.spread(self.sampler)
+        return on_sum / self.sampler.arrivals
 
     @property
     def applied_aggregator(self) -> Aggregator:
-        z, cohort_size = self.applied_noise_multiplier, self.sampler.cohort_size
-        return dataclasses.replace(self.aggregator, noise_multiplier=z, cohort_size=cohort_size)
+        return self.aggregator.applied(self.sampler, self.applied_noise_multiplier)
+
+    def with_dropout(self, dropout: float) -> "StagePlan":
+        return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, dropout=dropout))
+
+    def sized(self, length: int) -> "StagePlan":
+        """For users' vectors of so many numbers."""
+        aggregator = self.aggregator.sized(self.accounted_sampler, self.noise_multiplier, length)
+        return dataclasses.replace(self, aggregator=aggregator)
 
     def release(self, rounds: int, adjacency: str) -> Release:
         """What the stage's first `rounds` rounds are charged for."""
@@ -120,8 +131,12 @@ class Plan:
 
     @property
     def adjacency(self) -> str:
-        needed = (stage.sampler.adjacency for stage in self.stages)
+        needed = (s.aggregator.adjacency or s.sampler.adjacency for s in self.stages)
         return next(filter(None, needed), accounting.ADD_OR_REMOVE)
+
+    @property
+    def trust(self) -> str:
+        return self.stages[0].aggregator.trust
 
     @property
     def guarantee(self) -> str:
@@ -173,7 +188,7 @@ class Plan:
         return sum(stage.rounds for stage in self.stages[:stage_index])
 
     def cohort(self, seed: int, round_index: int) -> np.ndarray:
-        return self.stages[self.stage_index(round_index)].sampler.draw(seed, round_index)
+        return self.stages[self.stage_index(round_index)].sampler.arriving(seed, round_index)
 
     def releases(self, rounds: int) -> tuple[Release, ...]:
         """What the first `rounds` rounds are charged for."""
@@ -194,7 +209,9 @@ class Plan:
 
     @functools.cached_property
     def _spending(self) -> tuple[list[int], list[float]]:
-        fractions = (np.arange(1, _EPSILON_GRID + 1) / _EPSILON_GRID) ** 2  # Epsilon ~ sqrt(t).
+        sampled = sum(stage.accounted_sampler.rate < 1 for stage in self.stages)
+        points = -(-_EPSILON_GRID // max(1, sampled) ** 2)  # Each point composes each such stage.
+        fractions = (np.arange(1, points + 1) / points) ** 2  # Epsilon ~ sqrt(t).
         grid = sorted(
             {
                 self.first_round(i) + math.ceil(fraction * stage.rounds)
@@ -218,13 +235,22 @@ class Plan:
             "noise_on_mean": None if self.correlation else last.noise_on_mean,
             "guarantee": self.guarantee,
             "adjacency": self.adjacency,
+            "trust": self.trust,
             "statement": STATEMENTS[self.guarantee],
             "population": self.population,
             "stages": [self._stage_summary(stage) for stage in self.stages],
         }
         if self.guarantee == "simulated":
             executed = self.executed.summary()
-            terms = ("epsilon", "delta", "noise_multiplier", "guarantee", "adjacency", "population")
+            terms = (
+                "epsilon",
+                "delta",
+                "noise_multiplier",
+                "guarantee",
+                "adjacency",
+                "trust",
+                "population",
+            )
             summary["executed"] = {key: executed[key] for key in terms}
             if executed["population"] != self.population:
                 summary["statement"] = (
@@ -244,6 +270,15 @@ class Plan:
             "noise_multiplier": stage.noise_multiplier,
             "cohort_size": stage.sampler.cohort_size,
             "applied_noise_multiplier": stage.applied_noise_multiplier,
+            **_dropout_summary(stage),
             **stage.accounted_sampler.describe(stage.rounds),
             **stage.aggregator.describe(),
         }
+
+
+def _dropout_summary(stage: StagePlan) -> Json:
+    if not stage.sampler.dropout:
+        return {}
+    shared = stage.aggregator.trust == "distributed"
+    fewest = {"fewest_arrivals": stage.accounted_sampler.fewest_arrivals} if shared else {}
+    return {"dropout": stage.sampler.dropout, **fewest}

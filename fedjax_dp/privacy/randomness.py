@@ -32,6 +32,11 @@ def as_key(data: Array) -> jax.Array:
     return jax.random.wrap_key_data(jnp.asarray(data), impl="threefry2x32")
 
 
+def user_keys(data: Array, ids: Array) -> jax.Array:
+    """A key for each of `ids` [users], from a round's key `data`."""
+    return jax.vmap(jax.random.fold_in, (None, 0))(as_key(data), ids)
+
+
 def gaussian(key: Array, count: int) -> jax.Array:
     """Standard normal draws [count] that reach 9 standard deviations.
 

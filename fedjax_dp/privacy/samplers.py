@@ -9,12 +9,15 @@ from typing import ClassVar
 
 import dp_accounting
 import numpy as np
+from scipy import stats
 
 from fedjax_dp import registry
 from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError
 from fedjax_dp.privacy import accounting, randomness
 from fedjax_dp.privacy.accounting import Release
+
+_SHORTFALL = 1e-4  # The chance that fewer than `fewest_arrivals` users arrive in a round.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,6 +26,8 @@ class Sampler(abc.ABC):
 
     Attributes:
         name: its key in the registry.
+        dropout: the chance that a drawn user sends nothing. `release` takes no credit for it,
+            since a server sees who drops out.
         adjacency: which data sets count as neighbours. None suits whatever other stages need.
         guarantee: "formal", or "approximate" if `release` is not a proven account of `draw`.
         independent_rounds: whether each round is drawn afresh. Only then can a stage stand beside
@@ -32,6 +37,7 @@ class Sampler(abc.ABC):
     name: str
     population: int
     cohort_size: int
+    dropout: float = 0.0
 
     adjacency: ClassVar[str | None] = accounting.ADD_OR_REMOVE
     guarantee: ClassVar[str] = "formal"
@@ -41,6 +47,28 @@ class Sampler(abc.ABC):
     @property
     def rate(self) -> float:
         return self.cohort_size / self.population
+
+    @property
+    def arrivals(self) -> float:
+        """How many users a round can expect to hear from."""
+        return self.cohort_size * (1 - self.dropout)
+
+    @functools.cached_property
+    def fewest_arrivals(self) -> int:
+        """How many of `cohort_size` drawn users are nearly sure to arrive."""
+        return max(1, int(stats.binom.ppf(_SHORTFALL, self.cohort_size, 1 - self.dropout)))
+
+    def arriving(self, seed: int, round_index: int) -> np.ndarray:
+        """`draw`, without those who drop out."""
+        drawn = self.draw(seed, round_index)
+        if not self.dropout:
+            return drawn
+        coins = randomness.generator(seed, "dropout", round_index).random(len(drawn))
+        return drawn[coins >= self.dropout]
+
+    def most_turns(self, rounds: int) -> int:
+        """In how many of the first `rounds` rounds one user can be drawn."""
+        return rounds
 
     @abc.abstractmethod
     def draw(self, seed: int, round_index: int) -> np.ndarray:

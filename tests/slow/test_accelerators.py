@@ -67,7 +67,7 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
             packed = executor._pack(data, data.sizes, np.arange(2), stage.layout, draws)
             inputs = frozen, tables, state, settings, *executor._inputs([packed]), np.int32(1)
             return executor._program(stage.layout, (True,), *inputs)
-        members = MemberInputs(state.params, state.clip, settings)
+        members = MemberInputs(state.params, state.clip, settings, state.server)
         shapes = executor.shapes(data, stage.layout, members)
         assert {leaf.dtype.name for leaf in jax.tree.leaves(shapes)} == {"float32"}
         carried = jax.tree.map(lambda s: jax.numpy.zeros((2, *s.shape), s.dtype), shapes)

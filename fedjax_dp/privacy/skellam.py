@@ -1,0 +1,178 @@
+"""Distributed noise under secure aggregation: the Skellam mechanism (Agarwal, Kairouz, Liu 2021).
+
+    user:    clip, rotate, scale and round; add a share of the noise; send that modulo 2^bits
+    server:  learn only the sum modulo 2^bits; unscale and rotate it back
+
+This is the arithmetic of secure aggregation, without its cryptography.
+"""
+
+import dataclasses
+import math
+from typing import Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+
+from fedjax_dp.aliases import Array, Json, PyTree, Scalar
+from fedjax_dp.config.schema import PrivacyConfig
+from fedjax_dp.privacy import accounting, encoding
+from fedjax_dp.privacy.aggregators import (
+    Aggregate,
+    Buffers,
+    Contribution,
+    Gaussian,
+    clip_factors,
+)
+from fedjax_dp.privacy.samplers import Sampler
+from fedjax_dp.privacy.vectors import weighted_sum
+
+_DEVIATIONS = 4  # So many standard deviations of a summed coordinate fit into the bits.
+_LARGEST_SCALE = 2.0**24  # Beyond it, float32 has no finer integers to offer.
+_LARGEST_NOISE = 2.0**17  # NumPy's Poisson sampler loses digits at rates far above its square.
+_ROUNDING_STREAM = 2**32 - 1  # Apart from the streams that a user's training takes from its key.
+_ROUNDING = 1 + 2.0**-20  # The variance is computed in float32, and must not come out too low.
+
+
+def _static(default: int) -> int:
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Skellam(Gaussian):
+    """The sum's noise has a variance of (z D)^2 if `fewest` users arrive, and more if more do.
+
+    A user's vote on the clip bound is one more coordinate within the same bound, with the share of
+    it that `Gaussian` gives the votes.
+
+    Attributes:
+        votes: how many coordinates that takes, 1 or 0.
+        length: of a vector once it is rotated.
+        scale: the length in integer steps of a vector at the clip bound.
+        bound: D, which no rounded vector is longer than.
+        fewest: the users that the shares are sized for. A round with fewer releases nothing.
+    """
+
+    bits: int = _static(16)
+    votes: int = _static(1)
+    length: int = _static(0)
+    scale: Scalar = accounting.LEAST_SKELLAM_BOUND
+    bound: Scalar = accounting.LEAST_SKELLAM_BOUND
+    fewest: Scalar = 0.0
+
+    trust = "distributed"
+    adjacency = accounting.ZERO_OUT  # A user who left would take its share of the noise along.
+    needs_length = True
+
+    @classmethod
+    def from_config(cls, privacy: PrivacyConfig) -> Self:
+        return dataclasses.replace(super().from_config(privacy), bits=privacy.bits)
+
+    @classmethod
+    def with_unit_bound(cls, privacy: PrivacyConfig) -> Self:
+        return cls(bits=privacy.bits, votes=0)
+
+    def sized(self, sampler: Sampler, z: float, length: int) -> Self:
+        """With the largest scale x at which a sum of aligned vectors, and its noise, fits the bits.
+
+        A summed coordinate has a variance of x^2 m^2 / d + m / 4 + (z D)^2, and D^2 is about
+        x^2 + x + d / 4 + sqrt(d) / 2. Below x = sqrt(d) / 4, rounding would swamp every vector, so
+        the sum is left to wrap around.
+        """
+        d, m = encoding.padded_length(length + self.votes), sampler.cohort_size
+        noise = z**2 * m / sampler.fewest_arrivals
+        room = (2 ** (self.bits - 1) / _DEVIATIONS) ** 2 - m / 4 - noise * (d / 4 + d**0.5 / 2)
+        a = m**2 / d + noise
+        fitting = (math.sqrt(noise**2 + 4 * a * max(room, 0)) - noise) / (2 * a)
+        most = min(_LARGEST_SCALE, _LARGEST_NOISE / max(noise, 1e-30) ** 0.5)
+        scale = float(np.float32(max(min(fitting, most), d**0.5 / 4)))
+        bound = max(encoding.rounded_bound(scale, d), accounting.LEAST_SKELLAM_BOUND)
+        return dataclasses.replace(self, length=d, scale=scale, bound=float(np.float32(bound)))
+
+    def applied(self, sampler: Sampler, z: float) -> Self:
+        return dataclasses.replace(super().applied(sampler, z), fewest=sampler.fewest_arrivals)
+
+    def for_measuring(self) -> Self:
+        """Wrapping around comes after the noise, and may move a sum by any amount."""
+        return dataclasses.replace(self, bits=32)
+
+    @property
+    def sensitivity(self) -> float:
+        return float(self.bound / self.scale)
+
+    def spread(self, sampler: Sampler) -> float:
+        return self.sensitivity * math.sqrt(sampler.arrivals / max(1, sampler.fewest_arrivals))
+
+    def upload_bytes(self, numbers: int) -> int:
+        return -(-self.length * self.bits // 8)
+
+    def release(self, sampler: Sampler, rounds: int, z: float) -> accounting.Release:
+        return accounting.Release(accounting.SkellamEvent(z), sampler.most_turns(rounds), z, 1.0)
+
+    def describe(self) -> Json:
+        return {
+            "skellam": {key: getattr(self, key) for key in ("bits", "length", "scale", "bound")}
+        }
+
+    def contribute(
+        self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
+    ) -> Contribution:
+        """One user at a time, since each vector must be formed in full."""
+        of_vector, of_vote = self._parts_of_the_bound()
+
+        def add(total: jax.Array, user: PyTree) -> jax.Array:
+            vector, norm, key = user
+            key = jax.random.fold_in(key, _ROUNDING_STREAM)
+            own = jax.tree.map(lambda leaf: leaf[None], vector)
+            flat, _ = ravel_pytree(weighted_sum(own, clip_factors(norm, clip)[None]))
+            vote = jnp.full(self.votes, jnp.where(norm <= clip, of_vote, -of_vote))
+            unit = jnp.concatenate([flat * (of_vector / clip), vote])
+            return total + encoding.rounded(self.scale * encoding.rotated(unit), self.bound, key)
+
+        def step(total: jax.Array, lane: PyTree) -> tuple[jax.Array, None]:
+            size, *user = lane
+            return jax.lax.cond(size > 0, add, lambda total, _: total, total, user), None
+
+        start = jnp.zeros(self.length, jnp.int32)
+        total, _ = jax.lax.scan(step, start, (sizes, vectors, norms, keys))
+        # The server gets no real-valued sum. These zeros only tell it the vectors' tree.
+        tree = jax.tree.map(jnp.zeros_like, jax.eval_shape(weighted_sum, vectors, norms))
+        return Contribution(tree, (sizes > 0).sum(dtype=jnp.float32), jnp.float32(0), total)
+
+    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
+        """The users' shares add up to one Skellam draw, so only that one is drawn."""
+        shares = total.weight / jnp.maximum(self.fewest, 1)
+        variance = _ROUNDING * shares * jnp.square(self.noise_multiplier * self.bound)
+        exact = total.integers + _skellam(key, variance, self.length)
+        seen, enough = encoding.wrapped(exact, self.bits), total.weight >= self.fewest
+        decoded = jnp.where(enough, encoding.unrotated(seen.astype(jnp.float32)) / self.scale, 0)
+        (flat, unravel), (of_vector, of_vote) = (
+            ravel_pytree(total.vector),
+            self._parts_of_the_bound(),
+        )
+        mean = unravel(decoded[: len(flat)] * (clip / of_vector / self.cohort_size))
+        votes = decoded[len(flat) : len(flat) + self.votes].sum() / jnp.maximum(2 * of_vote, 1e-9)
+        next_clip = jnp.where(enough, self.next_clip(clip, votes), clip)
+        wrapped = (seen != exact).mean(dtype=jnp.float32)
+        return Aggregate(mean, next_clip, buffers, wrapped, withheld=jnp.float32(~enough))
+
+    def _parts_of_the_bound(self) -> tuple[jax.Array, jax.Array]:
+        """The lengths of a clipped vector and of a vote. Their squares add up to 1."""
+        usual = jnp.clip(10 * self.noise_multiplier / self.cohort_size, 0.01, 0.5)
+        of_vote = jnp.where(self.quantile > 0, usual, 0) * self.votes
+        return jnp.sqrt(1 - of_vote**2), of_vote
+
+
+def _skellam(key: Array, variance: jax.Array, count: int) -> jax.Array:
+    """int32 [count]. It is drawn on the host, since JAX's float32 Poisson sampler is not exact."""
+
+    def draw(words: np.ndarray, variance: np.ndarray) -> np.ndarray:
+        rng = np.random.default_rng(np.asarray(words))
+        plus, minus = rng.poisson(float(np.asarray(variance)) / 2, (2, count))
+        return (plus - minus).astype(np.int32)
+
+    shape = jax.ShapeDtypeStruct((count,), jnp.int32)
+    words = jax.random.key_data(key)
+    return jax.pure_callback(draw, shape, words, variance, vmap_method="sequential")
