@@ -18,21 +18,28 @@ _CHANGES = {
     "replace": "Replacing one user's examples with any others",
     "zero_out": "Having one user send nothing in all of their turns",
 }
+_TOO_LARGE = 10  # Beyond this epsilon, the bound on a guess is all but 100%.
 
 
 def rounded_up(epsilon: float, digits: int = 4) -> float:
     return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(epsilon)))
 
 
-def one_line(privacy: Json) -> str:
-    """`privacy` is a `Plan.summary`."""
+def terms(privacy: Json) -> str:
+    """`privacy` is anything with an epsilon, a delta, a guarantee and an adjacency."""
     if privacy["guarantee"] == "none":
         return "epsilon inf (guarantee: none)"
     return (
         f"epsilon {rounded_up(privacy['epsilon']):g} at delta {privacy['delta']:.3g} (guarantee: "
-        f"{privacy['guarantee']}; adjacency: {privacy['adjacency'].replace('_', ' ')} one user), "
-        f"noise multiplier {privacy['noise_multiplier']:.4g}"
+        f"{privacy['guarantee']}; adjacency: {privacy['adjacency'].replace('_', ' ')} one user)"
     )
+
+
+def one_line(privacy: Json) -> str:
+    """`privacy` is a `Plan.summary`, or a search's, which has no one noise multiplier."""
+    if privacy["guarantee"] == "none" or "search" in privacy:
+        return terms(privacy)
+    return f"{terms(privacy)}, noise multiplier {privacy['noise_multiplier']:.4g}"
 
 
 def in_plain_words(privacy: Json) -> str:
@@ -40,13 +47,24 @@ def in_plain_words(privacy: Json) -> str:
         return f"{privacy['statement']} The run as executed has {one_line(privacy['executed'])}."
     if privacy["guarantee"] != "formal":
         return privacy["statement"]
-    epsilon = rounded_up(privacy["epsilon"])
-    factor = f"e^{epsilon:g}" + (f" (about {math.exp(epsilon):,.1f})" if epsilon < 20 else "")
-    return (
-        f"{privacy['statement']} {_CHANGES[privacy['adjacency']]} multiplies the chance of any "
-        f"outcome by at most {factor}, and adds at most {privacy['delta']:.3g} to it. That holds "
-        "for the exported model, not for this page or for the choice of settings."
-    )
+    epsilon, delta = rounded_up(privacy["epsilon"]), privacy["delta"]
+    change = _CHANGES[privacy["adjacency"]]
+    if epsilon > _TOO_LARGE:
+        meaning = (
+            f"{change} may make an outcome over {math.floor(math.exp(_TOO_LARGE)):,} times as "
+            "likely, so an epsilon this large rules out very little."
+        )
+    else:
+        factor = math.exp(epsilon)
+        right = rounded_up(100 * (factor + delta) / (factor + 1), 5 if epsilon > 4 else 3)
+        meaning = (
+            f"{change} makes no outcome more than {rounded_up(factor):,g} times as likely, plus "
+            f"{delta:.3g}. So whoever has the model and everyone else's data, and guesses at even "
+            f"odds whether that was done, is right at most {right:g}% of the time."
+        )
+    excluded = "this page" + " or for the choice of settings" * ("search" not in privacy)
+    scope = f"That holds for the exported model, not for {excluded}."
+    return f"{privacy['statement']} {meaning} {scope}"
 
 
 def warnings(privacy: Json) -> list[str]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import math
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,89 +12,80 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedjax_dp.aliases import Json
+from fedjax_dp.config.schema import NEED_PRIVACY
 from fedjax_dp.guarantee import rounded_up
 from fedjax_dp.reporting import study
 from fedjax_dp.reporting.results import SeedGroup
 from fedjax_dp.reporting.tables import display_text
 
-_MAX_POINTS = 500  # A training curve with more points than this is thinned.
-
-
-def curves(metrics: Sequence[Json]) -> str:
-    """Plots the rows of one run's metrics.jsonl against the round, three panels abreast."""
-    rows = [row | row["unprotected"] | row["unprotected"].get("val", {}) for row in metrics]
-    titles = {
-        "accuracy": "Validation accuracy *",
-        "macro_ap": "Validation macro AP *",
-        "train_loss": "Training loss *",
-        "epsilon": f"Epsilon spent ({rows[0]['guarantee']}, {rows[0]['adjacency']})",
-        "clip": "Clip bound",
-        "clipped_share": "Share of users clipped *",
-        "cohort_size": "Users in the round *",
-    }
-    series = {
-        title.replace("_", " "): points
-        for key, title in titles.items()
-        if (points := [(r["round"], r[key]) for r in rows if isinstance(r.get(key), int | float)])
-    }
-    n_rows = math.ceil(len(series) / 3)
-    with _style():
-        figure = Figure((10.5, 2.7 * n_rows))
-        margins = {"left": 0.06, "right": 0.99, "top": 1 - 0.11 / n_rows, "bottom": 0.18 / n_rows}
-        grid = figure.add_gridspec(n_rows, 3, hspace=0.45, wspace=0.24, **margins)
-        for place, (title, points) in enumerate(series.items()):
-            axes = figure.add_subplot(grid[place], title=title, xlabel="Round")
-            kept = np.unique(np.linspace(0, len(points) - 1, _MAX_POINTS).round().astype(int))
-            axes.plot(*np.array(points)[kept].T, marker="." if len(points) <= 30 else "")
-            axes.locator_params(axis="x", integer=True, nbins=5)
-            axes.locator_params(axis="y", nbins=4)
-        return _svg(figure)
+_WIDTH = 9  # Inches, as are the heights below.
+_MAX_BARS = 100
+_COLOURS = [f"C{i}" for i in (0, 1, 2, 3, 4, 5, 6, 8, 9)]  # Matplotlib's own, without its grey.
+_GREY = "0.6"
 
 
 def comparisons(groups: Sequence[SeedGroup]) -> dict[str, tuple[str, str]]:
     """Maps file names to a heading and an SVG, for the figures that the reported groups allow."""
     # Each function draws on the axes, and returns whether its figure is worth showing.
     drawings = {
-        "by_model": ("Private against non-private", _by_model),
         "by_epsilon": ("Against epsilon", _by_epsilon),
+        "by_model": ("Side by side", _by_model),
         "by_cohort": ("Against cohort size", _by_cohort),
         "communication": ("Communication cost", _communication),
     }
     found = {}
     with _style():
         for name, (heading, draw) in drawings.items():
-            figure = Figure((9, 3.8), layout="constrained")
+            figure = Figure((_WIDTH, 3.8), layout="constrained")
             if groups and draw(axes := figure.add_subplot(), groups):
-                if axes.get_legend_handles_labels()[0]:
-                    figure.legend(loc="outside right upper")
+                if labels := axes.get_legend_handles_labels()[1]:
+                    # Beneath the plot, with room for each of its lines, so that none is cut off.
+                    figure.legend(loc="outside lower left")
+                    lines = sum(1 + label.count("\n") for label in labels)
+                    figure.set(figheight=3.6 + 0.2 * lines)
                 found[name] = heading, _svg(figure)
     return found
 
 
 def _by_model(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
-    """Draws the paper's Figure 1: a cluster of bars for each model."""
-    keys = study.varying_keys(groups, besides=study.MODEL_KEYS)
-    models = list(dict.fromkeys(map(study.model_name, groups)))
-    bars = study.by_values(groups, keys)
-    if len(models) == 1 and len(bars) > 6:  # The figures against epsilon and cohort say it better.
+    """Draws the paper's Figure 1: under each model's name, a bar for each level of privacy."""
+    keys = study.varying_keys(groups, besides=(*study.MODEL_KEYS, *study.BUDGET_KEYS))
+    private = [key for key in keys if key in NEED_PRIVACY]
+    shared = [key for key in keys if key not in private]
+    clusters = study.by_values(groups, [*study.MODEL_KEYS, *shared])
+    if not 1 < len(groups) <= _MAX_BARS:  # The tables have them all.
         return False
-    width = 0.8 / len(bars)
-    for i, alike in enumerate(bars):
-        places = [models.index(study.model_name(each)) - 0.4 + (i + 0.5) * width for each in alike]
-        means, errors = _scores(alike)
-        non_private = alike[0].summary["privacy"]["guarantee"] == "none"
-        grey = f"{0.7 - 0.1 * (i % 4):.1f}" if non_private else None
-        name = _legend_label(alike, keys)
-        drawn = axes.bar(places, means, 0.92 * width, yerr=errors, color=grey, label=name)
-        axes.bar_label(drawn, fmt="%.1f", padding=2)
-    axes.set_xticks(range(len(models)), [model.replace(" ", "\n") for model in models])
-    axes.set(ylabel=study.score_name(groups))
-    axes.grid(axis="x", visible=False)
-    axes.margins(y=0.1)
+    ticks, place = {}, 0.0
+    for cluster in clusters:
+        name = _wrapped(study.model_name(cluster[0]), study.settings_label(cluster[0], shared))
+        place += 0.8 * name.count("\n")
+        heading = axes.annotate(name, (0, place + 0.3), (4, 0), textcoords="offset points")
+        heading.set(weight="bold", in_layout=False)
+        cluster.sort(key=lambda group: group.summary["privacy"]["epsilon"])
+        for group, (mean, error) in zip(cluster, _scores(cluster).T, strict=True):
+            label = study.privacy_label(group.summary["privacy"])
+            label = _wrapped(label, study.settings_label(group, private), width=45)
+            height = max(1, 0.8 * (1 + label.count("\n")))
+            middle, place = place + 0.5 + height / 2, place + height
+            colour = _COLOURS[0] if study.is_private(group) else _GREY
+            axes.barh(middle, mean, 0.75, color=colour)
+            # An interval of few seeds can be wider than the scale, so it is written, not drawn.
+            text = f"{mean:.1f}" + ("" if np.isnan(error) else f" ± {error:.1f}")
+            axes.annotate(text, (mean, middle), (4, 0), textcoords="offset points", va="center")
+            ticks[middle] = label
+        place += 1.5
+    axes.set_yticks(list(ticks), list(ticks.values()))
+    longest = max(1.0, _scores(groups)[0].max())
+    axes.set(xlabel=study.score_name(groups), xlim=(0, 1.2 * longest), ylim=(place - 0.7, -0.6))
+    axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(100, 1.2 * longest)])
+    axes.grid(visible=False)
+    axes.figure.set(figheight=0.6 + 0.21 * place)
     return True
 
 
 def _by_epsilon(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
+    """Each line has its score without privacy above it, dashed and in the same colour."""
+
     def label(line: Sequence[SeedGroup], keys: Sequence[str]) -> str:
         claims = (group.summary["privacy"] for group in line)
         terms = "; ".join(dict.fromkeys(f"{c['guarantee']}, {c['adjacency']}" for c in claims))
@@ -104,8 +94,27 @@ def _by_epsilon(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
     def epsilon(group: SeedGroup) -> float:
         return rounded_up(group.summary["privacy"]["epsilon"], 3)
 
-    private = [group for group in groups if group.summary["privacy"]["epsilon"] < math.inf]
-    return _plot_lines(axes, private, study.BUDGET_KEYS, "Epsilon", epsilon, label)
+    private = list(filter(study.is_private, groups))
+    lines = _plot_lines(axes, private, study.BUDGET_KEYS, "Epsilon", epsilon, label)
+    plain = [group for group in groups if not study.is_private(group)]
+    ceilings = [
+        (group, colour)
+        for group in plain
+        if (colour := next((c for c, line in lines.items() if _is_ceiling(group, line[0])), None))
+    ]
+    for group, colour in ceilings:
+        axes.axhline(_scores([group])[0, 0], color=colour, linestyle="--", linewidth=1)
+    if ceilings:
+        axes.plot([], [], "--", color="0.3", linewidth=1, label="The same without privacy")
+    elif plain:
+        best = _scores(plain)[0].max()
+        axes.axhline(best, color="0.3", linestyle="--", label="The best without privacy")
+    return bool(lines)
+
+
+def _is_ceiling(plain: SeedGroup, private: SeedGroup) -> bool:
+    settings = plain.case.items()
+    return all(v in (None, private.case[k]) for k, v in settings if k not in study.BUDGET_KEYS)
 
 
 def _by_cohort(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
@@ -114,7 +123,8 @@ def _by_cohort(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
 
     if "cohort_size" not in study.varying_keys(groups):
         return False
-    return _plot_lines(axes, groups, ["cohort_size"], "Cohort size", cohort_size, _legend_label)
+    lines = _plot_lines(axes, groups, ["cohort_size"], "Cohort size", cohort_size, _legend_label)
+    return bool(lines)
 
 
 def _communication(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
@@ -122,12 +132,12 @@ def _communication(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
     names, counts, *_ = zip(*study.communication(groups).rows, strict=True)
     drawn = axes.barh(range(len(names)), counts, 0.6, log=True)
     axes.bar_label(drawn, [f"{count:,}" for count in counts], padding=3)
-    axes.set_yticks(range(len(names)), list(map(display_text, names)))
-    axes.set(xlabel="Parameters that a user sends in a round", xlim=(1, 10 * max(counts)))
+    axes.set_yticks(range(len(names)), [_wrapped(display_text(n), width=45) for n in names])
+    axes.set(xlabel="Parameters that a user sends in a round", xlim=(1, 30 * max(counts)))
     _plain_log_ticks(axes, [10**power for power in range(len(str(max(counts))) + 1)])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
-    axes.figure.set(figheight=0.9 + 0.35 * len(names))
+    axes.figure.set(figheight=0.9 + 0.45 * len(names))
     return True
 
 
@@ -138,31 +148,46 @@ def _plot_lines(
     xlabel: str,
     x: Callable[[SeedGroup], float],
     label: Callable[[Sequence[SeedGroup], Sequence[str]], str],
-) -> bool:
-    """Joins the groups that differ only in `x_keys`. Returns whether any line has two points."""
+) -> dict[str, list[SeedGroup]]:
+    """Joins the groups that differ only in `x_keys`, and returns the lines by their colours.
+
+    It draws nothing unless a line has two points, and no more lines than it has colours.
+    """
     keys = study.varying_keys(groups, besides=x_keys)
     groups = [group for group in groups if x(group) > 0]  # The axis is logarithmic.
     lines = [sorted(line, key=x) for line in study.by_values(groups, keys)]
     if not any(len(set(map(x, line))) > 1 for line in lines):
-        return False
-    for line in lines:
-        means, errors = _scores(line)
-        name = "\n".join(textwrap.fill(part, 44) for part in label(line, keys).splitlines())
-        axes.errorbar(list(map(x, line)), means, errors, marker="o", capsize=3, label=name)
+        return {}
+    lines.sort(key=lambda line: -_scores(line)[0, -1])
+    drawn = dict(zip(_COLOURS, lines, strict=False))
+    for colour, line in drawn.items():
+        style: Json = {"color": colour, "label": _wrapped(label(line, keys), width=120)}
+        axes.errorbar(list(map(x, line)), *_scores(line), marker="o", capsize=3, **style)
+    if len(lines) > len(drawn):
+        axes.set_title(f"The highest {len(drawn)} of {len(lines):,} lines")
     axes.set(xscale="log", xlabel=xlabel, ylabel=study.score_name(groups))
-    _plain_log_ticks(axes, sorted(set(map(x, groups))))
-    return True
+    _plain_log_ticks(axes, sorted({x(group) for line in drawn.values() for group in line}))
+    return drawn
 
 
 def _plain_log_ticks(axes: Axes, places: Sequence[float]) -> None:
     """Labels the x axis with plain numbers, since Matplotlib's log labels need TeX parsing."""
-    axes.set_xticks(places, [f"{place:,.10g}" for place in places])
+    kept = list(places[:1])
+    for place in places[1:]:
+        if place / kept[-1] >= (places[-1] / places[0]) ** (1 / 12):  # Or labels would overlap.
+            kept.append(place)
+    axes.set_xticks(kept, [f"{place:,.10g}" for place in kept])
     axes.set_xticks([], minor=True)
 
 
 def _legend_label(groups: Sequence[SeedGroup], keys: Sequence[str]) -> str:
     settings = study.settings_label(groups[0], [k for k in keys if k not in study.BUDGET_KEYS])
-    return "\n".join(filter(None, [study.privacy_labels(groups, "\n"), settings]))
+    return ", ".join(filter(None, [settings, study.privacy_labels(groups)]))
+
+
+def _wrapped(*parts: str, width: int = 60) -> str:
+    """The parts as one label, in at most three lines."""
+    return textwrap.fill(", ".join(filter(None, parts)), width, max_lines=3, placeholder=" ...")
 
 
 def _scores(groups: Sequence[SeedGroup]) -> np.ndarray:

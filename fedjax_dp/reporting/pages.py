@@ -10,8 +10,8 @@ from fedjax_dp import files, guarantee
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.errors import InputError, log, some
-from fedjax_dp.reporting import figures, results, runs, study
-from fedjax_dp.reporting.tables import Table
+from fedjax_dp.reporting import breakdown, cost, curves, results, runs, study, verdict
+from fedjax_dp.reporting.tables import Table, percent
 
 OUTPUTS = ("report.html", "results.csv", "tables", "figures")
 
@@ -40,14 +40,24 @@ def report(*folders: PathLike, out: PathLike | None = None) -> list[Json]:
     log.info("Writing %s", target / "report.html")
     if [run.path for run in found] == [target]:
         write_run_page(target)
-        return results.records(results.summarise(found))
-    return write_comparison(found, target)
+        groups = results.summarise(found)
+        return _records(groups, verdict.verdicts(groups))
+    skipped = (runs.index_part(files.user_path(folder), "skipped") or () for folder in folders)
+    return write_comparison(found, target, [line for lines in skipped for line in lines])
+
+
+def as_text(records: Sequence[Json]) -> str:
+    """The rows of results.csv for a terminal, where the last lines are the ones in view."""
+    verdicts = (record["verdict"] for record in records)
+    parts = [study.overview(records).text(), cost.in_words(records), *verdicts]
+    return "\n\n".join(filter(None, parts))
 
 
 def write_run_page(folder: Path, summary: Json | None = None) -> None:
     """Writes a run's page. A run that has yet to save its summary passes it as `summary`."""
     run = runs.load_run(folder)
     summary, metrics = summary or run.summary, run.metrics()
+    kept = _kept(summary, len(metrics))
     changed = [
         [key, value]
         for key, value in run.settings.items()
@@ -59,25 +69,40 @@ def write_run_page(folder: Path, summary: Json | None = None) -> None:
         folder,
         "run.html",
         title=f"Run {folder.name}",
+        verdicts=verdict.verdicts(results.summarise([run._replace(summary=summary)])),
         privacy=summary.get("privacy"),
+        kept=kept,
+        breakdown=breakdown.of_summary(summary),
         tables=_summary_tables(summary) if summary else {},
         diverged=run.diverged,
-        curves_svg=figures.curves(metrics) if metrics else "",
+        panels=curves.panels(metrics, summary["kept_round"] if kept else None),
         settings=Table(["key", ""], changed, caption),
     )
 
 
-def write_comparison(found: Sequence[runs.SavedRun], folder: Path) -> list[Json]:
+def write_comparison(
+    found: Sequence[runs.SavedRun], folder: Path, skipped: Sequence[str] = ()
+) -> list[Json]:
     """Writes all of `OUTPUTS` into `folder`, and returns the rows of results.csv."""
+    from fedjax_dp.reporting import figures  # Here, so that a single run loads no Matplotlib.
+
     groups = results.summarise(found)
-    records, reported = results.records(groups), study.reported(groups)
+    verdicts, reported = verdict.verdicts(groups), study.reported(groups)
+    records, best = _records(groups, verdicts), verdicts[0].group.summary if verdicts else {}
+    formal = len(verdicts) == 1 and best["privacy"]["guarantee"] == "formal"
     tables, drawings = study.paper_tables(reported), figures.comparisons(reported)
     claims = [run.summary["privacy"] for run in found if run.summary]
     _write_page(
         folder,
         "comparison.html",
-        title=f"Comparison of {len(found)} runs",
+        title=f"Comparison of {len(found)} runs" if len(found) > 1 else f"Results of {folder.name}",
+        verdicts=verdicts,
+        by_budget=verdict.by_budget(groups),
+        breakdown=breakdown.of_summary(best) if len(verdicts) == 1 else None,
+        meaning=guarantee.in_plain_words(best["privacy"]) if formal else "",
         choice_warning=_warn_if_unchosen(groups),
+        cost=cost.in_words(records),
+        skipped=skipped,
         drawings=drawings.values(),
         tables=tables.values(),
         overview=study.overview(records),
@@ -94,6 +119,24 @@ def write_comparison(found: Sequence[runs.SavedRun], folder: Path) -> list[Json]
     return records
 
 
+def _records(groups: list[results.SeedGroup], verdicts: list[verdict.Verdict]) -> list[Json]:
+    """The rows of results.csv. A verdict stands in the row that it is about."""
+    texts = {str(each.group.runs[0].path): each.text for each in verdicts}
+    return [row | {"verdict": texts.get(row["runs"][0])} for row in results.records(groups)]
+
+
+def _kept(summary: Json, trained: int) -> str:
+    """Says which round the model is from, unless that is the last one that was planned."""
+    planned = sum(stage["rounds"] for stage in summary["privacy"]["stages"]) if summary else 0
+    if (kept := summary.get("kept_round") or planned) == planned:
+        return ""
+    stopped = f" Training stopped after round {trained:,}." * (trained < planned)
+    return (
+        f"The model is that of round {kept:,} of {planned:,}, chosen on validation data.{stopped} "
+        "The guarantee is that of all the planned rounds."
+    )
+
+
 def _summary_tables(summary: Json) -> dict[str, Table]:
     privacy, sent, speed = summary["privacy"], summary["communication"], summary["throughput"]
     keys = ["name", "sampling", "cohort_size", "rounds", "noise_multiplier"]
@@ -101,7 +144,7 @@ def _summary_tables(summary: Json) -> dict[str, Table]:
     stages = [[stage[key] for key in keys] for stage in privacy["stages"]]
     splits = [split for split in ("val", "test") if split in summary]
     scores = [[m, *(summary[s][m] for s in splits)] for m in (summary[splits[0]] if splits else ())]
-    cost = [
+    costs = [
         ["trained parameters", f"{summary['parameters']['trainable']:,}"],
         ["the most bytes that a user sends in a round", f"{sent['upload_bytes']:,}"],
         *([key.replace("_", " "), f"{sent[key]:,}"] for key in sent if key.startswith("total_")),
@@ -109,11 +152,19 @@ def _summary_tables(summary: Json) -> dict[str, Table]:
         ["seconds a round", f"{speed['seconds_per_round']:.3g}"],
         ["devices", some(summary["system"]["devices"])],
     ]
+    personal = []
+    if found := summary.get("personalized"):
+        personal = [[f"{found['users']:,}", percent(found["before"]), percent(found["after"])]]
+    tuned = (
+        "Held-out users' scores before and after each fine-tunes on a share of its own examples. "
+        "These too are outside the guarantee."
+    )
     timed = "Throughput is that of the last stage, without scoring and saving."
     return {
         "stages": Table(keys, stages, guarantee.one_line(privacy)),
         "scores": Table(["", *splits], scores, "These are outside the guarantee."),
-        "cost": Table(["", ""], cost, timed),
+        "personalized": Table(["users", "before", "after"], personal, tuned),
+        "cost": Table(["", ""], costs, timed),
     }
 
 

@@ -13,6 +13,7 @@ from scipy import special
 
 from fedjax_dp.aliases import Json, Value
 from fedjax_dp.config.schema import is_tuned
+from fedjax_dp.reporting import cost
 from fedjax_dp.reporting.runs import SavedRun
 
 T = TypeVar("T")
@@ -131,16 +132,21 @@ def varying(settings: Sequence[dict[str, Value]]) -> list[str]:
 def records(groups: Sequence[SeedGroup]) -> list[Json]:
     """The rows of results.csv: for each group, the settings that vary and then its results."""
     keys = varying([group.settings for group in groups])
+    together = cost.columns([run for group in groups for run in group.finished])
 
-    def record(group: SeedGroup) -> Json:
+    def record(group: SeedGroup, case: Sequence[SeedGroup]) -> Json:
         found = {key: group.settings[key] for key in keys}
         found |= {"selected": group.selected, "metric": group.metric}
         for split in ("val", "test"):
             mean, ci95 = group.score(split) or (None, None)
             found |= {f"{split}_mean": mean, f"{split}_ci95": ci95}
         found |= {"seeds": len(group.finished), "diverged": group.diverged}
+        found["candidates"] = sum(not each.runs[0].tuned_without for each in case)
         for name in ("epsilon", "delta", "guarantee", "adjacency", "noise_multiplier"):
             found[name] = group.summary.get("privacy", {}).get(name)
-        return {**found, "runs": [str(run.path) for run in group.runs]}
+        executed = group.summary.get("privacy", {}).get("executed", {})
+        found["executed_epsilon"] = float(executed["epsilon"]) if executed else None  # Or "inf".
+        found["executed_guarantee"] = executed.get("guarantee")
+        return {**found, **together, "runs": [str(run.path) for run in group.runs]}
 
-    return [record(group) for group in groups]
+    return [record(group, case) for case in by_case(groups) for group in case]

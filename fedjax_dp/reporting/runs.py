@@ -73,26 +73,44 @@ def load_run(path: Path, tuned_without: int | None = None) -> SavedRun:
 
 def find_runs(folders: Iterable[PathLike]) -> list[SavedRun]:
     """Each run folder, and the members of each sweep folder."""
-    found: dict[Path, int | None] = {}
+    found: dict[Path, Json] = {}  # What a sweep's index says of the run.
     for folder in (files.user_path(each).resolve() for each in folders):
         if not (folder / INDEX).exists():
-            found.setdefault(folder, None)
+            found.setdefault(folder, {})
         elif (members := read_index(folder)) is not None:
-            found |= {folder / name: each["tuned_without"] for name, each in members.items()}
+            found |= {folder / name: each for name, each in members.items()}
             present = (path.parent for path in sorted(folder.glob("*/run.json")))
             if others := [path.name for path in present if path not in found]:
                 log.warning("Left out, as they are not in the latest grid: %s.", some(others, 3))
         else:
             log.warning("The sweep in %s has not finished.", folder)
-            found |= {path.parent: None for path in sorted(folder.glob("*/config.json"))}
+            found |= {path.parent: {} for path in sorted(folder.glob("*/config.json"))}
     if not found:
         raise InputError("There is no run to report on.")
-    return [load_run(path, tuned_without) for path, tuned_without in found.items()]
+    return [_member(path, entry) for path, entry in found.items()]
 
 
-def write_index(folder: Path, members: dict[str, Json] | None, version: int) -> None:
+def _member(path: Path, entry: Json) -> SavedRun:
+    """The best run of a random search has the search's guarantee, which is weaker than its own."""
+    run = load_run(path, entry.get("tuned_without"))
+    if "privacy" not in entry or not run.summary:
+        return run
+    claim = run.summary["privacy"] | entry["privacy"]
+    return run._replace(summary=run.summary | {"privacy": claim})
+
+
+def write_index(
+    folder: Path, members: dict[str, Json] | None, version: int, **parts: object
+) -> None:
     """`members` is None until the sweep has finished, since its search decides on some of them."""
-    files.write_json(folder / INDEX, {"format_version": version, "members": members})
+    content = {"format_version": version, "members": members}
+    files.write_json(folder / INDEX, content | {name: part for name, part in parts.items() if part})
+
+
+def index_part(folder: Path, name: str) -> str | list[str] | None:
+    """One of the `parts` of a sweep's index, if this is a sweep and has it."""
+    path = folder / INDEX
+    return read_versioned(path, ("members",)).get(name) if path.exists() else None
 
 
 def index_version(folder: Path) -> int:

@@ -28,6 +28,14 @@ def reported_score(group: SeedGroup, metric: str = "") -> Estimate | None:
     return group.score("test", metric) or group.score("val", metric)
 
 
+def reported_split(group: SeedGroup) -> str:
+    return "test" if "test" in group.summary else "val"
+
+
+def is_private(group: SeedGroup) -> bool:
+    return group.summary["privacy"]["guarantee"] != "none"
+
+
 def score_name(groups: Sequence[SeedGroup]) -> str:
     names = {("test " if each.score("test") else "validation ") + each.metric for each in groups}
     text = " or ".join(sorted(names)).replace("_ap", " AP")
@@ -44,9 +52,9 @@ def privacy_label(privacy: Json) -> str:
     return f"epsilon {rounded_up(privacy['epsilon'], 3):g} ({terms})"
 
 
-def privacy_labels(groups: Sequence[SeedGroup], separator: str = "; ") -> str:
+def privacy_labels(groups: Sequence[SeedGroup]) -> str:
     """Names every epsilon among the groups, since one noise multiplier can lead to several."""
-    return separator.join(dict.fromkeys(privacy_label(each.summary["privacy"]) for each in groups))
+    return "; ".join(dict.fromkeys(privacy_label(each.summary["privacy"]) for each in groups))
 
 
 def settings_label(group: SeedGroup, keys: Sequence[str]) -> str:
@@ -70,18 +78,25 @@ def overview(records: Sequence[Json]) -> Table:
     """The rows of results.csv, shortened for a person to read."""
     keys = list(records[0])[: list(records[0]).index("selected")]
 
+    def starred(record: Json) -> bool:
+        return record["selected"] and record["candidates"] > 1
+
     def row(record: Json) -> list[Value]:
         scores = (Estimate(record[f"{s}_mean"], record[f"{s}_ci95"]) for s in ("val", "test"))
         val, test = ("" if score.mean is None else score.percent() for score in scores)
         seeds = f"{record['seeds']}" + f", {record['diverged']} diverged" * bool(record["diverged"])
-        mark, folder = ("*", Path(record["runs"][0]).name) if record["selected"] else ("", "")
-        return [mark, val, test, seeds, privacy_label(record), *map(record.get, keys), folder]
+        folder = Path(record["runs"][0]).name * record["selected"]
+        privacy = privacy_label(record)
+        if label := record["executed_guarantee"]:
+            executed = {"epsilon": record["executed_epsilon"], "guarantee": label}
+            privacy += f"; as executed, {privacy_label(record | executed)}"
+        return ["*" * starred(record), val, test, seeds, privacy, *map(record.get, keys), folder]
 
     metrics = " or ".join(sorted({each["metric"] for each in records if each["seeds"]})) or "score"
-    caption = (
-        f"The {metrics} in %, {_INTERVAL}. * marks the settings chosen on validation data. "
-        "No epsilon includes that choice."
-    )
+    caption = f"The {metrics} in %, {_INTERVAL}."
+    if any(map(starred, records)):
+        caption += " * marks rates and bounds that beat others on validation data. No epsilon in"
+        caption += " this table includes that choice."
     header = ["", "val", "test", "seeds", "privacy", *keys, "run folder"]
     return Table(header, [row(record) for record in records], caption)
 
@@ -127,7 +142,7 @@ def _multi_label(groups: Sequence[SeedGroup]) -> Table:
 
 
 def _overlap(groups: Sequence[SeedGroup]) -> Table:
-    groups = [group for group in groups if group.summary["privacy"]["guarantee"] == "none"]
+    groups = [group for group in groups if not is_private(group)]
     keys, rows = ["model.backbone", *varying_keys(groups, MODEL_KEYS)], []
     for alike in by_values(groups, keys):
         scores = {g.case["model.tune"]: score.mean for g in alike if (score := reported_score(g))}

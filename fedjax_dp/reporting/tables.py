@@ -68,3 +68,10 @@ def display_text(value: Value) -> str:
     """The value as one line of text. Text with control characters is given as its repr."""
     text = "" if value is None else f"{value:.6g}" if isinstance(value, float) else str(value)
     return text if text.isprintable() else repr(text)
+
+
+def percent(share: float | None) -> str:
+    """To a tenth of a point, unless that would round it to zero."""
+    if share is None:
+        return ""
+    return f"{100 * share:.1g}%" if 0 < share < 0.001 else f"{share:.1%}"

@@ -1,6 +1,6 @@
 """A sweep's folder, and the training of its members.
 
-    sweep.json    format_version, and each member's folder and changed settings
+    sweep.json    format_version, each member's folder and changed settings, and what was skipped
     NAME/         a run folder for each member
     results.csv, report.html, tables/, figures/
 
@@ -9,7 +9,8 @@ A process takes the members whose folders no other holds, so any number can work
 
 import contextlib
 import functools
-from collections.abc import Hashable
+import itertools
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 from fedjax_dp import files
@@ -17,9 +18,10 @@ from fedjax_dp.aliases import Json, Value
 from fedjax_dp.config.schema import Config, is_tuned
 from fedjax_dp.engine import hardware
 from fedjax_dp.errors import InputError, log, some
-from fedjax_dp.experiment import workloads
+from fedjax_dp.experiment import setup, summary, workloads
 from fedjax_dp.experiment.setup import Experiment
 from fedjax_dp.experiment.train import train_together
+from fedjax_dp.methods import own
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.reporting import pages, results, runs
 from fedjax_dp.storage.checkpoints import saved_rounds
@@ -30,48 +32,58 @@ from fedjax_dp.sweeps.grid import Point
 
 class SweepFolder:
     def __init__(self, base: Config, folder: Path, backbone: Backbone | None) -> None:
-        self._folder, self._backbone = folder, backbone
+        self._base, self.path, self._backbone = base, folder, backbone
         self._config = functools.partial(grids.member_config, base)
         self._latest: tuple[str, Experiment] | None = None
         self.hardware = hardware.start(base.engine)
         # All members need the same held-out users, so a folder of format 1 stays one.
         self._version = runs.index_version(folder)
 
-    def check(self, members: list[Point], chooses: bool) -> None:
-        """Refuses a grid with an impossible member before any is trained."""
-        for points in results.grouped(members, lambda point: grids.program(self._config(point))):
-            for point in points:
-                config = self._config(point)
-                with grids.naming(point):
-                    experiment = self._experiment(config)
-                    experiment.plan(config)
-            if chooses and "val" not in experiment.dataset.splits:
-                raise InputError(
-                    "sweep.refit and sweep.private_rates choose on validation data, and there is "
-                    "none. Set data.val_clients."
-                )
-        if "val" not in experiment.dataset.splits and any(map(is_tuned, members[0])):
+    def possible(self, members: list[Point]) -> tuple[list[Point], list[str]]:
+        """Leaves out members whose settings do not suit each other or the data, and says why."""
+        faults = {grids.folder_name(p): self._fault(p) for g in self._groups(members) for p in g}
+        return grids.possible(members, lambda point: faults[grids.folder_name(point)])
+
+    def claims(self, members: list[Point], chooses: bool) -> list[Json]:
+        """The members' guarantees, in no set order. It refuses an impossible member."""
+        found, lacks_val = [], False
+        for point in itertools.chain(*self._groups(members)):
+            with grids.naming(point):
+                setup.check(config := self._config(point))
+                experiment = self._experiment(config)
+                found.append(summary.privacy(config, experiment.plan(config), self._version))
+            lacks_val |= "val" not in experiment.dataset.splits
+        if lacks_val and chooses:
+            raise InputError(
+                "sweep.refit, sweep.private_rates and sweep.trials choose on validation data, and "
+                "there is none. Set data.val_clients."
+            )
+        if lacks_val and any(map(is_tuned, members[0])):
             log.warning("Without validation data, no settings are chosen. See data.val_clients.")
-        self._folder.mkdir(parents=True, exist_ok=True)
-        with files.locked(self._folder / ".sweep"):
-            if (self._folder / runs.INDEX).exists():
-                runs.read_index(self._folder)  # It may be of a newer format.
-            elif taken := [n for n in ("run.json", *pages.OUTPUTS) if (self._folder / n).exists()]:
+        return found
+
+    def check(self, members: list[Point], chooses: bool) -> None:
+        """Refuses a grid with an impossible member before any is trained, and makes the folder."""
+        self.claims(members, chooses)
+        self.path.mkdir(parents=True, exist_ok=True)
+        with files.locked(self.path / ".sweep"):
+            if not (self.path / runs.INDEX).exists():
+                require_unused(self.path)
+                runs.write_index(self.path, None, self._version)
+            elif runs.index_part(self.path, "search"):
                 raise InputError(
-                    f"{self._folder} is not a sweep folder: it has {some(taken)}. "
-                    "Choose another --workdir."
+                    f"{self.path} holds a random search. Set sweep.trials as it was, or use a new "
+                    "--workdir."
                 )
-            else:
-                runs.write_index(self._folder, None, self._version)
 
     def train(self, members: list[Point], wait: bool) -> bool:
         """Returns whether all have ended. Those held by others are left until last."""
         log.info("Sweeping %d members.", len(members))
-        with files.locked(self._folder / ".sweep"):
-            if not set(map(grids.folder_name, members)) <= set(runs.read_index(self._folder) or ()):
-                runs.write_index(self._folder, None, self._version)  # The results are out of date.
+        with files.locked(self.path / ".sweep"):
+            if not set(map(grids.folder_name, members)) <= set(runs.read_index(self.path) or ()):
+                runs.write_index(self.path, None, self._version)  # The results are out of date.
         busy = []
-        for points in results.grouped(members, lambda point: grids.program(self._config(point))):
+        for points in self._groups(members):
             width = _members_at_once(self._experiment(self._config(points[0])))
             for alike in results.grouped(points, self._cohorts):
                 for batch in (alike[i : i + width] for i in range(0, len(alike), width)):
@@ -82,28 +94,52 @@ class SweepFolder:
         for batch in busy if wait else ():
             log.info("Waiting for another process that has %s.", grids.folder_name(batch[0]))
             self._train_batch(batch, wait=True)
-        folders = (RunDir(self._folder / grids.folder_name(p)) for batch in busy for p in batch)
+        folders = (RunDir(self.path / grids.folder_name(p)) for batch in busy for p in batch)
         return wait or all(folder.finished or folder.diverged for folder in folders)
 
     def best(self, members: list[Point]) -> list[Point]:
         """For each combination of the keys that are not tuned, a member with the best settings."""
         named = {grids.folder_name(point): point for point in members}
-        rows = results.summarise([runs.load_run(self._folder / name) for name in named])
+        rows = results.summarise([runs.load_run(self.path / name) for name in named])
         return [named[row.runs[0].path.name] for row in rows if row.selected]
 
-    def report(self, members: list[tuple[Point, Value]]) -> list[Json]:
+    def list_members(self, members: list[tuple[Point, Value]], skipped: Sequence[str] = ()) -> None:
+        """Marks the sweep as finished. A refit comes with the users held out to choose it."""
         index = {
             grids.folder_name(point): {"settings": point, "tuned_without": held_out}
             for point, held_out in members
         }
-        with files.locked(self._folder / ".sweep"):
-            runs.write_index(self._folder, index, self._version)
-            return pages.write_comparison(runs.find_runs([self._folder]), self._folder)
+        with files.locked(self.path / ".sweep"):
+            runs.write_index(self.path, index, self._version, skipped=skipped)
+
+    def report(self, members: list[tuple[Point, Value]], skipped: Sequence[str] = ()) -> list[Json]:
+        self.list_members(members, skipped)
+        with files.locked(self.path / ".sweep"):
+            return pages.write_comparison(runs.find_runs([self.path]), self.path, skipped)
+
+    def _groups(self, members: list[Point]) -> list[list[Point]]:
+        """Those that share an `Experiment`."""
+        return results.grouped(members, lambda point: grids.program(self._config(point)))
+
+    def _fault(self, point: Point) -> str:
+        """Why the member cannot be trained. A file that cannot be used is raised instead."""
+        if found := grids.conflict(self._base, point):
+            return found
+        config = self._config(point)
+        try:
+            self._experiment(config).plan(config)
+        except InputError as error:
+            with grids.naming(point):
+                setup.store_of(config)
+                if ":" in config.algorithm:
+                    own.load(config.algorithm)
+            return str(error)
+        return ""
 
     def _train_batch(self, batch: list[Point], wait: bool) -> None:
         members, names = list(map(self._config, batch)), list(map(grids.folder_name, batch))
         with contextlib.ExitStack() as stack:
-            held = {n: stack.enter_context(open_run(self._folder / n, wait)) for n in sorted(names)}
+            held = {n: stack.enter_context(open_run(self.path / n, wait)) for n in sorted(names)}
             for name, config in zip(names, members, strict=True):
                 held[name].require_same("settings", config.defining())
             log.info("Members: %s", some(names, 3))
@@ -124,6 +160,14 @@ class SweepFolder:
             experiment = Experiment(config, self.hardware, self._backbone, self._version)
             self._latest = grids.program(config), experiment
         return self._latest[1]
+
+
+def require_unused(folder: Path, *more_names: str) -> None:
+    """Refuses a folder, not yet a sweep's, in which a sweep would overwrite something."""
+    if taken := [n for n in ("run.json", *pages.OUTPUTS, *more_names) if (folder / n).exists()]:
+        raise InputError(
+            f"{folder} is not a sweep folder: it has {some(taken)}. Choose another --workdir."
+        )
 
 
 def _members_at_once(experiment: Experiment) -> int:

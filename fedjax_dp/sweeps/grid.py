@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from fedjax_dp import files
@@ -38,22 +38,53 @@ def axes_of(config: Config, grid: Grid = ()) -> Axes:
 
 
 def checked_axes(config: Config, grid: Grid = ()) -> Axes:
-    """`axes_of`, once every member's settings are known to go together."""
+    """`axes_of`, with a warning of the members whose settings do not go together."""
     axes = axes_of(config, grid)
+    members, _ = possible(points(config, axes), lambda point: conflict(config, point))
+    warn_of_unread(config, axes, members)
+    return axes
+
+
+def warn_of_unread(config: Config, axes: Axes, members: list[Point]) -> None:
     unread = {*axes, *schema.non_default(config.flat())}
-    for point in points(config, axes):
-        with naming(point):
-            setup.check(member := member_config(config, point))
-        unread &= {*setup.unread_keys(member)}
+    for point in members:
+        unread &= {*setup.unread_keys(member_config(config, point))}
     if unread:
         log.warning("These have no effect on any member: %s.", some(sorted(unread), 20))
-    return axes
+
+
+def conflict(config: Config, point: Point) -> str:
+    """Why a member's settings do not go together, as far as that shows without data, or nothing."""
+    try:
+        setup.check(member_config(config, point))
+    except InputError as error:
+        return str(error)
+    return ""
+
+
+def possible(members: list[Point], fault: Callable[[Point], str]) -> tuple[list[Point], list[str]]:
+    """The members without a `fault`, and a line for each reason to skip others. One must remain."""
+    faults = [fault(point) for point in members]
+    if all(faults):
+        with naming(members[0]):
+            raise InputError(faults[0])
+    skipped = []
+    for reason in dict.fromkeys(filter(None, faults)):
+        first, *others = (p for p, found in zip(members, faults, strict=True) if found == reason)
+        shared = {k: v for k, v in first.items() if all(p.get(k) == v for p in others)}
+        who = f"{1 + len(others):,} members" if others else "the member"
+        skipped.append(f"Skipped {who}{f' with {_words(shared)}' if shared else ''}: {reason}")
+        log.warning("%s", skipped[-1])
+    return [point for point, found in zip(members, faults, strict=True) if not found], skipped
 
 
 def naming(point: Point) -> contextlib.AbstractContextManager[None]:
     """Says which member an InputError is about."""
-    changes = " ".join(f"{key}={value}" for key, value in point.items())
-    return explained(f"With {changes}", InputError)
+    return explained(f"With {_words(point)}", InputError)
+
+
+def _words(point: Point) -> str:
+    return " ".join(f"{key}={value}" for key, value in point.items())
 
 
 def private_rates(config: Config) -> list[float]:
@@ -81,11 +112,13 @@ def without_privacy(config: Config, point: Point) -> Point:
 
 
 def distinct(config: Config, members: Iterable[Point]) -> list[Point]:
-    """Of those that differ only in settings which their method does not read, the first."""
+    """Of those that differ only in settings which their method does not read, the first valid."""
     kept: dict[str, Point] = {}
     for point in members:
         unread = setup.unread_keys(config.changed(point))
-        kept.setdefault(folder_name({k: v for k, v in point.items() if k not in unread}), point)
+        name = folder_name({k: v for k, v in point.items() if k not in unread})
+        if name not in kept or (conflict(config, kept[name]) and not conflict(config, point)):
+            kept[name] = point
     return list(kept.values())
 
 

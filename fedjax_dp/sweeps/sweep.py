@@ -9,6 +9,7 @@ from fedjax_dp.config.schema import Config, is_tuned
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.sweeps import grid as grids
+from fedjax_dp.sweeps import search
 from fedjax_dp.sweeps.folder import SweepFolder
 from fedjax_dp.sweeps.grid import Point
 
@@ -25,6 +26,8 @@ def sweep(
 ) -> list[Json]:
     """Trains every member, or carries on, and returns the rows of results.csv.
 
+    Under `sweep.trials` that is the best run's row alone, or none if the search drew no run.
+
     Args:
         config: anything that `load_config` takes or returns.
         workdir: the sweep folder. Finished members are not trained again.
@@ -33,35 +36,48 @@ def sweep(
         wait: if false, return no rows when only other processes have members left to finish.
     """
     base = resolve(config, {"model.backbone": "custom"} if backbone else {})
-    axes = grids.checked_axes(base, grid)
-    factors, refit = grids.private_rates(base), base.sweep.refit
+    axes, path = grids.axes_of(base, grid), files.user_path(workdir)
     if base.engine.coordinator:
         raise InputError("A sweep needs no engine.coordinator: run the same command on each host.")
+    if base.sweep.trials:
+        search.check(base, axes)
     seeds = axes.get("seed", [base.seed])
-    members = grids.points(base, axes | {"seed": seeds[:1] if refit else seeds})
+    folder = SweepFolder(base, path / search.TRIALS if base.sweep.trials else path, backbone)
+    members, skipped = folder.possible(
+        grids.points(base, axes | {"seed": seeds[:1] if base.sweep.refit else seeds})
+    )
+    grids.warn_of_unread(base, axes, members)
+    with jax.default_device(folder.hardware.devices[0]):
+        if base.sweep.trials:
+            rows = search.search(base, members, folder, wait)
+        else:
+            trained = _train_grid(base, members, seeds, folder, wait)
+            rows = folder.report(trained, skipped) if trained else None
+    if rows is None:
+        log.info("Other processes have the remaining members. The last one writes the results.")
+    return rows or []
+
+
+def _train_grid(
+    base: Config, members: list[Point], seeds: list[Value], folder: SweepFolder, wait: bool
+) -> list[tuple[Point, Value]]:
+    """All members, as `SweepFolder.report` takes them, or none while others are training some."""
+    factors, refit = grids.private_rates(base), base.sweep.refit
     # With `sweep.private_rates`, private members wait for the best settings without privacy.
     later = [point for point in members if factors and grids.is_private(base, point)]
     plain = (grids.without_privacy(base, point) for point in members)
-    first = grids.distinct(base, plain) if later else members
-
-    folder = SweepFolder(base, files.user_path(workdir), backbone)
+    searched = first = grids.distinct(base, plain) if later else members
     folder.check(first + later, chooses=refit or bool(later))
-    with jax.default_device(folder.hardware.devices[0]):
-        searched = first
-        done = folder.train(first, wait or refit or bool(later))
-        if later:
-            second = _private_grid(base, later, folder.best(first), factors)
-            searched = first + second
-            done = folder.train(second, wait or refit)
-        refits = []
-        if refit:
-            best = folder.best(searched)
-            refits = [_refit(base, point, seed) for point in best for seed in seeds]
-            done = folder.train([point for point, _ in refits], wait)
-    if not done:
-        log.info("Other processes have the remaining members. The last one writes the results.")
-        return []
-    return folder.report([(point, None) for point in searched] + refits)
+    done = folder.train(first, wait or refit or bool(later))
+    if later:
+        second = _private_grid(base, later, folder.best(first), factors)
+        searched = first + second
+        done = folder.train(second, wait or refit)
+    refits = []
+    if refit:
+        refits = [_refit(base, point, seed) for point in folder.best(searched) for seed in seeds]
+        done = folder.train([point for point, _ in refits], wait)
+    return [(point, None) for point in searched] + refits if done else []
 
 
 def _private_grid(

@@ -5,14 +5,15 @@ import math
 import shutil
 from unittest import mock
 
+import dp_accounting
 import numpy as np
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import fedjax_dp
 import helpers
 import tiny
-from fedjax_dp import InputError
+from fedjax_dp import InputError, guarantee
 from fedjax_dp.cli import main
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.experiment import setup
@@ -20,6 +21,7 @@ from fedjax_dp.experiment.journal import Journal
 from fedjax_dp.privacy.calibration import make_plan
 from fedjax_dp.storage import rundir
 from fedjax_dp.sweeps import grid
+from fedjax_dp.sweeps.folder import SweepFolder
 
 RATE = "server.learning_rate"
 
@@ -177,8 +179,9 @@ def test_tuning_modes_of_a_backbone_from_python(tmp_path):
         ({}, {"seed": []}, "no value"),
         ({}, ["eval_every=1,2"], "cannot be swept"),
         ({}, {"seed": range(101), "rounds": range(1, 101)}, "10,100 members"),
-        ({}, ["cohort_size=10,99"], "With cohort_size=99 .* population is 48"),
-        ({}, ["model.tune=head,film"], "needs a backbone"),
+        ({}, ["cohort_size=99,98"], "With cohort_size=99 .* population is 48"),
+        ({}, ["model.tune=film,all"], "needs a backbone"),
+        ({}, ["algorithm=fedopt,nowhere.py:IT"], "With algorithm=nowhere.py:IT"),
         ({}, ["privacy.epsilon=1,2"], "overrides the grid's epsilons"),
         ({"sweep.grid": "seed='1"}, [], "cannot be read"),
         ({"sweep.private_rates": "a/2"}, ["seed=1"], "private_rates must be"),
@@ -189,6 +192,75 @@ def test_a_bad_grid_is_refused_before_anything_is_written(config, tmp_path, chan
     with pytest.raises(InputError, match=message):
         fedjax_dp.sweep(config | change, tmp_path / "s", axes)
     assert not (tmp_path / "s").exists()
+
+
+def test_an_invalid_pair_is_skipped_with_its_reason(config, tmp_path, capsys):
+    axes = {"server.optimizer": ["adam", "sgd"], "server.momentum": [0.9], "cohort_size": [20, 99]}
+    (row,) = fedjax_dp.sweep(config, tmp_path / "s", axes)
+    assert [each["server.optimizer"] for each in members(tmp_path / "s").values()] == ["sgd"]
+    log = capsys.readouterr().err
+    assert fedjax_dp.report(tmp_path / "s") == [row]
+    for text in (log, (tmp_path / "s/report.html").read_text()):
+        assert text.count("Skipped 2 members with server.optimizer=adam") == 1
+        assert "momentum is for sgd" in text and "the population is 48" in text
+
+    with pytest.raises(InputError, match=r"With data.path=nowhere.npz"):
+        fedjax_dp.sweep(config, tmp_path / "t", {"data.path": [config["data.path"], "nowhere.npz"]})
+
+
+def test_an_invalid_duplicate_does_not_hide_a_valid_one():
+    axes = {"algorithm": ["closed_form"], "server.momentum": [0.9, 0.0]}
+    assert grid.points(resolve(None), axes) == [{"algorithm": "closed_form", "server.momentum": 0}]
+
+
+def test_the_cost_of_releasing_every_run(config, tmp_path, capsys):
+    """Runs of one seed share their cohorts, so two of them are one round with less noise."""
+    axes = ["--grid", f"{RATE}=0.01,0.1", "seed=0,1", "privacy.noise_multiplier=2"]
+    command = ["sweep", *helpers.flags(config), f"--workdir={tmp_path}/s", *axes]
+    assert main([*command, "--json"]) == 0
+    row = json.loads(capsys.readouterr().out)[0]
+    event = dp_accounting.PoissonSampledDpEvent(20 / 48, dp_accounting.GaussianDpEvent(2**0.5))
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
+    expected = accountant.compose(event, 2 * 6).get_epsilon(row["delta"])
+    assert row["all_runs_epsilon"] == pytest.approx(expected, rel=2e-3)
+    assert (row["all_runs_guarantee"], row["all_runs_adjacency"]) == ("formal", "add_or_remove")
+    cost = f"cost epsilon {guarantee.rounded_up(row['all_runs_epsilon']):g} at delta"
+    assert main(command) == 0
+    for text in (capsys.readouterr().out, (tmp_path / "s/report.html").read_text()):
+        assert f"all 4 finished runs would {cost}" in text
+
+    mixed = fedjax_dp.sweep(config, tmp_path / "s", [*axes[1:-1], f"{axes[-1]},0"])[0]
+    assert (mixed["all_runs_epsilon"], mixed["all_runs_guarantee"]) == (math.inf, "none")
+    assert mixed["private_runs_epsilon"] == row["all_runs_epsilon"]
+    assert f"The private ones together would {cost}" in (tmp_path / "s/report.html").read_text()
+
+
+def test_compare_takes_features_or_images(head_config, tmp_path):
+    data = {key: head_config[key] for key in ("data.path", "engine.num_devices")}
+    config = fedjax_dp.load_config("compare", data | {"rounds": 2, "head.rounds": 2})
+    rows = fedjax_dp.sweep(config, tmp_path / "s")
+    chosen = {(row["algorithm"], row["guarantee"]) for row in rows if row["selected"]}
+    methods = ("fedopt", "whitened", "closed_form")
+    assert chosen == {(method, label) for method in methods for label in ("formal", "none")}
+
+    images = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=30))
+    base = resolve("compare", {"data.path": images})
+    kept, _ = SweepFolder(base, tmp_path, None).possible(grid.points(base, grid.axes_of(base)))
+    found = {(each["model.backbone"], each["model.tune"], each["algorithm"]) for each in kept}
+    assert found == {("resnet18", tune, method) for tune in ("head", "film") for method in methods}
+
+
+def test_central_is_plain_gradient_descent(head_config, tmp_path):
+    changes = {key: head_config[key] for key in ("data.path", "model.backbone")}
+    changes |= {"rounds": 1, "client.batch_size": 240, "client.epochs": 2}
+    config = fedjax_dp.load_config("central", changes | {"engine.num_devices": 1})
+    assert fedjax_dp.train(config, tmp_path / "run")["privacy"]["guarantee"] == "none"
+    arrays, weights = helpers.feature_arrays(), np.zeros((9, 3))
+    x, y = np.c_[arrays["train_x"], np.ones(240)], np.eye(3)[arrays["train_y"]]
+    for _ in range(2):
+        weights -= config.client.learning_rate * x.T @ (special.softmax(x @ weights, 1) - y) / 240
+    kernel = helpers.tensors(tmp_path / "run")["head/kernel"]
+    np.testing.assert_allclose(kernel, weights[:8], atol=1e-5)
 
 
 def test_a_foreign_folder_is_refused(config, tmp_path):

@@ -1,0 +1,123 @@
+"""Who is served badly: a summary's `breakdown` as tables that stay short with many classes."""
+
+import collections
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fedjax_dp.aliases import Json
+from fedjax_dp.reporting.tables import Table, display_text, percent
+
+_WORST, _LISTED = 10, 1000  # Classes that are in view, and that are on the page at all.
+_MATRIX = 20  # The most columns of classes. With more classes than that, half as many rows.
+_USERS = {"worst": "worst", "p10": "10th percentile", "median": "median", "p90": "90th percentile"}
+
+
+class Matrix(NamedTuple):
+    """Each row is a true class, and for each column a count with its share of the row."""
+
+    columns: list[str]
+    rows: list[tuple[str, list[tuple[int, float]]]]
+    caption: str
+
+
+class Breakdown(NamedTuple):
+    """A part that the run does not have is None."""
+
+    split: str
+    gist: str
+    users: Table | None
+    worst: Table
+    others: Table | None
+    matrix: Matrix | None
+    mistakes: Table | None
+
+
+class _Class(NamedTuple):
+    index_: int
+    name: str
+    score: float
+    examples: int
+
+
+def of_summary(summary: Json) -> Breakdown | None:
+    """Of the test data, or else of the validation data."""
+    split = next((name for name in ("test", "val") if name in summary.get("breakdown", {})), None)
+    if not split:
+        return None
+    part, metric = summary["breakdown"][split], "AP" if "macro_ap" in summary[split] else "recall"
+    names = [display_text(name) for name in part["classes"]]
+    classes = [
+        _Class(index, names[index], each["score"], each["examples"])
+        for index, each in enumerate(part["classes"].values())
+        if each["score"] is not None
+    ]
+    classes.sort(key=lambda each: (each.score, -each.examples))
+    rows = [[each.name, percent(each.score), f"{each.examples:,}"] for each in classes[:_LISTED]]
+    header, cells = ["class", metric, "examples"], part.get("confusion")
+    caption = "The classes, worst first."
+    if unscored := len(names) - len(classes):
+        caption += f" Of the {len(names):,}, {unscored:,} have no example here."
+    cut = f"These end at the worst {_LISTED:,}; summary.json has all." * (len(classes) > _LISTED)
+    return Breakdown(
+        "test" if split == "test" else "validation",
+        _gist(classes, part.get("users"), metric),
+        _users(part["users"]) if part.get("users") else None,
+        Table(header, rows[:_WORST], caption),
+        Table(header, rows[_WORST:], cut) if rows[_WORST:] else None,
+        _matrix(cells, classes, names) if cells else None,
+        _mistakes(cells, classes, names) if cells and len(names) > _MATRIX else None,
+    )
+
+
+def _gist(classes: Sequence[_Class], users: Json | None, metric: str) -> str:
+    sentences = []
+    if classes:
+        worst, median = classes[0], classes[(len(classes) - 1) // 2]
+        sentences.append(
+            f"The worst class is {worst.name}, with {percent(worst.score)} {metric} on "
+            f"{worst.examples:,} example{'s' * (worst.examples != 1)}; the median class has "
+            f"{percent(median.score)}."
+        )
+    if users and users["worst"] is not None:
+        sentences.append(
+            f"The worst of {users['count']:,} users scores {percent(users['worst'])}, and the "
+            f"median user {percent(users['median'])}."
+        )
+    return " ".join(sentences)
+
+
+def _users(users: Json) -> Table:
+    row = [f"{users['count']:,}", *(percent(users[key]) for key in _USERS)]
+    return Table(["users", *_USERS.values()], [row], "Each user's score on its own examples.")
+
+
+def _matrix(cells: Sequence[Sequence[int]], classes: Sequence[_Class], names: list[str]) -> Matrix:
+    """All of a small matrix. Of a large one, the worst classes and what they are taken for."""
+    counts = {(true, predicted): count for true, predicted, count in cells}
+    caption = "Examples by true class (rows) and predicted class (columns), shaded by row."
+    shown, columns = sorted(classes), list(range(len(names)))
+    if len(names) > _MATRIX:
+        shown = list(classes[: _MATRIX // 2])
+        columns, taken_for = [each.index_ for each in shown], collections.Counter[int]()
+        for (true, predicted), count in counts.items():
+            if true in columns and predicted not in columns:
+                taken_for[predicted] += count
+        columns += [index for index, _ in taken_for.most_common(_MATRIX - len(columns))]
+        caption += f" These are the worst {len(shown)} classes, and what they are most taken for."
+    rest, rows = len(columns) < len(names), []
+    for each in shown:
+        row = [counts.get((each.index_, column), 0) for column in columns]
+        row += [each.examples - sum(row)] * rest
+        rows.append((each.name, [(count, count / each.examples) for count in row]))
+    return Matrix([names[index] for index in columns] + ["(any other)"] * rest, rows, caption)
+
+
+def _mistakes(cells: Sequence[Sequence[int]], classes: Sequence[_Class], names: list[str]) -> Table:
+    sizes = {each.index_: each.examples for each in classes}
+    wrong = sorted((cell for cell in cells if cell[0] != cell[1]), key=lambda cell: -cell[2])
+    rows = [
+        [names[true], names[predicted], f"{count:,}", percent(count / sizes[true])]
+        for true, predicted, count in wrong[:_WORST]
+    ]
+    header = ["true class", "taken for", "examples", "of the true class"]
+    return Table(header, rows, "The commonest mistakes among all classes.")

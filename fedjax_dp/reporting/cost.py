@@ -1,0 +1,52 @@
+"""What it would cost to release all the runs of a comparison, where one run's epsilon is shown."""
+
+from collections.abc import Sequence
+
+from fedjax_dp import guarantee
+from fedjax_dp.aliases import Json
+from fedjax_dp.privacy.composition import composed
+from fedjax_dp.reporting.runs import SavedRun
+
+_TERMS = ("epsilon", "delta", "guarantee", "adjacency")
+
+
+def columns(finished: Sequence[SavedRun]) -> Json:
+    """`all_runs_epsilon` and `private_runs_epsilon`, each with its delta, guarantee and adjacency.
+
+    They are None where there is no such run, and beside a random search, whose runs are secret.
+    """
+    if any("search" in run.summary["privacy"] for run in finished):
+        finished = []
+    private = [run for run in finished if _executed(run)["guarantee"] != "none"]
+    costs = {"all_runs": _together(finished), "private_runs": _together(private)}
+    return {f"{name}_{term}": cost.get(term) for name, cost in costs.items() for term in _TERMS}
+
+
+def in_words(records: Sequence[Json]) -> str:
+    """From the rows of results.csv. A single run has nothing to add to its own epsilon."""
+    everything, private = (
+        {term: records[0][f"{name}_{term}"] for term in _TERMS}
+        for name in ("all_runs", "private_runs")
+    )
+    count = sum(record["seeds"] for record in records)
+    if count < 2 or not private["guarantee"]:
+        return ""
+    simulated = any(record["guarantee"] == "simulated" for record in records)
+    start = f"Releasing all {count:,} finished runs{', as they were executed,' * simulated} would"
+    if everything["guarantee"] == "none":
+        return (
+            f"{start} give no privacy, since some have none. The private ones together would cost "
+            f"{guarantee.terms(private)}."
+        )
+    return f"{start} cost {guarantee.terms(everything)}."
+
+
+def _executed(run: SavedRun) -> Json:
+    return run.summary["privacy"].get("executed", run.summary["privacy"])
+
+
+def _together(runs: Sequence[SavedRun]) -> Json:
+    if len(runs) < 2:
+        return _executed(runs[0]) if runs else {}
+    seeds = [None if run.settings["privacy.secret_seed"] else run.settings["seed"] for run in runs]
+    return composed([run.summary["privacy"] for run in runs], seeds)

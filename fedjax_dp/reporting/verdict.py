@@ -1,0 +1,192 @@
+"""The few sentences that a report begins with: what did best, at what cost, and beside what."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fedjax_dp import guarantee
+from fedjax_dp.aliases import Json
+from fedjax_dp.errors import InputError
+from fedjax_dp.reporting import study
+from fedjax_dp.reporting.results import SeedGroup, by_case, grouped, varying
+from fedjax_dp.reporting.tables import Table, display_text, percent
+from fedjax_dp.storage import export
+
+_TRAINED = {"head": "a head", "film": "FiLM", "all": "all weights", "lora": "LoRA"}
+_NAMED = ("data", "algorithm", *study.MODEL_KEYS, *study.BUDGET_KEYS, "privacy.population")
+
+
+class Choice(NamedTuple):
+    """The best group of a contest among `candidates`, and whether validation data decided it."""
+
+    group: SeedGroup
+    name: str
+    candidates: int
+    validated: bool
+
+
+class Verdict(NamedTuple):
+    group: SeedGroup
+    text: str
+
+
+def verdicts(groups: Sequence[SeedGroup]) -> list[Verdict]:
+    """One for each data set, since their scores cannot be compared."""
+    data_sets, found = _by_data(groups), []
+    for alike in data_sets:
+        choices = _choices(alike)
+        private = [choice for choice in choices if study.is_private(choice.group)]
+        best = _best(private or choices, alike)
+        users = _users(best.group)
+        plain = [c for c in choices if not study.is_private(c.group) and _users(c.group) == users]
+        sentences = [_what(best), _for_whom(best.group.summary["privacy"])]
+        sentences.append(_beside(best, _best(plain, alike) if plain else None))
+        data = f"On {display_text(best.group.settings['data'])}: " * (len(data_sets) > 1)
+        found.append(Verdict(best.group, data + " ".join(filter(None, sentences))))
+    return found
+
+
+def by_budget(groups: Sequence[SeedGroup]) -> Table:
+    """The best choice at each epsilon. It has no rows unless there was a choice at several."""
+    choices = [choice for alike in _by_data(groups) for choice in _choices(alike)]
+    shown = [choice for choice in choices if choice.validated]
+    if len(shown) < 2 or all(choice.candidates == 1 for choice in shown):
+        return Table([], [])
+    data = ["data"] * (len(_by_data(groups)) > 1)
+    rows = [
+        [
+            *map(group.settings.get, data),
+            study.privacy_label(group.summary["privacy"]),
+            f"{group.summary['privacy']['population']:,}",
+            _score(group),
+            name,
+        ]
+        for group, name, _, _ in shown
+    ]
+    header = [*data, "privacy", "users", "score", "choice"]
+    return Table(header, rows, "The best on validation data at each epsilon.")
+
+
+def chance(group: SeedGroup) -> tuple[float, float] | None:
+    """The accuracy of a uniform guess, and that of always naming the commonest class."""
+    if group.metric != "accuracy":
+        return None
+    if breakdown := group.summary.get("breakdown", {}).get(study.reported_split(group)):
+        counts = [each["examples"] for each in breakdown["classes"].values()]
+        return 1 / len(counts), max(counts) / sum(counts)
+    with contextlib.suppress(InputError):  # An older run names its classes in its model alone.
+        _, description = export.load_model(group.finished[0].path / "model.safetensors")
+        return (1 / len(description["class_names"]),) * 2
+    return None
+
+
+def _by_data(groups: Sequence[SeedGroup]) -> list[list[SeedGroup]]:
+    scored = (group for group in groups if study.reported_score(group))
+    return grouped(scored, lambda g: (g.settings["data"], g.settings["data.label_column"]))
+
+
+def _users(group: SeedGroup) -> tuple[object, ...]:
+    return tuple(value for key, value in group.case.items() if key.startswith("data."))
+
+
+def _choices(groups: Sequence[SeedGroup]) -> list[Choice]:
+    """The best for each budget and set of users."""
+
+    def contest(group: SeedGroup) -> tuple[object, ...]:
+        claim = group.summary["privacy"]
+        budget = (group.case.get(key) for key in ("privacy.epsilon", "privacy.population"))
+        derived = group.case["privacy.epsilon"] is None and claim["epsilon"]
+        return *_users(group), *budget, derived, claim["guarantee"]
+
+    keys, choices = [k for k in varying([g.settings for g in groups]) if k not in _NAMED], []
+    for rivals in grouped(groups, contest):
+        chosen = [group for group in rivals if group.selected]
+        validated = bool(chosen) and all(_validation(g, rivals) is not None for g in chosen)
+        best = _highest(chosen if validated else rivals, rivals)
+        candidates = sum(not group.runs[0].tuned_without for group in rivals)
+        choices.append(Choice(best, _name(best, keys), max(1, candidates), validated))
+    return choices
+
+
+def _best(choices: Sequence[Choice], groups: Sequence[SeedGroup]) -> Choice:
+    best = _highest([choice.group for choice in choices], groups)
+    return next(choice for choice in choices if choice.group is best)
+
+
+def _highest(rivals: Sequence[SeedGroup], groups: Sequence[SeedGroup]) -> SeedGroup:
+    """On validation data if all have a score there, and otherwise on what is reported."""
+    scores = [_validation(group, groups) for group in rivals]
+    if None in scores:
+        scores = [score.mean for score in map(study.reported_score, rivals) if score]
+    return max(zip(rivals, scores, strict=True), key=lambda pair: pair[1] or 0.0)[0]
+
+
+def _validation(group: SeedGroup, groups: Sequence[SeedGroup]) -> float | None:
+    """A refit has trained on the validation users, so it has the score that it was chosen with."""
+    case = [group]
+    if group.runs[0].tuned_without:
+        case = next(case for case in by_case(groups) if case[0].case == group.case)
+        case = [each for each in case if not each.runs[0].tuned_without]
+    return max((score.mean for each in case if (score := each.score("val"))), default=None)
+
+
+def _name(group: SeedGroup, keys: Sequence[str]) -> str:
+    settings = group.settings
+    backbone, tune = settings["model.backbone"], settings["model.tune"]
+    model = f"{_TRAINED.get(str(tune), 'chosen weights')} on "
+    model += "the given features" if backbone == "none" else display_text(backbone)
+    hidden = ("data.val_clients",) * bool(group.runs[0].tuned_without)
+    shown = (key for key in keys if settings[key] is not None and key not in hidden)
+    details = ", ".join(f"{key}={display_text(settings[key])}" for key in shown)
+    return f"{display_text(settings['algorithm'])} with {model}" + f" ({details})" * bool(details)
+
+
+def _score(group: SeedGroup) -> str:
+    score = study.reported_score(group)
+    return f"{score.percent()}%" if score else ""
+
+
+def _what(best: Choice) -> str:
+    group = best.group
+    split = "test" if study.reported_split(group) == "test" else "validation"
+    score = f"{_score(group)} {split} {group.metric.replace('_ap', ' AP')}"
+    score += f" over {len(group.finished)} seeds" * (len(group.finished) > 1)
+    if "search" in group.summary["privacy"]:
+        return f"The best of the random search is {best.name}, which reaches {score}."
+    if best.candidates == 1:
+        return f"Trained by {best.name}, the model reaches {score}."
+    if best.validated:
+        start = f"The best of {best.candidates:,} choices on validation data"
+        return f"{start} is {best.name}, which reaches {score}."
+    return (
+        f"Without validation data nothing is chosen, and the highest of {best.candidates:,} "
+        f"scores is too hopeful: {score}, by {best.name}."
+    )
+
+
+def _for_whom(claim: Json) -> str:
+    users = f"{claim['population']:,} training user{'s' * (claim['population'] != 1)}"
+    if claim["guarantee"] == "none":
+        return f"That is for {users}, without privacy."
+    text = f"That is for {users} at {guarantee.terms(claim)}"
+    if executed := claim.get("executed"):
+        trained = executed.get("population", claim["population"])
+        return f"{text}; the run as executed, on {trained:,}, has {guarantee.terms(executed)}."
+    if "search" in claim:
+        return f"{text}, which includes the choice if you release release/model.safetensors alone."
+    return f"{text}."
+
+
+def _beside(best: Choice, plain: Choice | None) -> str:
+    parts = []
+    if guesses := chance(best.group):
+        uniform, commonest = guesses
+        skewed = f" ({percent(commonest)} by always naming the commonest class)"
+        parts.append(f"chance is {percent(uniform)}" + skewed * (commonest > 1.2 * uniform))
+    if study.is_private(best.group) and plain:
+        other = f", by {plain.name}" * (plain.name != best.name)
+        parts.append(f"the best without privacy is {_score(plain.group)}{other}")
+    elif study.is_private(best.group):
+        parts.append("there is no run without privacy to compare with")
+    text = ", and ".join(parts)
+    return text and f"{text[0].upper()}{text[1:]}."
