@@ -107,12 +107,12 @@ def report(folders: list[str], out: str | None, json: bool) -> None:
 
 
 def _print_results(records: list[Json], json: bool) -> None:
-    from fedjax_dp.reporting.study import overview  # Here, so that --help loads no SciPy.
+    from fedjax_dp.reporting.pages import as_text  # Here, so that --help loads no SciPy.
 
     if json:
         print(to_json(records, indent=2))
     elif records:
-        print(overview(records).text())
+        print(as_text(records))
 
 
 def audit(config: "ConfigDict", workdir: str, json: bool) -> int:

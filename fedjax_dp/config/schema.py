@@ -139,6 +139,7 @@ class SweepConfig:
     grid: str = setting("", rules.TEXT, "What `sweep` varies, as `KEY=V1,V2 KEY=V1,V2`. `train` ignores the `sweep` settings.")
     private_rates: str = setting("", rules.TEXT, "Factors, as `0.5,0.1`. Private members take the best settings without privacy, with its server rate times each factor.")
     refit: bool = setting(False, rules.FLAG, "Search with the first seed only. Then train each choice with every seed, and with the `data.val_clients` back in training.")
+    trials: int = setting(0, rules.integer(0, 1000), "The mean number of runs of a random search over the grid, whose epsilon includes the choice. 0: the whole grid.")
 
 
 @dataclasses.dataclass(frozen=True)

@@ -55,19 +55,20 @@ class Algorithm:
     init: Callable[[Params], PyTree] = lambda params: ()
 
 
+def load(source: str) -> Algorithm:
+    with plugins.running(f"algorithm={source}", source):
+        found = plugins.named(source)
+        if not isinstance(found, Algorithm):
+            raise InputError(f"it must be a fedjax_dp.Algorithm, not {type(found).__name__}")
+    return found
+
+
 def method(source: str) -> Method:
     """`source` is "FILE.py:NAME" or "MODULE:NAME". It is run once, when stages are first needed."""
-
-    @functools.cache
-    def load() -> Algorithm:
-        with plugins.running(f"algorithm={source}", source):
-            found = plugins.named(source)
-            if not isinstance(found, Algorithm):
-                raise InputError(f"it must be a fedjax_dp.Algorithm, not {type(found).__name__}")
-        return found
+    loaded = functools.cache(functools.partial(load, source))
 
     def stages(config: MethodConfig, population: int) -> list[Stage]:
-        build = functools.partial(_checked_computation, source, load(), config)
+        build = functools.partial(_checked_computation, source, loaded(), config)
         return [Stage(sampled_plan("custom", config, population), build, runs_own_code=True)]
 
     return Method(stages, lambda config: sampled_keys(config) | keys_of("client.", "server."))

@@ -73,12 +73,7 @@ class RunDir:
         path = self.path / "secret_seed"
         if not self.record:
             files.write_atomically(path, secrets.token_hex(32).encode(), mode=0o600)
-        fix = ". Restore the file, or use a new --workdir."
-        with explained(f"The run cannot resume without its {path}", OSError, ValueError, end=fix):
-            digits = path.read_text().strip()
-            if not re.fullmatch("[0-9a-fA-F]{64}", digits):  # A shorter one could be guessed.
-                raise ValueError("it is cut short or damaged, and must be 64 hexadecimal digits")
-        return int(digits, 16)
+        return read_secret(path)
 
     @property
     def faults(self) -> tuple[str, ...]:
@@ -151,6 +146,15 @@ def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
         raise InputError(f"Cannot use {path} as the run folder: {error.strerror}.") from error
     with held:
         yield RunDir(path)
+
+
+def read_secret(path: Path) -> int:
+    fix = ". Restore the file, or use a new --workdir."
+    with explained(f"The run cannot resume without its {path}", OSError, ValueError, end=fix):
+        digits = path.read_text().strip()
+        if not re.fullmatch("[0-9a-fA-F]{64}", digits):  # A shorter one could be guessed.
+            raise ValueError("it is cut short or damaged, and must be 64 hexadecimal digits")
+    return int(digits, 16)
 
 
 def read_versioned(path: Path, keys: tuple[str, ...]) -> Json:
