@@ -18,11 +18,31 @@ _CHANGES = {
     "replace": "Replacing one user's examples with any others",
     "zero_out": "Having one user send nothing in all of their turns",
 }
+_TRUSTS = {  # Whom an epsilon protects against, briefly and in full.
+    "central": (
+        "all but the server",
+        "It protects against anyone but the server, which is trusted with each user's vector.",
+    ),
+    "distributed": (
+        "the server too, given secure aggregation",
+        "It protects against the server too, if that learns only each round's sum and the other "
+        "users keep their shares of the noise secret. Secure aggregation was only simulated.",
+    ),
+    "local": (
+        "everyone",
+        "It protects against everyone, even one who reads all that a user sends.",
+    ),
+}
 _TOO_LARGE = 10  # Beyond this epsilon, the bound on a guess is all but 100%.
 
 
 def rounded_up(epsilon: float, digits: int = 4) -> float:
     return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(epsilon)))
+
+
+def against(privacy: Json, in_full: bool = False) -> str:
+    """Whom the epsilon protects against. Format 1 names no trust, and has only the central kind."""
+    return _TRUSTS[privacy.get("trust", "central")][in_full]
 
 
 def terms(privacy: Json) -> str:
@@ -31,7 +51,8 @@ def terms(privacy: Json) -> str:
         return "epsilon inf (guarantee: none)"
     return (
         f"epsilon {rounded_up(privacy['epsilon']):g} at delta {privacy['delta']:.3g} (guarantee: "
-        f"{privacy['guarantee']}; adjacency: {privacy['adjacency'].replace('_', ' ')} one user)"
+        f"{privacy['guarantee']}; adjacency: {privacy['adjacency'].replace('_', ' ')} one user; "
+        f"against: {against(privacy)})"
     )
 
 
@@ -64,7 +85,7 @@ def in_plain_words(privacy: Json) -> str:
         )
     excluded = "this page" + " or for the choice of settings" * ("search" not in privacy)
     scope = f"That holds for the exported model, not for {excluded}."
-    return f"{privacy['statement']} {meaning} {scope}"
+    return f"{privacy['statement']} {meaning} {against(privacy, in_full=True)} {scope}"
 
 
 def warnings(privacy: Json) -> list[str]:

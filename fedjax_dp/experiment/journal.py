@@ -11,6 +11,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PyTree
 from fedjax_dp.config.schema import Config
 from fedjax_dp.engine.rounds import Report, RoundResult, State, Work
+from fedjax_dp.errors import log
 from fedjax_dp.experiment.evaluation import headline
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage.checkpoints import Checkpoints
@@ -42,7 +43,12 @@ class Journal:
         self._board: SummaryWriter | None = None
 
     def saved_rounds(self) -> list[int]:
-        return self._checkpoints.saved_rounds()
+        """Of the checkpoints that metrics.jsonl has the rows for, if it has them for any."""
+        saved, rows = self._checkpoints.saved_rounds(), len(self.folder.whole_rows())
+        usable = [rounds for rounds in saved if rounds <= rows]
+        if usable and usable != saved:
+            log.warning("metrics.jsonl is cut short; using the checkpoint of round %d.", usable[0])
+        return usable or saved
 
     def restore(self, rounds: int, like: State) -> State | None:
         found = self._checkpoints.restore(rounds, self._tree(like))

@@ -232,13 +232,14 @@ def check(config: Config) -> None:
 
 
 def store_of(config: Config, in_memory: InMemory | None = None) -> Store:
-    data = config.data
-    columns = Columns(
-        data.input_column, data.label_column, data.client_column, data.label_separators
-    )
     if in_memory is not None:
-        return store_from(in_memory, columns)
-    return load_store(data.name, data.path, columns)
+        return store_from(in_memory, columns_of(config))
+    return load_store(config.data.name, config.data.path, columns_of(config))
+
+
+def columns_of(config: Config) -> Columns:
+    data = config.data
+    return Columns(data.input_column, data.label_column, data.client_column, data.label_separators)
 
 
 def method_of(config: Config) -> Method:

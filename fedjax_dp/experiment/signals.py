@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 import threading
 from collections.abc import Iterator
 from typing import TypeVar
@@ -25,6 +26,10 @@ class Signals:
                 try:
                     self._computing = True
                     step = next(steps)
+                except Exception:  # A library that is cut short may fail in a way of its own.
+                    if not self.caught:
+                        raise
+                    return
                 finally:
                     self._computing = False
                 yield step
@@ -52,12 +57,19 @@ def held_signals() -> Iterator[Signals]:
         restore()
         signals.catch(number)
 
+    def unless_abandoned(unraisable: "sys.UnraisableHookArgs") -> None:
+        """Raised inside a finaliser, it cannot end the round. The loop then ends after it."""
+        if unraisable.exc_type is not _Abandon:
+            usual_hook(unraisable)
+
+    usual_hook, sys.unraisablehook = sys.unraisablehook, unless_abandoned
     for number in usual:
         signal.signal(number, hold)
     try:
         yield signals
     finally:
         restore()
+        sys.unraisablehook = usual_hook
     if signals.caught:
         signal.raise_signal(signals.caught)
         raise KeyboardInterrupt  # The program's own handler returned, but the run is unfinished.

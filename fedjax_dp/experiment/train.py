@@ -97,6 +97,9 @@ def train_together(
         log.info("The run is finished already.")
         return
     claims = [summary.privacy(run.config, run.plan, experiment.format_version) for run in runs]
+    for folder in wanted.values():
+        if (folder.path / "summary.json").exists():
+            log.warning("The model or the summary in %s is damaged. Restoring it.", folder.path)
     summary.announce(experiment, claims)
     job = _job(experiment, runs, folders[0], runs[min(wanted, default=0)].record)
     params = experiment.workload().model.params

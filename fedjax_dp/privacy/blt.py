@@ -8,6 +8,7 @@ earlier ones added. C is lower-triangular Toeplitz with the first column
 The run is then one Gaussian release of C X + Z, where X has a round's sum in each row.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -18,12 +19,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError, log
 from fedjax_dp.privacy import accounting
 from fedjax_dp.privacy.aggregators import Buffers, Correlation, Gaussian
 from fedjax_dp.privacy.samplers import InTurns, Sampler
+from fedjax_dp.progress import progress_bar
 
+FORMAT_VERSION = 1  # Of the cached correlations.
 _MOST_BUFFERS = 3  # Each is as large as a user's vector.
 
 
@@ -74,8 +78,24 @@ def optimised(rounds: int, separation: int, turns: int) -> Correlation:
     """What gives the sums over rounds the least mean squared error, in float32 as it is applied."""
     if rounds == 1:
         return ()
-    log.info("Optimising the noise's correlation.")
-    with jax.enable_x64():
+    path = files.cache_dir("blt") / f"{rounds}_{separation}_{turns}.json"
+    with files.locked(path):
+        # Any correlation is safe to use, since its sensitivity is computed afresh.
+        with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
+            if (kept := files.read_json(path))["format_version"] == FORMAT_VERSION:
+                return tuple(tuple(map(float, kept[part])) for part in ("decay", "scale"))
+        decay, scale = _search(rounds, separation, turns)
+        files.write_json(path, {"format_version": FORMAT_VERSION, "decay": decay, "scale": scale})
+    return decay, scale
+
+
+def _search(rounds: int, separation: int, turns: int) -> Correlation:
+    log.info("Optimising the noise's correlation. The result is kept in the cache.")
+    with jax.enable_x64(), progress_bar("Optimising", None, "step") as bar:
+
+        def count(_: object) -> None:
+            bar.update()
+
         found = _library().buffered_toeplitz.optimize(
             n=rounds,
             min_sep=separation,
@@ -83,6 +103,7 @@ def optimised(rounds: int, separation: int, turns: int) -> Correlation:
             error="mean",
             min_buffers=0,
             max_buffers=_MOST_BUFFERS,
+            callback=count,
         )
     parts = found.buf_decay, found.output_scale
     return tuple(tuple(np.asarray(part, np.float32).tolist()) for part in parts)

@@ -7,11 +7,11 @@ from fedjax_dp.aliases import Json
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.reporting.runs import SavedRun
 
-_TERMS = ("epsilon", "delta", "guarantee", "adjacency")
+_TERMS = ("epsilon", "delta", "guarantee", "adjacency", "trust")
 
 
 def columns(finished: Sequence[SavedRun]) -> Json:
-    """`all_runs_epsilon` and `private_runs_epsilon`, each with its delta, guarantee and adjacency.
+    """`all_runs_epsilon` and `private_runs_epsilon`, each with its terms.
 
     They are None where there is no such run, and beside a random search, whose runs are secret.
     """
@@ -47,6 +47,6 @@ def _executed(run: SavedRun) -> Json:
 
 def _together(runs: Sequence[SavedRun]) -> Json:
     if len(runs) < 2:
-        return _executed(runs[0]) if runs else {}
+        return {"trust": "central"} | _executed(runs[0]) if runs else {}
     seeds = [None if run.settings["privacy.secret_seed"] else run.settings["seed"] for run in runs]
     return composed([run.summary["privacy"] for run in runs], seeds)

@@ -29,7 +29,7 @@ def table(forecast: Json) -> Table:
         if row["score"] is None:
             return [*deployment, "diverged"]
         spread = f"{100 * min(row['scores']):.1f} to {100 * max(row['scores']):.1f}"
-        terms = f"{row['guarantee']}, {row['adjacency'].replace('_', ' ')}"
+        terms = f"{row['guarantee']}, {row['adjacency'].replace('_', ' ')}, {row['trust']}"
         details = [f"{row['cohort_size']:,}", f"{row['delta']:.3g}", terms]
         executed = f"{rounded_up(row['executed_epsilon']):g}"
         return [*deployment, f"{100 * row['score']:.1f}", spread, *details, executed]

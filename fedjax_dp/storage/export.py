@@ -24,6 +24,15 @@ def save_model(path: Path, params: Params, description: Json) -> None:
     files.write_atomically(path, safetensors.numpy.save(tensors, metadata))
 
 
+def is_whole(path: Path) -> bool:
+    """Whether the file is there, and as long as its header says."""
+    try:
+        with safetensors.safe_open(path, "np"):
+            return True
+    except (OSError, safetensors.SafetensorError):
+        return False
+
+
 def load_model(path: Path) -> tuple[Params, Json]:
     """The trained tensors and their description."""
     if not path.is_file():
@@ -33,7 +42,11 @@ def load_model(path: Path) -> tuple[Params, Json]:
         )
     problem = f"{path} is not a complete model from fedjax_dp"
     damage = (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError)
-    with explained(problem, *damage, cause=repr), safetensors.safe_open(path, "np") as file:
+    fix = ". In a run folder, the command that trained it restores it."
+    with (
+        explained(problem, *damage, end=fix, cause=repr),
+        safetensors.safe_open(path, "np") as file,
+    ):
         description = json.loads((file.metadata() or {})["fedjax_dp"])
         if (version := description["format_version"]) > FORMAT_VERSION:
             raise ValueError(f"its format {version} needs a newer release")

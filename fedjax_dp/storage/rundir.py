@@ -13,6 +13,7 @@ summary.json        written last, so it marks the run as finished
 
 import contextlib
 import json
+import os
 import re
 import secrets
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.errors import InputError, explained, some
-from fedjax_dp.storage import format_1
+from fedjax_dp.storage import export, format_1
 
 FORMAT_VERSION = 2  # Also of sweep.json and audit.json.
 _RECORD = ("settings", "contents", "noise_multipliers", "placement", "layouts")
@@ -80,14 +81,19 @@ class RunDir:
         """Why the run may not have its epsilon."""
         return format_1.faults(self.record["settings"], self.record["format_version"])
 
+    def whole_rows(self) -> list[Json]:
+        """Those of metrics.jsonl, up to the first that is cut short or damaged."""
+        path, rows = self.path / "metrics.jsonl", list[Json]()
+        with contextlib.suppress(ValueError, TypeError, KeyError, FileNotFoundError):
+            for line in path.read_bytes().splitlines():
+                if (row := json.loads(line))["round"] != len(rows) + 1:
+                    break
+                rows.append(row)
+        return rows
+
     def keep_metrics(self, rounds: int) -> list[Json]:
         """Cuts metrics.jsonl back to a checkpoint, and returns the rows that remain."""
-        path = self.path / "metrics.jsonl"
-        content = path.read_bytes() if rounds and path.exists() else b""
-        try:
-            rows = [json.loads(line) for line in content.splitlines(keepends=True)[:rounds]]
-        except ValueError:
-            rows = []
+        path, rows = self.path / "metrics.jsonl", self.whole_rows()[:rounds]
         if len(rows) < rounds:
             raise InputError(
                 f"{path} lacks some of the {rounds} rounds that are checkpointed. Restore it, or "
@@ -120,7 +126,12 @@ class RunDir:
 
     @property
     def finished(self) -> bool:
-        return all((self.path / name).exists() for name in ("summary.json", "model.safetensors"))
+        """A run whose summary or model is damaged is not, and goes on from its last checkpoint."""
+        try:
+            files.read_json(self.path / "summary.json")
+        except InputError:
+            return False
+        return export.is_whole(self.path / "model.safetensors")
 
     def summary(self) -> Json:
         summary = read_versioned(self.path / "summary.json", ("privacy",))
@@ -130,11 +141,12 @@ class RunDir:
 
 @contextlib.contextmanager
 def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
-    """Holds the folder for this process alone."""
+    """Holds the folder for this process alone. A finished one may be read-only."""
     path = files.user_path(workdir)
     if "\\" in path.as_posix():
         raise InputError(f"Orbax cannot save under {path}: it has a backslash. Rename the folder.")
     lock = filelock.FileLock(path / ".lock")
+    held: contextlib.AbstractContextManager[object]
     try:
         path.mkdir(parents=True, exist_ok=True)
         held = lock.acquire(timeout=-1 if wait else 0)
@@ -143,7 +155,9 @@ def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
             f"Another process is writing to {path}. Wait for it, or use another --workdir."
         ) from error
     except OSError as error:
-        raise InputError(f"Cannot use {path} as the run folder: {error.strerror}.") from error
+        if not (os.access(path / "run.json", os.R_OK) and RunDir(path).finished):
+            raise InputError(f"Cannot use {path} as the run folder: {error.strerror}.") from error
+        held = contextlib.nullcontext()
     with held:
         yield RunDir(path)
 

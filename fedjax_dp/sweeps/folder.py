@@ -16,6 +16,9 @@ from pathlib import Path
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Value
 from fedjax_dp.config.schema import Config, is_tuned
+from fedjax_dp.data.memory import InMemory
+from fedjax_dp.data.source import Columns
+from fedjax_dp.data.store import Store
 from fedjax_dp.engine import hardware
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.experiment import setup, summary, workloads
@@ -31,13 +34,24 @@ from fedjax_dp.sweeps.grid import Point
 
 
 class SweepFolder:
-    def __init__(self, base: Config, folder: Path, backbone: Backbone | None) -> None:
+    def __init__(
+        self, base: Config, folder: Path, backbone: Backbone | None, data: InMemory | None
+    ) -> None:
         self._base, self.path, self._backbone = base, folder, backbone
         self._config = functools.partial(grids.member_config, base)
+        self._data, self._converted = data, dict[Columns, Store]()
         self._latest: tuple[str, Experiment] | None = None
         self.hardware = hardware.start(base.engine)
         # All members need the same held-out users, so a folder of format 1 stays one.
         self._version = runs.index_version(folder)
+
+    def store(self, config: Config) -> Store:
+        """Data in memory is converted once for each choice of columns."""
+        if self._data is None:
+            return setup.store_of(config)
+        if (columns := setup.columns_of(config)) not in self._converted:
+            self._converted[columns] = setup.store_of(config, self._data)
+        return self._converted[columns]
 
     def possible(self, members: list[Point]) -> tuple[list[Point], list[str]]:
         """Leaves out members whose settings do not suit each other or the data, and says why."""
@@ -51,6 +65,7 @@ class SweepFolder:
             with grids.naming(point):
                 setup.check(config := self._config(point))
                 experiment = self._experiment(config)
+                summary.check_held_out(experiment, config)
                 found.append(summary.privacy(config, experiment.plan(config), self._version))
             lacks_val |= "val" not in experiment.dataset.splits
         if lacks_val and chooses:
@@ -130,7 +145,7 @@ class SweepFolder:
             self._experiment(config).plan(config)
         except InputError as error:
             with grids.naming(point):
-                setup.store_of(config)
+                self.store(config)
                 if ":" in config.algorithm:
                     own.load(config.algorithm)
             return str(error)
@@ -157,7 +172,8 @@ class SweepFolder:
     def _experiment(self, config: Config) -> Experiment:
         """Only the latest is kept, since each may hold a backbone."""
         if not self._latest or self._latest[0] != grids.program(config):
-            experiment = Experiment(config, self.hardware, self._backbone, self._version)
+            parts = config, self.hardware, self._backbone, self._version
+            experiment = Experiment(*parts, store=self.store(config))
             self._latest = grids.program(config), experiment
         return self._latest[1]
 

@@ -12,6 +12,7 @@ from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import SETTINGS, Config
 from fedjax_dp.data.dataset import federate
+from fedjax_dp.data.memory import InMemory
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.experiment import setup
 from fedjax_dp.experiment.evaluation import headline
@@ -33,6 +34,7 @@ def forecast(
     target: float | None = None,
     *,
     seeds: int = 3,
+    data: InMemory | None = None,
     backbone: Backbone | None = None,
 ) -> Json:
     """Trains with each deployment's noise, or carries on, and returns forecast.json's content.
@@ -44,6 +46,7 @@ def forecast(
         epsilons: by default the config's.
         target: the score to reach, as a fraction: accuracy, or macro AP for multi-label data.
         seeds: how many runs each score is the mean of.
+        data: data in memory, as for `train`.
         backbone: a network of your own, in place of `model.backbone`.
     """
     base = resolve(config, {"model.backbone": "custom"} if backbone else {})
@@ -52,7 +55,9 @@ def forecast(
     target = _checked_target(target)
     repeats = range(base.seed, base.seed + SETTINGS["rounds"].checked(seeds, "seeds"))
     _check(base, budgets, len(sizes) * len(budgets) * len(repeats))
-    splits = federate(setup.store_of(base), base.data).splits
+    path = files.user_path(workdir)
+    folder = SweepFolder(base, path, backbone, data)
+    splits = federate(folder.store(base), base.data).splits
     split = next((name for name in ("test", "val") if name in splits), None)
     if split is None:
         raise InputError("A forecast needs held-out data to score on. Set data.test_clients.")
@@ -63,8 +68,6 @@ def forecast(
     # What ever more users tend to: the same clipping and rounds, and no noise.
     limit: Point = {_POPULATION: sizes[-1], "privacy.noise_multiplier": 0.0}
     members = [cell | {"seed": seed} for cell in [*cells, limit] for seed in repeats]
-    path = files.user_path(workdir)
-    folder = SweepFolder(base, path, backbone)
     folder.check(members, chooses=False)
     with jax.default_device(folder.hardware.devices[0]):
         folder.train(members, wait=True)
@@ -136,7 +139,7 @@ def _row(path: Path, cell: Point, seeds: range, split: str) -> Json:
         "scores": scores,
     }
     for claim in (summary["privacy"] for summary in summaries[:1]):
-        row |= {key: claim[key] for key in ("delta", "guarantee", "adjacency")}
+        row |= {key: claim[key] for key in ("delta", "guarantee", "adjacency", "trust")}
         row["cohort_size"] = round(claim["stages"][-1]["sampling_rate"] * claim["population"])
         row["executed_epsilon"] = float(claim.get("executed", claim)["epsilon"])
     return row

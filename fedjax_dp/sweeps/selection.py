@@ -28,6 +28,11 @@ def search_guarantee(candidates: Sequence[Json], trials: int) -> Json:
             "privacy or a simulated one. Give each a finite epsilon of its own, or set "
             "sweep.trials=0."
         )
+    if any(claim["trust"] != "central" for claim in candidates):
+        raise InputError(
+            "sweep.trials needs a server that keeps the losing runs secret. Set "
+            "privacy.trust=central, or sweep.trials=0."
+        )
     if len({claim["adjacency"] for claim in candidates}) > 1:
         raise InputError(
             "The candidates of sweep.trials have no adjacency in common. Use one privacy.sampling."
@@ -44,6 +49,7 @@ def search_guarantee(candidates: Sequence[Json], trials: int) -> Json:
         "delta": delta,
         "guarantee": "approximate" if "approximate" in labels else "formal",
         "adjacency": candidates[0]["adjacency"],
+        "trust": "central",
     }
 
 

@@ -6,6 +6,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike, Value
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config, is_tuned
+from fedjax_dp.data.memory import InMemory
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.sweeps import grid as grids
@@ -21,6 +22,7 @@ def sweep(
     workdir: PathLike,
     grid: grids.Grid = (),
     *,
+    data: InMemory | None = None,
     backbone: Backbone | None = None,
     wait: bool = True,
 ) -> list[Json]:
@@ -32,6 +34,7 @@ def sweep(
         config: anything that `load_config` takes or returns.
         workdir: the sweep folder. Finished members are not trained again.
         grid: values by dotted key, such as {"seed": [0, 1, 2]}, on top of `sweep.grid`.
+        data: data in memory, as for `train`.
         backbone: a network of your own, in place of `model.backbone`.
         wait: if false, return no rows when only other processes have members left to finish.
     """
@@ -42,7 +45,7 @@ def sweep(
     if base.sweep.trials:
         search.check(base, axes)
     seeds = axes.get("seed", [base.seed])
-    folder = SweepFolder(base, path / search.TRIALS if base.sweep.trials else path, backbone)
+    folder = SweepFolder(base, path / search.TRIALS if base.sweep.trials else path, backbone, data)
     members, skipped = folder.possible(
         grids.points(base, axes | {"seed": seeds[:1] if base.sweep.refit else seeds})
     )
@@ -67,6 +70,10 @@ def _train_grid(
     later = [point for point in members if factors and grids.is_private(base, point)]
     plain = (grids.without_privacy(base, point) for point in members)
     searched = first = grids.distinct(base, plain) if later else members
+    if refit and any(base.changed(point).watches_validation for point in members):
+        raise InputError(
+            "sweep.refit trains on the validation users, whom keep=best and patience need. Use one."
+        )
     folder.check(first + later, chooses=refit or bool(later))
     done = folder.train(first, wait or refit or bool(later))
     if later:

@@ -1,11 +1,14 @@
 """Damaged checkpoints and model files, a full disk, and a signal in the middle of a round."""
 
 import contextlib
+import errno
 import json
 import resource
 import shutil
 import signal
+import sys
 
+import filelock
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,6 +18,7 @@ import helpers
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.engine.resident import ResidentFeatures
+from fedjax_dp.experiment.signals import held_signals
 from fedjax_dp.storage import export
 from fedjax_dp.storage.checkpoints import Checkpoints
 
@@ -112,3 +116,66 @@ def test_a_damaged_model_file_is_refused_or_still_predicts(tmp_path):
         except InputError:
             refused += 1
     assert refused
+
+
+@pytest.mark.parametrize("name", ["model.safetensors", "summary.json"])
+def test_a_finished_runs_cut_file_is_restored(head_config, tmp_path, capsys, name):
+    scores = fedjax_dp.train(head_config, tmp_path / "run")["test"]
+    whole, victim = helpers.results(tmp_path / "run"), tmp_path / "run" / name
+    victim.write_bytes(victim.read_bytes()[:-9])
+    assert fedjax_dp.train(head_config, tmp_path / "run")["test"] == scores
+    assert "Resuming after round 6." in capsys.readouterr().err
+    assert helpers.results(tmp_path / "run") == whole
+
+
+def test_cut_metrics_resume_from_the_older_checkpoint(head_config, tmp_path, monkeypatch, capsys):
+    config, rows = head_config | {"checkpoint_every": 2}, tmp_path / "run/metrics.jsonl"
+    fedjax_dp.train(config, tmp_path / "whole")
+    helpers.interrupted(config, tmp_path / "run", monkeypatch, 5)
+    content = rows.read_bytes()
+    rows.write_bytes(content[:30])
+    with pytest.raises(InputError, match="lacks some of the 4 rounds"):
+        fedjax_dp.train(config, tmp_path / "run")
+    rows.write_bytes(content[: len(content) // 2])
+    fedjax_dp.train(config, tmp_path / "run")
+    assert "Resuming after round 2." in capsys.readouterr().err
+    assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
+
+
+def test_a_read_only_run_prints_its_result_if_it_is_finished(head_config, tmp_path, monkeypatch):
+    """Permissions do not bind a superuser, so the lock fails as it would on a read-only disk."""
+
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    def stamps():
+        return {path: path.stat().st_mtime_ns for path in (tmp_path / "run").rglob("*")}
+
+    summary, before = fedjax_dp.train(head_config, tmp_path / "run"), stamps()
+    monkeypatch.setattr(filelock.FileLock, "acquire", refuse)
+    assert fedjax_dp.train(head_config, tmp_path / "run") == summary and stamps() == before
+    (tmp_path / "run/summary.json").unlink()
+    with pytest.raises(InputError, match="Read-only"):
+        fedjax_dp.train(head_config, tmp_path / "run")
+
+
+@pytest.mark.parametrize("where", ["finaliser", "library"])
+def test_a_signal_leaves_no_traceback_wherever_it_lands(monkeypatch, where):
+    class Garbage:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    def steps():
+        yield 0
+        try:
+            Garbage() if where == "finaliser" else signal.raise_signal(signal.SIGINT)
+        except BaseException as error:
+            raise RuntimeError("cut short") from error
+        yield from (1, 2)
+
+    printed, done = [], []
+    monkeypatch.setattr(sys, "unraisablehook", printed.append)
+    with pytest.raises(KeyboardInterrupt) as stop, held_signals() as signals:
+        done.extend(signals.until_caught(steps()))
+    assert stop.type is KeyboardInterrupt and not printed
+    assert done == ([0, 1] if where == "finaliser" else [0])
