@@ -74,12 +74,10 @@ class Entries:
         """A number for each of red, green and blue."""
         value = self.get(key, default)
         values = value if isinstance(value, list | tuple) else [value] * 3
-        if len(values) != 3 or not all(
-            isinstance(each, int | float) and least <= each <= 1e6 for each in values
-        ):
+        usable = [float(v) for v in values if isinstance(v, int | float) and least <= v <= 1e6]
+        if not len(usable) == len(values) == 3:
             self.refuse(key, f"one number or three, from {least:g} to 1e6")
-        red, green, blue = map(float, values)
-        return red, green, blue
+        return usable[0], usable[1], usable[2]
 
     def choice(self, key: str, default: object, meanings: Mapping[K, T]) -> T:
         value = self.get(key, default)

@@ -71,6 +71,8 @@ def read_config(checkpoint: hub.Checkpoint) -> Entries:
 def _from_config(checkpoint: hub.Checkpoint, options: Options) -> Loaded:
     """The digest names the architecture, the preprocessing and the weights, wherever they are."""
     config, name = read_config(checkpoint), checkpoint.backbone
+    if checkpoint.weights:
+        log.info("The architecture is that of %s.", config.where)
     design = families.design(config)
     if options.tune == "lora" and not isinstance(design.arch, Architecture):
         raise InputError(f"model.tune=lora needs a transformer, and {name} is none. Try film.")
@@ -83,8 +85,8 @@ def _from_config(checkpoint: hub.Checkpoint, options: Options) -> Loaded:
         log.warning(note, name, backbone.mean, backbone.std)
     side = inputs.side if inputs else design.side
     _warn_if_small(name, options.image_size, side, _ENOUGH * side)
-    how = [backbone.mean, backbone.std, backbone.interpolation]
-    how += [backbone.center_crop, backbone.crop_share]
+    crop = backbone.center_crop, backbone.crop_share
+    how = backbone.mean, backbone.std, backbone.interpolation, *crop
     return Loaded(backbone, files.digest([design.description(), how, tensors_digest]))
 
 

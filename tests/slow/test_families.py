@@ -121,7 +121,7 @@ def test_a_state_dict_is_the_same_backbone(torch, transformers, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    "source", ["microsoft/resnet-50", "google/vit-base-patch16-224", "facebook/dinov2-base"]
+    "source", ["microsoft/resnet-50", "google/vit-base-patch16-224-in21k", "facebook/dinov2-small"]
 )
 def test_real_weights(torch, transformers, source):
     model, x = transformers.AutoModel.from_pretrained(source), images(224, 1)
