@@ -110,7 +110,7 @@ class ResNet(nn.Module):
         return x.mean(axis=(1, 2))
 
 
-ResNet18 = ResNet
+ResNet18 = ResNet  # With `arch` at its default.
 
 
 def _timm_key(path: str) -> str:

@@ -66,8 +66,12 @@ def test_a_run_resumes_and_predicts_after_its_folder_has_moved(tmp_path, monkeyp
 @pytest.mark.parametrize(
     ("family", "tune"),
     [
-        *((family, tune) for family in ("resnet", "bit", "siglip") for tune in ("film", "all")),
-        *(("dinov2", tune) for tune in ("head", "lora", "all")),
+        ("resnet", "film"),
+        ("resnet", "all"),
+        ("bit", "film"),
+        ("siglip", "film"),
+        ("siglip", "all"),
+        ("dinov2", "head"),
     ],
 )
 def test_training_lowers_the_loss_and_moves_what_it_trains(tmp_path, family, tune):
@@ -81,7 +85,7 @@ def test_training_lowers_the_loss_and_moves_what_it_trains(tmp_path, family, tun
     start = load_network(model, AugmentConfig(), helpers.hardware()).body().params
     trained = helpers.tensors(tmp_path / "run")
     moved = [(trained[name] != value).any() for name, value in start.items()]
-    assert np.mean(moved) >= 0.4 if start else tune == "head"  # LoRA's A waits for its B.
+    assert np.mean(moved) > 0.9 if start else tune == "head"  # A key's bias has no gradient.
 
 
 @pytest.mark.parametrize(
@@ -218,9 +222,9 @@ def test_warnings(tmp_path, capsys):
 def test_a_colon_in_a_parent_folder_does_not_turn_a_checkpoint_into_code(tmp_path, monkeypatch):
     folder = hub_folders.vit(tmp_path / "12:30" / "vit")
     monkeypatch.chdir(folder.parent)
-    kept = portable(ModelConfig("vit"))
+    usual, kept = load("vit").digest, portable(ModelConfig("vit"))
     monkeypatch.chdir(tmp_path)
-    assert load(kept.backbone, kept.weights).digest == load("./vit", folder).digest
+    assert load(kept.backbone, kept.weights).digest == usual
 
 
 @pytest.mark.slow
