@@ -143,6 +143,7 @@ class Skellam(Gaussian):
 
     def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
         """The users' shares add up to one Skellam draw, so only that one is drawn."""
+        assert total.integers is not None
         shares = total.weight / jnp.maximum(self.fewest, 1)
         variance = _ROUNDING * shares * jnp.square(self.noise_multiplier * self.bound)
         exact = total.integers + _skellam(key, variance, self.length)

@@ -64,10 +64,12 @@ def forecast(
     users = splits["train"].num_clients
     sizes = _no_smaller(sizes, users)
 
-    cells = [{_POPULATION: size, _EPSILON: epsilon} for epsilon in budgets for size in sizes]
+    cells: list[Point] = [
+        {_POPULATION: size, _EPSILON: epsilon} for epsilon in budgets for size in sizes
+    ]
     # What ever more users tend to: the same clipping and rounds, and no noise.
     limit: Point = {_POPULATION: sizes[-1], "privacy.noise_multiplier": 0.0}
-    members = [cell | {"seed": seed} for cell in [*cells, limit] for seed in repeats]
+    members: list[Point] = [cell | {"seed": seed} for cell in [*cells, limit] for seed in repeats]
     folder.check(members, chooses=False)
     with jax.default_device(folder.hardware.devices[0]):
         folder.train(members, wait=True)
