@@ -22,6 +22,6 @@ def get_config() -> ConfigDict:
 
     config.sweep.grid = (
         "model.backbone=resnet18,none model.tune=head,film algorithm=fedopt,whitened,closed_form "
-        "privacy.epsilon=8,inf server.learning_rate=0.01,0.03"
+        "privacy.epsilon=8,inf server.learning_rate=0.003,0.03"
     )
     return config

@@ -9,6 +9,7 @@ from fedjax_dp.reporting.tables import Table, display_text, percent
 
 _WORST, _LISTED = 10, 1000  # Classes that are in view, and that are on the page at all.
 _MATRIX = 20  # The most columns of classes. With more classes than that, half as many rows.
+_SPLITS = {"test": "test", "val": "validation"}
 _USERS = {"worst": "worst", "p10": "10th percentile", "median": "median", "p90": "90th percentile"}
 
 
@@ -23,7 +24,6 @@ class Matrix(NamedTuple):
 class Breakdown(NamedTuple):
     """A part that the run does not have is None."""
 
-    split: str
     gist: str
     users: Table | None
     worst: Table
@@ -40,11 +40,13 @@ class _Class(NamedTuple):
 
 
 def of_summary(summary: Json) -> Breakdown | None:
-    """Of the test data, or else of the validation data."""
-    split = next((name for name in ("test", "val") if name in summary.get("breakdown", {})), None)
-    if not split:
+    """The classes of the test data, or else of the validation data, and the users of both."""
+    parts = {s: summary["breakdown"][s] for s in _SPLITS if s in summary.get("breakdown", {})}
+    if not parts:
         return None
-    part, metric = summary["breakdown"][split], "AP" if "macro_ap" in summary[split] else "recall"
+    split, part = next(iter(parts.items()))
+    metric = "AP" if "macro_ap" in summary[split] else "recall"
+    users = {_SPLITS[name]: each["users"] for name, each in parts.items() if "users" in each}
     names = [display_text(name) for name in part["classes"]]
     classes = [
         _Class(index, names[index], each["score"], each["examples"])
@@ -54,14 +56,13 @@ def of_summary(summary: Json) -> Breakdown | None:
     classes.sort(key=lambda each: (each.score, -each.examples))
     rows = [[each.name, percent(each.score), f"{each.examples:,}"] for each in classes[:_LISTED]]
     header, cells = ["class", metric, "examples"], part.get("confusion")
-    caption = "The classes, worst first."
+    caption = f"The classes in the {_SPLITS[split]} data, worst first."
     if unscored := len(names) - len(classes):
         caption += f" Of the {len(names):,}, {unscored:,} have no example here."
     cut = f"These end at the worst {_LISTED:,}; summary.json has all." * (len(classes) > _LISTED)
     return Breakdown(
-        "test" if split == "test" else "validation",
-        _gist(classes, part.get("users"), metric),
-        _users(part["users"]) if part.get("users") else None,
+        _gist(classes, next(iter(users.values()), None), metric),
+        _users(users) if users else None,
         Table(header, rows[:_WORST], caption),
         Table(header, rows[_WORST:], cut) if rows[_WORST:] else None,
         _matrix(cells, classes, names) if cells else None,
@@ -86,9 +87,12 @@ def _gist(classes: Sequence[_Class], users: Json | None, metric: str) -> str:
     return " ".join(sentences)
 
 
-def _users(users: Json) -> Table:
-    row = [f"{users['count']:,}", *(percent(users[key]) for key in _USERS)]
-    return Table(["users", *_USERS.values()], [row], "Each user's score on its own examples.")
+def _users(by_split: dict[str, Json]) -> Table:
+    rows = [
+        [f"{users['count']:,} for {split}", *(percent(users[key]) for key in _USERS)]
+        for split, users in by_split.items()
+    ]
+    return Table(["users", *_USERS.values()], rows, "Each user's score on its own examples.")
 
 
 def _matrix(cells: Sequence[Sequence[int]], classes: Sequence[_Class], names: list[str]) -> Matrix:

@@ -57,7 +57,8 @@ def _by_model(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
         return False
     ticks, place = {}, 0.0
     for cluster in clusters:
-        name = _wrapped(study.model_name(cluster[0]), study.settings_label(cluster[0], shared))
+        model = study.model_name(cluster[0]).removeprefix("none ")  # Features have no backbone.
+        name = _wrapped(model, study.settings_label(cluster[0], shared))
         place += 0.8 * name.count("\n")
         heading = axes.annotate(name, (0, place + 0.3), (4, 0), textcoords="offset points")
         heading.set(weight="bold", in_layout=False)
@@ -109,6 +110,7 @@ def _by_epsilon(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
     elif plain:
         best = _scores(plain)[0].max()
         axes.axhline(best, color="0.3", linestyle="--", label="The best without privacy")
+    _keep_within_percent(axes)
     return bool(lines)
 
 
@@ -124,6 +126,7 @@ def _by_cohort(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
     if "cohort_size" not in study.varying_keys(groups):
         return False
     lines = _plot_lines(axes, groups, ["cohort_size"], "Cohort size", cohort_size, _legend_label)
+    _keep_within_percent(axes)
     return bool(lines)
 
 
@@ -132,7 +135,8 @@ def _communication(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
     names, counts, *_ = zip(*study.communication(groups).rows, strict=True)
     drawn = axes.barh(range(len(names)), counts, 0.6, log=True)
     axes.bar_label(drawn, [f"{count:,}" for count in counts], padding=3)
-    axes.set_yticks(range(len(names)), [_wrapped(display_text(n), width=45) for n in names])
+    labels = [_wrapped(display_text(name).removeprefix("none "), width=45) for name in names]
+    axes.set_yticks(range(len(names)), labels)
     axes.set(xlabel="Parameters that a user sends in a round", xlim=(1, 30 * max(counts)))
     _plain_log_ticks(axes, [10**power for power in range(len(str(max(counts))) + 1)])
     axes.set_ylim(len(names) - 0.5, -0.5)
@@ -168,6 +172,12 @@ def _plot_lines(
     axes.set(xscale="log", xlabel=xlabel, ylabel=study.score_name(groups))
     _plain_log_ticks(axes, sorted({x(group) for line in drawn.values() for group in line}))
     return drawn
+
+
+def _keep_within_percent(axes: Axes) -> None:
+    """An interval from two seeds can reach far past any possible score."""
+    low, high = axes.get_ylim()
+    axes.set_ylim(max(low, -1), min(high, 101))
 
 
 def _plain_log_ticks(axes: Axes, places: Sequence[float]) -> None:

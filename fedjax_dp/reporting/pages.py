@@ -7,7 +7,7 @@ from pathlib import Path
 import jinja2
 
 from fedjax_dp import files, guarantee
-from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.aliases import Json, PathLike, Value
 from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.reporting import breakdown, cost, curves, results, runs, study, verdict
@@ -121,8 +121,13 @@ def write_comparison(
 
 def _records(groups: list[results.SeedGroup], verdicts: list[verdict.Verdict]) -> list[Json]:
     """The rows of results.csv. A verdict stands in the row that it is about."""
-    texts = {str(each.group.runs[0].path): each.text for each in verdicts}
-    return [row | {"verdict": texts.get(row["runs"][0])} for row in results.records(groups)]
+    texts = {each.group.runs[0].path: each.text for each in verdicts}
+    winners = {group.runs[0].path for group in verdict.winners(groups)}
+    firsts = (group.runs[0].path for group in groups)
+    return [
+        row | {"best": path in winners, "verdict": texts.get(path)}
+        for path, row in zip(firsts, results.records(groups), strict=True)
+    ]
 
 
 def _kept(summary: Json, trained: int) -> str:
@@ -143,7 +148,10 @@ def _summary_tables(summary: Json) -> dict[str, Table]:
     keys += ["share"] if len(privacy["stages"]) > 1 else []
     stages = [[stage[key] for key in keys] for stage in privacy["stages"]]
     splits = [split for split in ("val", "test") if split in summary]
-    scores = [[m, *(summary[s][m] for s in splits)] for m in (summary[splits[0]] if splits else ())]
+    scores = [
+        [name, *(_shown(name, summary[split][name]) for split in splits)]
+        for name in (summary[splits[0]] if splits else ())
+    ]
     costs = [
         ["trained parameters", f"{summary['parameters']['trainable']:,}"],
         ["the most bytes that a user sends in a round", f"{sent['upload_bytes']:,}"],
@@ -166,6 +174,10 @@ def _summary_tables(summary: Json) -> dict[str, Table]:
         "personalized": Table(["users", "before", "after"], personal, tuned),
         "cost": Table(["", ""], costs, timed),
     }
+
+
+def _shown(metric: str, value: float) -> Value:
+    return value if metric in ("loss", "labels_without_positives") else percent(value)
 
 
 def _warn_if_unchosen(groups: Sequence[results.SeedGroup]) -> str:

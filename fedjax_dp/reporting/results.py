@@ -134,14 +134,13 @@ def records(groups: Sequence[SeedGroup]) -> list[Json]:
     keys = varying([group.settings for group in groups])
     together = cost.columns([run for group in groups for run in group.finished])
 
-    def record(group: SeedGroup, case: Sequence[SeedGroup]) -> Json:
+    def record(group: SeedGroup) -> Json:
         found = {key: group.settings[key] for key in keys}
         found |= {"selected": group.selected, "metric": group.metric}
         for split in ("val", "test"):
             mean, ci95 = group.score(split) or (None, None)
             found |= {f"{split}_mean": mean, f"{split}_ci95": ci95}
         found |= {"seeds": len(group.finished), "diverged": group.diverged}
-        found["candidates"] = sum(not each.runs[0].tuned_without for each in case)
         for name in ("epsilon", "delta", "guarantee", "adjacency", "noise_multiplier"):
             found[name] = group.summary.get("privacy", {}).get(name)
         executed = group.summary.get("privacy", {}).get("executed", {})
@@ -149,4 +148,4 @@ def records(groups: Sequence[SeedGroup]) -> list[Json]:
         found["executed_guarantee"] = executed.get("guarantee")
         return {**found, **together, "runs": [str(run.path) for run in group.runs]}
 
-    return [record(group, case) for case in by_case(groups) for group in case]
+    return [record(group) for group in groups]

@@ -78,9 +78,6 @@ def overview(records: Sequence[Json]) -> Table:
     """The rows of results.csv, shortened for a person to read."""
     keys = list(records[0])[: list(records[0]).index("selected")]
 
-    def starred(record: Json) -> bool:
-        return record["selected"] and record["candidates"] > 1
-
     def row(record: Json) -> list[Value]:
         scores = (Estimate(record[f"{s}_mean"], record[f"{s}_ci95"]) for s in ("val", "test"))
         val, test = ("" if score.mean is None else score.percent() for score in scores)
@@ -90,13 +87,12 @@ def overview(records: Sequence[Json]) -> Table:
         if label := record["executed_guarantee"]:
             executed = {"epsilon": record["executed_epsilon"], "guarantee": label}
             privacy += f"; as executed, {privacy_label(record | executed)}"
-        return ["*" * starred(record), val, test, seeds, privacy, *map(record.get, keys), folder]
+        return ["*" * record["best"], val, test, seeds, privacy, *map(record.get, keys), folder]
 
     metrics = " or ".join(sorted({each["metric"] for each in records if each["seeds"]})) or "score"
     caption = f"The {metrics} in %, {_INTERVAL}."
-    if any(map(starred, records)):
-        caption += " * marks rates and bounds that beat others on validation data. No epsilon in"
-        caption += " this table includes that choice."
+    if any(record["best"] for record in records):
+        caption += " * marks the best on validation data, a choice that its epsilon leaves out."
     header = ["", "val", "test", "seeds", "privacy", *keys, "run folder"]
     return Table(header, [row(record) for record in records], caption)
 

@@ -1,6 +1,7 @@
 """The few sentences that a report begins with: what did best, at what cost, and beside what."""
 
 import contextlib
+import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from fedjax_dp.reporting.tables import Table, display_text, percent
 from fedjax_dp.storage import export
 
 _TRAINED = {"head": "a head", "film": "FiLM", "all": "all weights", "lora": "LoRA"}
+_BUDGET = ("privacy.epsilon", "privacy.delta", "privacy.population", "privacy.trust")
 _NAMED = ("data", "algorithm", *study.MODEL_KEYS, *study.BUDGET_KEYS, "privacy.population")
 
 
@@ -37,8 +39,8 @@ def verdicts(groups: Sequence[SeedGroup]) -> list[Verdict]:
         choices = _choices(alike)
         private = [choice for choice in choices if study.is_private(choice.group)]
         best = _best(private or choices, alike)
-        users = _users(best.group)
-        plain = [c for c in choices if not study.is_private(c.group) and _users(c.group) == users]
+        plain = [choice for choice in choices if not study.is_private(choice.group)]
+        plain = [each for each in plain if _users(each.group) == _users(best.group)] or plain
         sentences = [_what(best), _for_whom(best.group.summary["privacy"])]
         sentences.append(_beside(best, _best(plain, alike) if plain else None))
         data = f"On {display_text(best.group.settings['data'])}: " * (len(data_sets) > 1)
@@ -46,34 +48,43 @@ def verdicts(groups: Sequence[SeedGroup]) -> list[Verdict]:
     return found
 
 
+def winners(groups: Sequence[SeedGroup]) -> list[SeedGroup]:
+    """Those that beat others with the same users and budget on validation data."""
+    choices = (choice for alike in _by_data(groups) for choice in _choices(alike))
+    return [choice.group for choice in choices if choice.validated and choice.candidates > 1]
+
+
 def by_budget(groups: Sequence[SeedGroup]) -> Table:
     """The best choice at each epsilon. It has no rows unless there was a choice at several."""
     choices = [choice for alike in _by_data(groups) for choice in _choices(alike)]
     shown = [choice for choice in choices if choice.validated]
-    if len(shown) < 2 or all(choice.candidates == 1 for choice in shown):
+    if len(shown) < 2 or not winners(groups):
         return Table([], [])
     data = ["data"] * (len(_by_data(groups)) > 1)
     rows = [
         [
             *map(group.settings.get, data),
             study.privacy_label(group.summary["privacy"]),
-            f"{group.summary['privacy']['population']:,}",
             _score(group),
+            f"{group.summary['privacy']['population']:,}",
             name,
         ]
         for group, name, _, _ in shown
     ]
-    header = [*data, "privacy", "users", "score", "choice"]
+    header = [*data, "privacy", "score", "users", "choice"]
     return Table(header, rows, "The best on validation data at each epsilon.")
 
 
 def chance(group: SeedGroup) -> tuple[float, float] | None:
-    """The accuracy of a uniform guess, and that of always naming the commonest class."""
-    if group.metric != "accuracy":
-        return None
+    """The score of a uniform guess, and that of always naming the commonest class."""
     if breakdown := group.summary.get("breakdown", {}).get(study.reported_split(group)):
         counts = [each["examples"] for each in breakdown["classes"].values()]
-        return 1 / len(counts), max(counts) / sum(counts)
+        if group.metric == "accuracy":
+            return 1 / len(counts), max(counts) / sum(counts)
+        if any(counts) and "examples" in breakdown:  # Unranked, a label's AP is its share.
+            return (statistics.fmean(filter(None, counts)) / breakdown["examples"],) * 2
+    if group.metric != "accuracy":
+        return None
     with contextlib.suppress(InputError):  # An older run names its classes in its model alone.
         _, description = export.load_model(group.finished[0].path / "model.safetensors")
         return (1 / len(description["class_names"]),) * 2
@@ -94,11 +105,10 @@ def _choices(groups: Sequence[SeedGroup]) -> list[Choice]:
 
     def contest(group: SeedGroup) -> tuple[object, ...]:
         claim = group.summary["privacy"]
-        budget = (group.case.get(key) for key in ("privacy.epsilon", "privacy.population"))
         derived = group.case["privacy.epsilon"] is None and claim["epsilon"]
-        return *_users(group), *budget, derived, claim["guarantee"]
+        return *_users(group), *map(group.case.get, _BUDGET), derived, claim["guarantee"]
 
-    keys, choices = [k for k in varying([g.settings for g in groups]) if k not in _NAMED], []
+    keys, choices = varying([group.settings for group in groups]), []
     for rivals in grouped(groups, contest):
         chosen = [group for group in rivals if group.selected]
         validated = bool(chosen) and all(_validation(g, rivals) is not None for g in chosen)
@@ -136,7 +146,9 @@ def _name(group: SeedGroup, keys: Sequence[str]) -> str:
     model = f"{_TRAINED.get(str(tune), 'chosen weights')} on "
     model += "the given features" if backbone == "none" else display_text(backbone)
     hidden = ("data.val_clients",) * bool(group.runs[0].tuned_without)
-    shown = (key for key in keys if settings[key] is not None and key not in hidden)
+    searched = group.summary["privacy"].get("search", {}).get("settings", ())
+    keys = [key for key in dict.fromkeys([*keys, *searched]) if key not in _NAMED]
+    shown = (key for key in keys if settings.get(key) is not None and key not in hidden)
     details = ", ".join(f"{key}={display_text(settings[key])}" for key in shown)
     return f"{display_text(settings['algorithm'])} with {model}" + f" ({details})" * bool(details)
 
@@ -168,10 +180,14 @@ def _for_whom(claim: Json) -> str:
     users = f"{claim['population']:,} training user{'s' * (claim['population'] != 1)}"
     if claim["guarantee"] == "none":
         return f"That is for {users}, without privacy."
-    text = f"That is for {users} at {guarantee.terms(claim)}"
+    text = (
+        f"That is {'simulated ' * ('executed' in claim)}for {users}, with {guarantee.terms(claim)}"
+    )
     if executed := claim.get("executed"):
         trained = executed.get("population", claim["population"])
-        return f"{text}; the run as executed, on {trained:,}, has {guarantee.terms(executed)}."
+        return (
+            f"{text}; the run as executed, on {trained:,} users, has {guarantee.terms(executed)}."
+        )
     if "search" in claim:
         return f"{text}, which includes the choice if you release release/model.safetensors alone."
     return f"{text}."
@@ -182,11 +198,11 @@ def _beside(best: Choice, plain: Choice | None) -> str:
     if guesses := chance(best.group):
         uniform, commonest = guesses
         skewed = f" ({percent(commonest)} by always naming the commonest class)"
-        parts.append(f"chance is {percent(uniform)}" + skewed * (commonest > 1.2 * uniform))
+        parts.append(f"chance is {percent(uniform)}" + skewed * (commonest > uniform + 0.02))
     if study.is_private(best.group) and plain:
         other = f", by {plain.name}" * (plain.name != best.name)
         parts.append(f"the best without privacy is {_score(plain.group)}{other}")
     elif study.is_private(best.group):
-        parts.append("there is no run without privacy to compare with")
+        parts.append("this report has no run without privacy")
     text = ", and ".join(parts)
     return text and f"{text[0].upper()}{text[1:]}."

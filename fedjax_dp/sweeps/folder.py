@@ -35,7 +35,7 @@ from fedjax_dp.sweeps.grid import Point
 
 class SweepFolder:
     def __init__(
-        self, base: Config, folder: Path, backbone: Backbone | None, data: InMemory | None
+        self, base: Config, folder: Path, backbone: Backbone | None, data: InMemory | None = None
     ) -> None:
         self._base, self.path, self._backbone = base, folder, backbone
         self._config = functools.partial(grids.member_config, base)

@@ -71,11 +71,15 @@ def possible(members: list[Point], fault: Callable[[Point], str]) -> tuple[list[
     skipped = []
     for reason in dict.fromkeys(filter(None, faults)):
         first, *others = (p for p, found in zip(members, faults, strict=True) if found == reason)
-        shared = {k: v for k, v in first.items() if all(p.get(k) == v for p in others)}
+        shared = {k: v for k, v in first.items() if _all(others, k, v) and not _all(members, k, v)}
         who = f"{1 + len(others):,} members" if others else "the member"
         skipped.append(f"Skipped {who}{f' with {_words(shared)}' if shared else ''}: {reason}")
         log.warning("%s", skipped[-1])
     return [point for point, found in zip(members, faults, strict=True) if not found], skipped
+
+
+def _all(members: list[Point], key: str, value: Value) -> bool:
+    return all(point.get(key) == value for point in members)
 
 
 def naming(point: Point) -> contextlib.AbstractContextManager[None]:

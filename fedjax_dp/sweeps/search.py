@@ -42,7 +42,7 @@ def check(base: Config, axes: Axes) -> None:
 
 
 def search(
-    base: Config, candidates: list[Point], trials: SweepFolder, wait: bool
+    base: Config, candidates: list[Point], skipped: list[str], trials: SweepFolder, wait: bool
 ) -> list[Json] | None:
     """The row of the best run, or no row if there is none. None while others are training."""
     folder, claims = trials.path.parent, trials.claims(candidates, chooses=True)
@@ -67,11 +67,12 @@ def search(
     best = max(finished, key=_rank)
     point = next(point for point in drawn if grids.folder_name(point) == best.path.name)
     with files.locked(folder / ".sweep"):
-        claim = _release(best.path, folder / RELEASE, terms, base.sweep.trials)
+        claim = _release(best.path, folder / RELEASE, terms, base.sweep.trials, point)
         member = {"settings": point, "tuned_without": None, "privacy": claim}
         members = {f"{TRIALS}/{best.path.name}": member}
-        runs.write_index(folder, members, FORMAT_VERSION, search=_definition(base, candidates))
-        return pages.write_comparison(runs.find_runs([folder]), folder)
+        definition = _definition(base, candidates)
+        runs.write_index(folder, members, FORMAT_VERSION, search=definition, skipped=skipped)
+        return pages.write_comparison(runs.find_runs([folder]), folder, skipped)
 
 
 def draw(seed: int, candidates: list[Point], mean: int) -> list[Point]:
@@ -113,7 +114,7 @@ def _begin(base: Config, candidates: list[Point], folder: Path) -> int:
     return read_secret(secret) if base.privacy.secret_seed else base.seed
 
 
-def _release(run: Path, folder: Path, terms: Json, trials: int) -> Json:
+def _release(run: Path, folder: Path, terms: Json, trials: int, point: Point) -> Json:
     """Saves the run's model with the search's guarantee in place of its own, and returns that.
 
     It has no `stages` of its own, from which an accountant would find too low an epsilon.
@@ -128,7 +129,9 @@ def _release(run: Path, folder: Path, terms: Json, trials: int) -> Json:
     if terms["guarantee"] != "formal":
         statement += f" {guarantee.STATEMENTS[terms['guarantee']]}"
     claim = terms | {key: own[key] for key in ("population", "partition", "secret_seed")}
-    claim |= {"statement": statement, "search": {"trials": trials, "best_run": own}}
+    settings = {key: value for key, value in point.items() if key != "seed"}
+    details = {"trials": trials, "settings": settings, "best_run": own}
+    claim |= {"statement": statement, "search": details}
     folder.mkdir(exist_ok=True)
     export.save_model(folder / "model.safetensors", params, description | {"privacy": claim})
     return claim

@@ -52,7 +52,7 @@ def sweep(
     grids.warn_of_unread(base, axes, members)
     with jax.default_device(folder.hardware.devices[0]):
         if base.sweep.trials:
-            rows = search.search(base, members, folder, wait)
+            rows = search.search(base, members, skipped, folder, wait)
         else:
             trained = _train_grid(base, members, seeds, folder, wait)
             rows = folder.report(trained, skipped) if trained else None

@@ -1,7 +1,6 @@
 """Reports on synthetic run folders, whose scores are set by the tests."""
 
 import csv
-import html.parser
 import io
 import json
 import re
@@ -15,45 +14,10 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError, files
 from fedjax_dp.cli import main
-from fedjax_dp.config.loading import resolve
 from fedjax_dp.reporting.tables import Table
+from reports import Page, fake_run
 
 NASTY = '=<script>alert("$x^$")&amp;|_%\\'
-
-
-class Page(html.parser.HTMLParser):
-    def __init__(self, folder):
-        super().__init__()
-        self.tags, self.links, self.text = [], [], ""
-        self.feed((folder / "report.html").read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.append(tag)
-        self.links += [value for name, value in attributes if name.endswith(("src", "href"))]
-
-    def handle_data(self, data):
-        self.text += data
-
-
-def fake_run(folder, changes, test, val=None):
-    loaded = fedjax_dp.load_config({"data.name": "digits"}, changes)
-    epsilon, sent = loaded.privacy.epsilon, 100 ** len(loaded.model.tune)
-    privacy = {"epsilon": epsilon, "delta": 1e-5, "noise_multiplier": 1, "adjacency": "replace"}
-    privacy |= {"guarantee": "formal" if epsilon < 99 else "none"}
-    stage = {"name": "fedopt", "sampling": "full", "rounds": 1, "applied_noise_multiplier": 1}
-    privacy |= {"population": 500, "statement": ""}
-    privacy |= {"stages": [stage | {"cohort_size": loaded.cohort_size}]}
-    summary = {"privacy": privacy, "communication": {"parameters": sent, "upload_bytes": 4 * sent}}
-    summary |= {"test": test if isinstance(test, dict) else {"accuracy": test}}
-    summary |= {"val": {"accuracy": val}} if val else {}
-    record = dict.fromkeys(("contents", "noise_multipliers", "placement", "layouts"))
-    folder.mkdir()
-    (folder / "model.safetensors").touch()
-    files.write_json(folder / "config.json", loaded.to_dict())
-    record["settings"] = resolve(loaded).defining()
-    for name, content in (("run", record), ("summary", summary)):
-        files.write_json(folder / f"{name}.json", content | {"format_version": 2})
-    return folder
 
 
 def table(folder, name):

@@ -69,6 +69,11 @@ def test_candidates_that_are_worst_at_different_orders_cost_more_than_either():
     assert selection.search_guarantee(claims, 10)["epsilon"] > 1.01 * max(alone)
 
 
+def test_a_search_needs_a_trusted_server():
+    with pytest.raises(InputError, match="keeps the losing runs secret"):
+        selection.search_guarantee([claim(6.0) | {"trust": "local"}], 10)
+
+
 def test_the_draw_is_poisson_and_uniform_with_replacement():
     draws = [search.draw(seed, [{"a": 0}, {"a": 1}], 3) for seed in range(1000)]
     counts = np.bincount(np.minimum([len(drawn) for drawn in draws], 7))
@@ -103,6 +108,9 @@ def test_only_the_best_is_released_and_with_the_searchs_epsilon(config, tmp_path
     outside = [p for p in folder.rglob("*") if p.is_file() and folder / "trials" not in p.parents]
     for loser in summaries.keys() - {best}:
         assert not [path for path in outside if loser.name.encode() in path.read_bytes()]
+    rate = json.loads((best / "config.json").read_text())["server"]["learning_rate"]
+    assert description["privacy"]["search"]["settings"] == {RATE: rate}
+    assert f"({RATE}={rate:g})" in row["verdict"]
     assert fedjax_dp.report(folder) == [row]
     capsys.readouterr()
     assert main(["report", str(folder)]) == 0
