@@ -68,7 +68,8 @@ def breakdown(scores: Scores, data: ClientData, class_names: Sequence[str]) -> J
     """Who is served badly. A user's score is the mean of its examples'."""
     classes = zip(class_names, scores.of_classes.tolist(), scores.class_sizes.tolist(), strict=True)
     found: Json = {
-        "classes": {name: {"score": s if n else None, "examples": n} for name, s, n in classes}
+        "examples": len(data.rows),
+        "classes": {name: {"score": s if n else None, "examples": n} for name, s, n in classes},
     }
     if data.num_clients:
         of_users = np.add.reduceat(scores.of_examples, data.offsets[:-1]) / data.sizes

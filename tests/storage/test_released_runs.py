@@ -73,6 +73,7 @@ def test_a_stopped_sweep_ends_as_it_did_in_the_release():
     for row, then in zip(rows, expected, strict=True):
         for pair in zip(row.pop("runs"), then.pop("runs"), strict=True):
             assert_ended_alike(*pair)
+        del row["verdict"], then["verdict"]  # It says more of runs that have a breakdown.
         assert row == pytest.approx(then)
 
 
