@@ -45,6 +45,12 @@ def against(privacy: Json, in_full: bool = False) -> str:
     return _TRUSTS[privacy.get("trust", "central")][in_full]
 
 
+def tags(privacy: Json) -> str:
+    """An epsilon's terms where there is little room, as in a legend."""
+    adjacency, trust = privacy["adjacency"].replace("_", " "), privacy.get("trust", "central")
+    return f"{privacy['guarantee']}, {adjacency}, {trust}"
+
+
 def terms(privacy: Json) -> str:
     """`privacy` is anything with an epsilon, a delta, a guarantee and an adjacency."""
     if privacy["guarantee"] == "none":

@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import NEED_PRIVACY
-from fedjax_dp.guarantee import rounded_up
+from fedjax_dp.guarantee import rounded_up, tags
 from fedjax_dp.reporting import study
 from fedjax_dp.reporting.results import SeedGroup
 from fedjax_dp.reporting.tables import display_text
@@ -34,7 +34,7 @@ def comparisons(groups: Sequence[SeedGroup]) -> dict[str, tuple[str, str]]:
         "communication": ("Communication cost", _communication),
     }
     found = {}
-    with _style():
+    with style():
         for name, (heading, draw) in drawings.items():
             figure = Figure((_WIDTH, 3.8), layout="constrained")
             if groups and draw(axes := figure.add_subplot(), groups):
@@ -43,7 +43,7 @@ def comparisons(groups: Sequence[SeedGroup]) -> dict[str, tuple[str, str]]:
                     figure.legend(loc="outside lower left")
                     lines = sum(1 + label.count("\n") for label in labels)
                     figure.set(figheight=3.6 + 0.2 * lines)
-                found[name] = heading, _svg(figure)
+                found[name] = heading, svg(figure)
     return found
 
 
@@ -89,8 +89,8 @@ def _by_epsilon(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
 
     def label(line: Sequence[SeedGroup], keys: Sequence[str]) -> str:
         claims = (group.summary["privacy"] for group in line)
-        terms = "; ".join(dict.fromkeys(f"{c['guarantee']}, {c['adjacency']}" for c in claims))
-        return f"{study.settings_label(line[0], keys)} ({terms.replace('_', ' ')})".strip()
+        terms = "; ".join(dict.fromkeys(map(tags, claims)))
+        return f"{study.settings_label(line[0], keys)} ({terms})".strip()
 
     def epsilon(group: SeedGroup) -> float:
         return rounded_up(group.summary["privacy"]["epsilon"], 3)
@@ -138,7 +138,7 @@ def _communication(axes: Axes, groups: Sequence[SeedGroup]) -> bool:
     labels = [_wrapped(display_text(name).removeprefix("none "), width=45) for name in names]
     axes.set_yticks(range(len(names)), labels)
     axes.set(xlabel="Parameters that a user sends in a round", xlim=(1, 30 * max(counts)))
-    _plain_log_ticks(axes, [10**power for power in range(len(str(max(counts))) + 1)])
+    plain_log_ticks(axes, [10**power for power in range(len(str(max(counts))) + 1)])
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.grid(axis="y", visible=False)
     axes.figure.set(figheight=0.9 + 0.45 * len(names))
@@ -170,7 +170,7 @@ def _plot_lines(
     if len(lines) > len(drawn):
         axes.set_title(f"The highest {len(drawn)} of {len(lines):,} lines")
     axes.set(xscale="log", xlabel=xlabel, ylabel=study.score_name(groups))
-    _plain_log_ticks(axes, sorted({x(group) for line in drawn.values() for group in line}))
+    plain_log_ticks(axes, sorted({x(group) for line in drawn.values() for group in line}))
     return drawn
 
 
@@ -180,7 +180,7 @@ def _keep_within_percent(axes: Axes) -> None:
     axes.set_ylim(max(low, -1), min(high, 101))
 
 
-def _plain_log_ticks(axes: Axes, places: Sequence[float]) -> None:
+def plain_log_ticks(axes: Axes, places: Sequence[float]) -> None:
     """Labels the x axis with plain numbers, since Matplotlib's log labels need TeX parsing."""
     kept = list(places[:1])
     for place in places[1:]:
@@ -207,7 +207,7 @@ def _scores(groups: Sequence[SeedGroup]) -> np.ndarray:
 
 
 @contextlib.contextmanager
-def _style() -> Iterator[None]:
+def style() -> Iterator[None]:
     with matplotlib.rc_context(), warnings.catch_warnings():
         matplotlib.rc("axes", grid=True, axisbelow=True, titlelocation="left", titlesize=10)
         matplotlib.rc("axes.spines", right=False, top=False)
@@ -220,7 +220,7 @@ def _style() -> Iterator[None]:
         yield
 
 
-def _svg(figure: Figure) -> str:
+def svg(figure: Figure) -> str:
     out = io.StringIO()
     figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return "<svg" + out.getvalue().partition("<svg")[2]

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
-from fedjax_dp.guarantee import rounded_up
+from fedjax_dp.guarantee import rounded_up, tags
 from fedjax_dp.reporting import figures
 from fedjax_dp.reporting.tables import Table
 
@@ -29,8 +29,7 @@ def table(forecast: Json) -> Table:
         if row["score"] is None:
             return [*deployment, "diverged"]
         spread = f"{100 * min(row['scores']):.1f} to {100 * max(row['scores']):.1f}"
-        terms = f"{row['guarantee']}, {row['adjacency'].replace('_', ' ')}, {row['trust']}"
-        details = [f"{row['cohort_size']:,}", f"{row['delta']:.3g}", terms]
+        details = [f"{row['cohort_size']:,}", f"{row['delta']:.3g}", tags(row)]
         executed = f"{rounded_up(row['executed_epsilon']):g}"
         return [*deployment, f"{100 * row['score']:.1f}", spread, *details, executed]
 
@@ -69,7 +68,7 @@ def answer(forecast: Json) -> list[str]:
 def figure(forecast: Json) -> str:
     """Score against population, with a line for each epsilon and bars from the seeds' range."""
     rows = [row for row in forecast["rows"] if row["score"] is not None]
-    with figures._style():
+    with figures.style():
         drawing = Figure((9, 3.8), layout="constrained")
         axes = drawing.add_subplot(xscale="log", ylabel=_score_name(forecast))
         axes.set_xlabel(f"Users in the deployment (simulated on {forecast['users']:,})")
@@ -77,15 +76,15 @@ def figure(forecast: Json) -> str:
             line = [row for row in rows if row["epsilon"] == epsilon]
             spans = [(row["score"], min(row["scores"]), max(row["scores"])) for row in line]
             mean, low, high = 100 * np.array(spans).T
-            name = f"Epsilon {epsilon:g} ({line[-1]['guarantee']}, {line[-1]['adjacency']})"
+            name = f"Epsilon {epsilon:g} ({tags(line[-1])})"
             sizes, errors = [row["population"] for row in line], np.abs([mean - low, high - mean])
-            axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=name.replace("_", " "))
+            axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=name)
         for key, name, dashes in (("no_noise", "No noise", "--"), ("target", "Target", ":")):
             if forecast[key] is not None:
                 axes.axhline(100 * forecast[key], color="0.3", linestyle=dashes, label=name)
-        figures._plain_log_ticks(axes, sorted({row["population"] for row in forecast["rows"]}))
+        figures.plain_log_ticks(axes, sorted({row["population"] for row in forecast["rows"]}))
         drawing.legend(loc="outside right upper")
-        return figures._svg(drawing)
+        return figures.svg(drawing)
 
 
 def _score_name(forecast: Json) -> str:

@@ -141,9 +141,10 @@ def records(groups: Sequence[SeedGroup]) -> list[Json]:
             mean, ci95 = group.score(split) or (None, None)
             found |= {f"{split}_mean": mean, f"{split}_ci95": ci95}
         found |= {"seeds": len(group.finished), "diverged": group.diverged}
-        for name in ("epsilon", "delta", "guarantee", "adjacency", "noise_multiplier"):
-            found[name] = group.summary.get("privacy", {}).get(name)
-        executed = group.summary.get("privacy", {}).get("executed", {})
+        claim: Json = {"trust": "central"} | group.summary.get("privacy", {})  # Format 1 has none.
+        for name in ("epsilon", "delta", "guarantee", "adjacency", "trust", "noise_multiplier"):
+            found[name] = claim.get(name)
+        executed = claim.get("executed", {})
         found["executed_epsilon"] = float(executed["epsilon"]) if executed else None  # Or "inf".
         found["executed_guarantee"] = executed.get("guarantee")
         return {**found, **together, "runs": [str(run.path) for run in group.runs]}

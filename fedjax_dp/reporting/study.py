@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fedjax_dp.aliases import Json, Value
-from fedjax_dp.guarantee import rounded_up
+from fedjax_dp.guarantee import rounded_up, tags
 from fedjax_dp.reporting.results import Estimate, SeedGroup, grouped, varying
 from fedjax_dp.reporting.tables import Table, display_text
 
@@ -48,8 +48,7 @@ def privacy_label(privacy: Json) -> str:
         return ""
     if privacy["guarantee"] == "none":
         return "no privacy"
-    terms = f"{privacy['guarantee']}, {privacy['adjacency'].replace('_', ' ')}"
-    return f"epsilon {rounded_up(privacy['epsilon'], 3):g} ({terms})"
+    return f"epsilon {rounded_up(privacy['epsilon'], 3):g} ({tags(privacy)})"
 
 
 def privacy_labels(groups: Sequence[SeedGroup]) -> str:

@@ -35,7 +35,11 @@ def test_a_runs_page_and_its_tensorboard_log(head_config, tmp_path):
     changes = {"data.val_clients": 9, "eval_every": 2, "tensorboard": True}
     fedjax_dp.train(head_config | changes, folder)
     page = Page(folder)
-    for text in (folder.name, "Validation accuracy", "Epsilon spent (formal, add or remove)"):
+    for text in (
+        folder.name,
+        "Validation accuracy",
+        "Epsilon spent (formal, add or remove, central)",
+    ):
         assert text in page.text
     for text in ("Clip bound", "clipped", "users a second", "Adding or removing one user"):
         assert text in page.text

@@ -143,7 +143,7 @@ def test_the_two_stage_search_and_the_refit(head_config, tmp_path, capsys):
     chosen = [line for line in capsys.readouterr().out.splitlines() if line.startswith("*")]
     assert len(chosen) == 2
     assert all("±" in line for line in chosen)
-    assert "epsilon 4 (formal, add or remove)" in chosen[1]
+    assert "epsilon 4 (formal, add or remove, central)" in chosen[1]
 
 
 def test_a_process_leaves_held_members_until_last(config, tmp_path):
