@@ -32,6 +32,7 @@ class EncodedImages:
     offsets: np.ndarray
     native: tuple[int, ...] = ()
     fit: Fit = Fit(224)  # noqa: RUF009
+    bit_depth: int = 0
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -44,7 +45,9 @@ class EncodedImages:
             for i, row in enumerate(distinct):
                 file.seek(self.offsets[row])
                 content = file.read(self.offsets[row + 1] - self.offsets[row])
-                pixels[i] = images.decode(content, None if self.native else self.fit)
+                pixels[i] = images.decode(
+                    content, None if self.native else self.fit, self.bit_depth
+                )
         return pixels[inverse.reshape(rows.shape)]
 
 

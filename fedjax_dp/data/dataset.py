@@ -9,7 +9,7 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import DataConfig
-from fedjax_dp.data import partitions, users
+from fedjax_dp.data import partitions, spelling, users
 from fedjax_dp.data.source import split_named
 from fedjax_dp.data.store import ClientData, Split, Store
 from fedjax_dp.errors import InputError, log, some
@@ -20,13 +20,15 @@ _ROWS_AT_ONCE = 8192
 class Dataset(NamedTuple):
     """`splits` has "train", and "val" and "test" where they exist.
 
-    `digests` names the content of each stored split, the classes and the users' ids.
+    `digests` names the content of each stored split, the classes and the users' ids. `account`
+    tells how the data was read.
     """
 
     splits: dict[str, ClientData]
     class_names: list[str]
     multi_label: bool
     digests: dict[str, str]
+    account: Json | None = None
 
     @property
     def holds_images(self) -> bool:
@@ -52,7 +54,10 @@ def federate(store: Store, how: DataConfig, format_1: bool = False) -> Dataset:
     else:
         digests["the classes"] = files.digest([store.labels.names, store.labels.multi_label])
         digests["the user ids"] = hashlib.sha256(everyone.ids.tobytes()).hexdigest()
-    return Dataset(splits, store.labels.names, store.labels.multi_label, digests)
+    account = store.account
+    if account and how.partition != "natural":
+        account = account | {"user": f"simulated, by the {how.partition} partition"}
+    return Dataset(splits, store.labels.names, store.labels.multi_label, digests, account)
 
 
 def with_users(store: Store, how: DataConfig) -> Split:
@@ -107,8 +112,10 @@ def for_scoring(store: Store, split: str, class_names: list[str], multi_label: b
     data, own = _as_stored(store.splits[name]), store.labels.names
     y = data.y[np.arange(len(data.rows))]
     rows, labels = np.nonzero(y) if y.ndim == 2 else (np.arange(len(y)), y)
-    index = {label: i for i, label in enumerate(class_names)}
-    if not any(label.isdigit() for label in class_names):  # Bare numbers are then class indices.
+    # A model of format 1 may have a class "7.0", which is now read as "7".
+    index = {spelling.canonical(label): i for i, label in enumerate(class_names)}
+    index |= {label: i for i, label in enumerate(class_names)}
+    if not any(label.isdigit() for label in index):  # Bare numbers are then class indices.
         index |= {str(i): i for i in range(len(class_names))}
     if unknown := [own[label] for label in np.unique(labels) if own[label] not in index]:
         raise InputError(
@@ -129,6 +136,7 @@ def describe(dataset: Dataset) -> Json:
         "multi_label": dataset.multi_label,
         "input": "images" if dataset.holds_images else "features",
         "class_names": dataset.class_names,
+        "reading": dataset.account,
     }
     for name, data in dataset.splits.items():
         counts = np.zeros(num_classes, np.int64)

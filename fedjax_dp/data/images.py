@@ -3,12 +3,14 @@
 import contextlib
 import io
 import os
+import re
 import warnings
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from fedjax_dp import placeholders
 from fedjax_dp.data.resizing import Fit, resized
 from fedjax_dp.errors import InputError, explained, strerror
 
@@ -38,33 +40,77 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
 
 
-def decode(content: bytes, fit: Fit | None = None) -> np.ndarray:
+def decode(content: bytes, fit: Fit | None = None, bit_depth: int = 0) -> np.ndarray:
     """An image file -> upright RGB pixels [H, W, 3], resized if `fit` is given."""
+    image = _opened(content)
+    if fit:
+        image.draft(None, (2 * fit.side,) * 2)  # A large JPEG decodes faster at a small scale.
+    pixels = pixels_of(image, bit_depth)
+    return resized(pixels, fit) if fit else pixels
+
+
+def _opened(content: bytes) -> Image.Image:
     try:
-        image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
-        if fit:
-            image.draft(None, (2 * fit.side,) * 2)  # A large JPEG decodes faster at a small scale.
-        image = _to_rgb(ImageOps.exif_transpose(image))
+        return Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.UnidentifiedImageError as error:
-        raise InputError(f"it is not an image in any of {', '.join(_FORMATS)}") from error
+        found = placeholders.described(content) or f"not an image in any of {', '.join(_FORMATS)}"
+        raise InputError(f"it is {found}") from error
     except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
         raise InputError(f"the image cannot be decoded: {error}") from error
-    return resized(np.asarray(image), fit) if fit else np.asarray(image)
 
 
-def pixels_of(image: Image.Image) -> np.ndarray:
-    """A PIL image of any mode -> upright RGB pixels [H, W, 3], as its file would give."""
+def pixels_of(image: Image.Image, bit_depth: int = 0) -> np.ndarray:
+    """A PIL image of any mode -> upright RGB pixels [H, W, 3]."""
     with explained("the image cannot be decoded", Exception):
-        if not 0 < image.width * image.height <= MAX_PIXELS:
-            raise ValueError(f"{image.width} x {image.height} is not 1 to {MAX_PIXELS:,} pixels")
+        if image.width * image.height > MAX_PIXELS:
+            raise ValueError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
+        if not image.width * image.height:
+            raise ValueError("it has no pixels")
+        if image.mode.startswith("I") or (0 < bit_depth < 16 and _is_deep(image)):
+            values = _deep_values(image)
+            image = Image.fromarray(
+                np.rint(values * _depth_scale(values, bit_depth or 16, "it")).astype(np.uint8)
+            )
         return np.asarray(_to_rgb(ImageOps.exif_transpose(image)))
+
+
+def decode_with_peak(content: bytes, bit_depth: int) -> tuple[np.ndarray, int | None]:
+    """As `decode`, with the highest value in the file if it has 16 bits."""
+    image = _opened(content)
+    deep = _is_deep(image)
+    return pixels_of(image, bit_depth), int(_deep_values(image).max()) if deep else None
+
+
+def _is_deep(image: Image.Image) -> bool:
+    """Colour shows its 16 bits only in how the file is to be decoded, and only until it is."""
+    return image.mode.startswith("I") or bool(
+        re.search(";16[BLN]", str(getattr(image, "tile", "")))
+    )
+
+
+def _deep_values(image: Image.Image) -> np.ndarray:
+    """Upright and in 0..65535. Of colour, Pillow keeps only the upper 8 bits."""
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I"):
+        return np.asarray(image)
+    return np.asarray(image.convert("RGB")).astype(np.uint16) << 8
+
+
+def _depth_scale(values: np.ndarray, bits: int, name: str) -> float:
+    """Never from the values themselves, or one user's pixels would change another's."""
+    if values.min() < 0 or values.max() >= 2**bits:
+        raise InputError(
+            f"{name} has values from {values.min():,} to {values.max():,}, which do not fit in "
+            f"{bits} bits (see data.bit_depth)"
+        )
+    return 255 / (2**bits - 1)
 
 
 def as_file(image: Image.Image) -> bytes:
     """The file that a PIL image came from, if it is unchanged since, or else a lossless one."""
     pixels = pixels_of(image)
+    if image.mode.startswith("I"):
+        pixels = _deep_values(image).astype(np.uint16)
     with contextlib.suppress(InputError):
         content = read_file(Path(os.fsdecode(getattr(image, "filename", ""))))
         if np.array_equal(decode(content), pixels):
@@ -75,12 +121,7 @@ def as_file(image: Image.Image) -> bytes:
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would saturate.
-        values = np.asarray(image)
-        if values.min() < 0 or values.max() > 65535:
-            raise ValueError("its values do not fit in 16 bits")
-        image = Image.fromarray(np.rint(values / 257).astype(np.uint8))
-    elif image.mode == "F":
+    if image.mode == "F":
         values = np.asarray(image)
         image = Image.fromarray(to_uint8(values, pixel_scale([values], "it")))
     elif image.has_transparency_data:
@@ -90,8 +131,11 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
-def pixel_scale(arrays: list[np.ndarray], name: str) -> float:
+def pixel_scale(arrays: list[np.ndarray], name: str, bit_depth: int = 0) -> float:
     """The factor that takes these images to 0..255, decided once for all splits."""
+    deep = [array for array in arrays if array.dtype != np.uint8]
+    if bit_depth and deep and all(array.dtype.kind in "iu" for array in deep):
+        return min(_depth_scale(array, bit_depth, name) for array in deep)
     low = float(np.min([array.min() for array in arrays]))
     high = float(np.max([array.max() for array in arrays]))
     if not np.isfinite([low, high]).all():
@@ -106,7 +150,8 @@ def pixel_scale(arrays: list[np.ndarray], name: str) -> float:
         return 1.0
     raise InputError(
         f"{name} has pixels from {low:g} to {high:g}. Save images as 0..255 or as floats in 0..1, "
-        "without normalising them: the backbone's own normalisation is applied in training."
+        "without normalising them: the backbone's own normalisation is applied in training. For "
+        "whole numbers of more than 8 bits, set data.bit_depth."
     )
 
 

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_dp.data.source import Cell, Label, Where
+from fedjax_dp.data import spelling
+from fedjax_dp.data.source import Cell, Label, Where, is_missing
 from fedjax_dp.errors import InputError
 
 MAX_CLASSES = 100_000
@@ -28,8 +29,10 @@ class Labels(NamedTuple):
     untrained: list[str]
 
 
-def as_text(values: Sequence[object] | np.ndarray, what: str, where: Where) -> list[str]:
-    """Ids or labels as text. Text is never read as a number: "007", "7" and "NA" are three ids."""
+def as_text(
+    values: Sequence[object] | np.ndarray, what: str, where: Where, verbatim: bool = False
+) -> list[str]:
+    """Ids or labels as text. "007", "7" and "NA" are three; "7.0" is "7" unless `verbatim`."""
     texts = []
     for row, value in enumerate(values.tolist() if isinstance(values, np.ndarray) else values):
         if isinstance(value, bytes):
@@ -47,8 +50,14 @@ def as_text(values: Sequence[object] | np.ndarray, what: str, where: Where) -> l
             raise InputError(f"{where(row)}: the {what} is missing.")
         if _CONTROL.search(text):  # An invisible character would split one user into two.
             raise InputError(f"{where(row)}: the {what} {text!r} holds a control character.")
-        texts.append(text)
+        texts.append(text if verbatim else spelling.canonical(text))
     return texts
+
+
+def is_blank(cell: object) -> bool:
+    """Whether `as_text` finds no value in a cell."""
+    cell = _bytes_as_text(cell) if isinstance(cell, bytes) else cell
+    return is_missing(cell) or (isinstance(cell, str) and not cell.rstrip("\0").strip())
 
 
 def _bytes_as_text(value: bytes) -> str:
@@ -77,8 +86,11 @@ class _RowLabels(NamedTuple):
 class LabelCollector:
     """Gathers the labels of all splits, since the classes are known only at the end."""
 
-    def __init__(self, declared: Sequence[str] | None) -> None:
-        self._declared = None if declared is None else as_text(declared, "class name", str)
+    def __init__(self, declared: Sequence[str] | None, verbatim: bool) -> None:
+        self._verbatim = verbatim
+        self._declared = (
+            None if declared is None else as_text(declared, "class name", str, verbatim)
+        )
         if self._declared and len(set(self._declared)) < len(self._declared):
             # Two classes may share a name (ImageNet has two cranes); their indices tell them apart.
             self._declared = [f"{i} {name}" for i, name in enumerate(self._declared)]
@@ -106,7 +118,7 @@ class LabelCollector:
         self._sizes[split] = start + len(y)
 
     def _names(self, values: list[Cell], where: Where) -> list[str]:
-        names = as_text(values, "label", where)
+        names = as_text(values, "label", where, self._verbatim)
         for i, value in enumerate(values):
             if isinstance(value, str | bytes):
                 if self._declared is not None and names[i] not in self._numbering.index:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -61,12 +62,21 @@ class Source(NamedTuple):
 
 
 class Columns(NamedTuple):
-    """The columns that the user named (an empty name is detected), and how cells list labels."""
+    """How to read the data.
+
+    Attributes:
+        input, label, client: the columns that the user named. An empty name is detected.
+        separators: the characters between several labels in a cell.
+        bit_depth: the significant bits of 16-bit images, or 0 for all.
+        format_1: leave out the rules that would give a run of that format other data than it had.
+    """
 
     input: str = ""
     label: str = ""
     client: str = ""
     separators: str = "|;,"
+    bit_depth: int = 0
+    format_1: bool = False
 
 
 def chunked(examples: Iterable[Example]) -> Iterator[Chunk]:
@@ -88,7 +98,7 @@ def _chunk_per_split(examples: list[Example]) -> Iterator[Chunk]:
         _, x, y, places, client, coarse = map(list, zip(*members, strict=True))
         inputs = x if isinstance(x[0], bytes) else _stacked(x, places)
         labels = np.stack(y) if isinstance(y[0], np.ndarray) else y
-        optional = (None if ids[0] is None else ids for ids in (client, coarse))
+        optional = (None if all(each is None for each in ids) else ids for ids in (client, coarse))
         yield Chunk(split, inputs, labels, places.__getitem__, *optional)
 
 
@@ -106,21 +116,44 @@ def is_missing(cell: object) -> bool:
     return cell is None or type(cell).__name__ in ("NAType", "NaTType")
 
 
+def text_of(cell: object) -> str:
+    """A cell as a CSV file would hold it."""
+    cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
+    return "" if is_missing(cell) else str(cell).strip()
+
+
 def split_named(text: str) -> str | None:
     """The split that a word such as "Validation" stands for."""
     word = text.strip().lower()
     return next((split for split, words in _SPLIT_WORDS.items() if word in words), None)
 
 
-def require_split(text: object, where: str) -> str:
+def require_split(text: object, where: str, column: str = "") -> str:
     if split := split_named(str(text)):
         return split
-    raise InputError(f"{where}: the split {text!r} is not train, val or test.")
+    fix = f" Correct it, or remove the column {column!r} if it is not the split." if column else ""
+    raise InputError(f"{where}: the split {text!r} is not train, val or test.{fix}")
 
 
 def splits_mentioned(name: str) -> set[str]:
     """The splits that are words of a name such as "cifar-train-00000-of-00005"."""
-    return {split for word in re.split(r"[^A-Za-z]+", name) if (split := split_named(word))}
+    return {split for word in words_of(name) if (split := split_named(word))}
+
+
+def split_in(path: Path, root: Path) -> str | None:
+    """From a file's name or, failing that, from the nearest folder below `root`."""
+    for name in (path.stem, *reversed(path.relative_to(root).parts[:-1])):
+        if len(found := splits_mentioned(name)) == 1:
+            return found.pop()
+    return None
+
+
+def names_no_labels(name: str) -> bool:
+    return bool({"unlabeled", "unlabelled", "unsupervised"}.intersection(words_of(name)))
+
+
+def words_of(name: str) -> list[str]:
+    return [word.lower() for word in re.findall("[A-Za-z]+", name)]
 
 
 def rows_of(name: object, first: int = 0) -> Where:

@@ -1,6 +1,6 @@
 """The client store: a data set converted once into memory-mapped columns.
 
-    meta.json          format_version, what is known of the labels, each split's shape and digests
+    meta.json          format_version, the labels, each split's shape and digests, readers' notes
     SPLIT/x.bin        uint8 images or float32 features in C order, or image files end to end
     SPLIT/x_ends.npy   for image files: the offsets between them
     SPLIT/y.npy        class indices [N], or a multi-hot matrix packed into bits
@@ -23,6 +23,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
 from fedjax_dp.data.labels import Labels
+from fedjax_dp.data.reading import Reading
 from fedjax_dp.errors import InputError, explained
 
 FORMAT_VERSION = 2
@@ -72,11 +73,15 @@ class Split(NamedTuple):
 
 
 class Store(NamedTuple):
+    """`account` tells how the data was read, as `Reading.account` does."""
+
     splits: dict[str, Split]
     labels: Labels
+    account: Json | None = None
 
 
-def open_store(folder: Path) -> Store:
+def open_store(folder: Path, reading: Reading | None = None) -> Store:
+    """`reading` gets the notes that were made when the data was converted."""
     damage = (InputError, OSError, ValueError, LookupError, EOFError, TypeError, AttributeError)
     fix = ". Delete that folder, and it is converted again."
     with explained(f"The converted data in {folder} cannot be opened", *damage, end=fix):
@@ -85,7 +90,9 @@ def open_store(folder: Path) -> Store:
             raise ValueError(f"its format {meta['format_version']} needs a newer fedjax_dp")
         labels = Labels(**meta["labels"])
         splits = {n: _open_split(folder / n, info, labels) for n, info in meta["splits"].items()}
-        return Store(splits, labels)
+        if reading:
+            reading.take(meta["notes"])
+        return Store(splits, labels, reading.account() if reading else None)
 
 
 def _open_split(folder: Path, info: Json, labels: Labels) -> Split:
@@ -94,7 +101,8 @@ def _open_split(folder: Path, info: Json, labels: Labels) -> Split:
 
     x: Column
     if info["dtype"] == "encoded":
-        x = EncodedImages(folder / "x.bin", column("x_ends"), tuple(info["shape"][1:]))
+        native, bit_depth = tuple(info["shape"][1:]), info.get("bit_depth", 0)
+        x = EncodedImages(folder / "x.bin", column("x_ends"), native, bit_depth=bit_depth)
         if x.file.stat().st_size != x.offsets[-1]:
             raise ValueError(f"{x.file} is cut short")
     else:

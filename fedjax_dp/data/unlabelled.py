@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from fedjax_dp import files
+from fedjax_dp import files, placeholders
 from fedjax_dp.data import images
 from fedjax_dp.data.readers import folders
 from fedjax_dp.data.resizing import Fit, resized
@@ -17,7 +17,7 @@ from fedjax_dp.errors import InputError, explained
 _ONE_INPUT = (str, os.PathLike, Image.Image)
 
 
-def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
+def read_inputs(inputs: object, bit_depth: int = 0) -> tuple[Sequence[str | int], Any]:
     """Each input's path or index, and a list of images, uint8 [N, H, W, C] or float32 [N, D]."""
     if not hasattr(inputs, "shape"):
         given = [inputs] if isinstance(inputs, _ONE_INPUT) else inputs
@@ -31,6 +31,7 @@ def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
             if not found:
                 raise InputError("There are no images to label.")
             return [str(f) if isinstance(f, Path) else i for i, f in enumerate(found)], found
+        placeholders.refuse(path)
         with explained(f"{path} is not a complete .npy file", OSError, ValueError):
             inputs = np.lib.format.open_memmap(path, "r")
     x = np.asarray(inputs)
@@ -42,7 +43,7 @@ def read_inputs(inputs: object) -> tuple[Sequence[str | int], Any]:
     if x.ndim == 2:
         return indices, x.astype(np.float32)
     pixels = images.channels_last(x, "The array")
-    return indices, images.to_uint8(pixels, images.pixel_scale([x], "The array"))
+    return indices, images.to_uint8(pixels, images.pixel_scale([x], "The array", bit_depth))
 
 
 def _images_in(item: Path | Image.Image) -> Sequence[Path | Image.Image]:
@@ -54,8 +55,8 @@ def _images_in(item: Path | Image.Image) -> Sequence[Path | Image.Image]:
 class ImageFiles:
     """A column of image files or PIL images. They are resized as floats, as the device does it."""
 
-    def __init__(self, items: Sequence[Path | Image.Image], fit: Fit) -> None:
-        self._items, self._fit = items, fit
+    def __init__(self, items: Sequence[Path | Image.Image], fit: Fit, bit_depth: int = 0) -> None:
+        self._items, self._fit, self._bit_depth = items, fit, bit_depth
         self.shape = (len(items), fit.side, fit.side, 3)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
@@ -67,8 +68,8 @@ class ImageFiles:
         if isinstance(item, Path):
             content = images.read_file(item)
             with explained(str(item), InputError, end="."):
-                pixels = images.decode(content)
+                pixels = images.decode(content, bit_depth=self._bit_depth)
         else:
             with explained(f"Input {row}", InputError, end="."):
-                pixels = images.pixels_of(item)
+                pixels = images.pixels_of(item, self._bit_depth)
         return resized(pixels.astype(np.float32), self._fit)

@@ -24,6 +24,17 @@ def npz(root):
     return helpers.save_npz(layouts.put(root / "a.npz", b""), helpers.image_arrays())
 
 
+def json_lines(root):
+    header, *rows = layouts.manifest_rows(root)
+    lines = (json.dumps(dict(zip(header, row, strict=True))) for row in rows)
+    return layouts.put(root / "metadata.jsonl", "\n".join(lines).encode())
+
+
+def leaf(root):
+    data = {user: {"x": [[0.5, 1], [2, 3]], "y": [0, 1]} for user in "ab"}
+    return layouts.put(root / "a.json", json.dumps({"users": [*data], "user_data": data}).encode())
+
+
 def opens(path, cache):
     shutil.rmtree(cache, ignore_errors=True)
     try:
@@ -44,6 +55,8 @@ def opens(path, cache):
         (layouts.parquet, "*.parquet"),
         (layouts.flair_parquet, "*/train*"),
         (layouts.manifest, "*.csv"),
+        (json_lines, "*.jsonl"),
+        (leaf, "*.json"),
         (layouts.folders, "*/*/*/1003.png"),
         (layouts.tff_sqlite, "*.sqlite"),
         (layouts.tff_lzma, "*.lzma"),
@@ -67,8 +80,10 @@ def test_damaged_bytes(tmp_path, cache, write, pattern):
     assert not all(outcomes)
 
 
-def test_wrong_values_in_flairs_list(tmp_path, cache):
-    path = layouts.flair_raw(tmp_path / "data") / "labels_and_metadata.json"
+@pytest.mark.parametrize("write", [layouts.flair_raw, leaf])
+def test_wrong_values_in_json(tmp_path, cache, write):
+    write(tmp_path / "data")
+    (path,) = (tmp_path / "data").glob("*.json")
     outcomes = []
     for value in helpers.with_wrong_values(json.loads(path.read_bytes())):
         path.write_text(json.dumps(value))

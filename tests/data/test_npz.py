@@ -57,7 +57,7 @@ def test_keras_names_and_compression(tmp_path):
 
 
 def test_ids_are_text(tmp_path):
-    ids = np.array(["7", "007", "7.0", "NA", "nan", "None", "1e3", "1000"] * 2)
+    ids = np.array(["7", "007", "7.5", "NA", "nan", "None", "1e3", "1000"] * 2)
     assert stored(tmp_path, IMAGES | {"train_client": ids}).splits["train"].client.max() == 7
 
 
@@ -93,7 +93,7 @@ def with_value(key, index, value, dtype=float):
         (FEATURES | {"train_y": FEATURES["train_y"][1:]}, "train_y has 239"),
         (FEATURES | {"test_x": FEATURES["test_x"][:, 1:]}, "test has 7 features"),
         (FEATURES | {"val_x": np.zeros((0, 8)), "val_y": np.zeros(0)}, "val_x is empty"),
-        (FEATURES | {"val_x": np.zeros((2, 8))}, "lacks the array val_y"),
+        (FEATURES | {"val_y": np.zeros(2)}, "lacks the array val_x"),
         (changed(FEATURES, "_y", lambda y: np.eye(3)[y] / 2), "only 0 and 1"),
         (changed(IMAGES, "_x", lambda x: (x - 128.0) / 64), "without normalising"),
         (changed(IMAGES, "_x", lambda x: x[..., :2]), "1 or 3 channels"),

@@ -82,6 +82,7 @@ MANIFESTS = {
     "excel": lambda rows: csv_text(rows, delimiter=";", lineterminator="\r\n").encode("utf-8-sig"),
     "cp1252": lambda rows: csv_text(rows, lineterminator="\r").encode("cp1252"),
     "utf-16": lambda rows: csv_text(rows, delimiter="\t").encode("utf-16"),
+    "utf-32": lambda rows: ("\ufeff" + csv_text(rows)).encode("utf-32-be"),
     "header": lambda rows: csv_text([[" PATH", "Label ", "User ID", "Split"], *rows[1:]]).encode(),
     "title": lambda rows: ('Our "photos, 2026\n\n' + csv_text(rows)).encode(),
     "blanks": lambda rows: csv_text([*rows[:3], [], [""] * 4, *rows[3:], []]).encode(),
@@ -98,6 +99,13 @@ def test_manifests_as_people_save_them(tmp_path, clean, variant):
     root = tmp_path / "data"
     path = put(root / "index.csv", MANIFESTS[variant](layouts.manifest_rows(root)))
     assert helpers.content(helpers.store_at(path)) == clean
+
+
+def test_text_in_no_known_encoding_is_not_guessed_at(tmp_path):
+    with pytest.raises(InputError, match="unknown encoding"):
+        helpers.store_at(put(tmp_path / "a.csv", "path,label\na.png,猫、犬".encode("shift-jis")))
+    with pytest.raises(InputError, match="needs a header row"):
+        helpers.store_at(put(tmp_path / "a.csv", b""))
 
 
 def test_a_folder_finds_its_manifest_and_notices_a_changed_image(tmp_path, clean):
@@ -141,7 +149,7 @@ def test_an_unclosed_quote_in_an_unused_column_cannot_swallow_rows(tmp_path):
 
 
 def test_ids_and_labels_stay_text(tmp_path):
-    texts = ["7", "007", "7.0", "NA", "null", "1e3", "tench, Tinca tinca"]
+    texts = ["7", "007", "7.5", "NA", "null", "1e3", "tench, Tinca tinca"]
     labels = helpers.store_at(with_cells(tmp_path / "a", 1, texts), separators="|").labels
     assert (set(labels.names), labels.multi_label) == ({*texts, *layouts.COLOURS}, False)
     users = helpers.store_at(with_cells(tmp_path / "b", 2, texts)).splits["train"].client

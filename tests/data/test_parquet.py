@@ -7,8 +7,9 @@ import pytest
 
 import helpers
 from fedjax_dp import InputError
-from fedjax_dp.data import convert
+from fedjax_dp.data import convert, images
 from fedjax_dp.data.columns import EncodedImages, fitted
+from fedjax_dp.data.readers import parquet
 from fedjax_dp.data.resizing import Fit
 
 ARRAYS = helpers.image_arrays()
@@ -148,3 +149,42 @@ def test_a_truncated_file_and_a_missing_shard(tmp_path):
     path.write_bytes(path.read_bytes()[:-20])
     with pytest.raises(InputError, match=f"{path.name} is not a complete"):
         helpers.store_at(path)
+
+
+def one_long_list(values, rows=200):
+    ends = np.r_[0, len(values) - np.arange(rows)[::-1]]
+    return pa.ListArray.from_arrays(ends.astype(np.int32), values)
+
+
+def repeated(value, count):
+    return pa.DictionaryArray.from_arrays(np.zeros(count, np.int32), [value])
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"),
+    [
+        ("x", [bytes(2**21), *[b"a"] * 199]),
+        ("x", one_long_list(np.zeros(2**19 + 1))),
+        ("y", one_long_list(repeated("a" * 2**12, 2**10))),
+    ],
+    ids=["bytes", "numbers", "texts"],
+)
+def test_one_huge_row_among_small_ones_is_refused(tmp_path, monkeypatch, column, cells):
+    monkeypatch.setattr(images, "MAX_FILE_BYTES", 2**20)
+    table = pa.table({"x": [[1.0]] * 200, "y": [0] * 200} | {column: cells})
+    pq.write_table(table, tmp_path / "a.parquet", compression="zstd", store_schema=False)
+    with pytest.raises(InputError, match="rows of over 1 MiB"):
+        helpers.store_at(tmp_path / "a.parquet")
+
+
+def test_sparse_vectors_pack_well_and_are_read(tmp_path, monkeypatch):
+    monkeypatch.setattr(images, "MAX_FILE_BYTES", 2**20)
+    x = np.eye(200, 2000)
+    path = write(tmp_path / "a.parquet", {"x": list(x), "y": [0, 1] * 100})
+    np.testing.assert_array_equal(helpers.store_at(path).splits["train"].x, x)
+
+
+def test_a_large_value_that_repeats_comes_a_few_rows_at_a_time(tmp_path):
+    path = tmp_path / "a.parquet"
+    pq.write_table(pa.table({"x": repeated(bytes(2**24), 500)}), path, store_schema=False)
+    assert next(parquet.table_at(path, path, trusting=False).batches(["x"])).nbytes < 2**27

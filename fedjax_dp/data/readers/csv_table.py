@@ -1,6 +1,5 @@
 """CSV as people and spreadsheets save it -> a header and rows of text."""
 
-import codecs
 import csv
 import io
 import itertools
@@ -8,18 +7,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from bs4.dammit import UnicodeDammit
+
 from fedjax_dp.errors import InputError
 
 MAX_BYTES = 2**30
 QUOTE_HINT = "Look for an unclosed quote."
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50  # The header is looked for among this many rows.
-_BOMS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
+_ENCODINGS = ["utf-8", "windows-1252"]  # In this order, for text without a byte-order mark.
+
+IsHeader = Callable[[list[str]], bool]
 
 
 class Table(NamedTuple):
@@ -29,9 +27,9 @@ class Table(NamedTuple):
     rows: Iterator[tuple[int, list[str]]]
 
 
-def read(path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
+def read(path: Path, is_header: IsHeader) -> Table | None:
     """None if no row near the top is a header, whichever the delimiter."""
-    text = _text(path)
+    text = text_in(path)
     for delimiter in _DELIMITERS:
         # Titles above the header need not be valid CSV, so the header is sought line by line.
         stream = io.StringIO(text, None)
@@ -43,17 +41,14 @@ def read(path: Path, is_header: Callable[[list[str]], bool]) -> Table | None:
     return None
 
 
-def _text(path: Path) -> str:
+def text_in(path: Path) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Use Parquet.")
-    content = path.read_bytes()
-    marked = [encoding for mark, encoding in _BOMS.items() if content.startswith(mark)]
-    for encoding in marked[:1] or ["utf-8", "cp1252"]:
-        try:
-            return content.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
-        except UnicodeDecodeError:
-            continue
-    raise InputError(f"{path} is in an unknown encoding. Save it as UTF-8.")
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=_ENCODINGS)
+    known = (decoded.original_encoding or "").startswith(("utf", *_ENCODINGS))
+    if decoded.markup and (decoded.contains_replacement_characters or not known):  # No guesses.
+        raise InputError(f"{path} is in an unknown encoding. Save it as UTF-8.")
+    return (decoded.unicode_markup or "").replace("\ufeff", "").rstrip("\x1a")
 
 
 def _cells(row: list[str]) -> list[str]:

@@ -13,11 +13,13 @@ from typing import NamedTuple
 import h5py
 import numpy as np
 
+from fedjax_dp import placeholders
 from fedjax_dp.aliases import Json
 from fedjax_dp.data import archives, images
 from fedjax_dp.data.readers import hdf5
+from fedjax_dp.data.reading import Reading
 from fedjax_dp.data.source import Example, Source, chunked, require_split
-from fedjax_dp.errors import InputError, explained, log, some
+from fedjax_dp.errors import InputError, explained, some
 
 METADATA = "labels_and_metadata.json"
 _FIELDS = ("labels", "fine_grained_labels")
@@ -30,9 +32,9 @@ class _Photo(NamedTuple):
     labels: tuple[str, ...]
 
 
-def read_raw(metadata: Path, others: list[Path], label: str) -> Source:
+def read_raw(metadata: Path, others: list[Path], reading: Reading) -> Source:
     """`others` has the JPEGs, or the small_images-NN.tar.gz archives, which are read in place."""
-    field = _label_field(label)
+    field = _label_field(reading)
 
     def compact(item: Json) -> _Photo:  # Saves memory, since there are 429,078 items.
         split = require_split(item["partition"], f"{metadata}, image {item['image_id']}")
@@ -46,10 +48,13 @@ def read_raw(metadata: Path, others: list[Path], label: str) -> Source:
     if len(photos) < len(listed):
         raise InputError(f"{metadata} lists {len(listed) - len(photos)} images twice.")
     names = sorted({name for photo in listed for name in photo.labels})
-    return Source(str(metadata), chunked(_from_jpegs(metadata, photos, others)), names, len(listed))
+    examples = _from_jpegs(metadata, photos, others, reading)
+    return Source(str(metadata), chunked(examples), names, len(listed))
 
 
-def _from_jpegs(metadata: Path, photos: dict[str, _Photo], others: list[Path]) -> Iterator[Example]:
+def _from_jpegs(
+    metadata: Path, photos: dict[str, _Photo], others: list[Path], reading: Reading
+) -> Iterator[Example]:
     loose = {path.stem: path for path in others if path.suffix.lower() == ".jpg"}
     packed = [path for path in others if path.name.endswith(".tar.gz")]
 
@@ -62,6 +67,7 @@ def _from_jpegs(metadata: Path, photos: dict[str, _Photo], others: list[Path]) -
         for image in [image for image in photos if image in loose]:
             yield take(image, images.read_file(loose[image]), str(loose[image]))
     for archive in packed if photos else ():
+        placeholders.refuse(archive)
         for name, stream in archives.tar_files(archive):
             image = name.removesuffix(".jpg")
             if image in photos:
@@ -72,11 +78,11 @@ def _from_jpegs(metadata: Path, photos: dict[str, _Photo], others: list[Path]) -
     if missing := [f"{image}.jpg" for image in photos if image not in loose]:
         raise InputError(f"{metadata} lists {some(missing)}, which are in no folder or archive.")
     if unlisted:
-        log.warning("%s does not list %s; they are not used.", metadata, some(unlisted))
+        reading.leave_out(some(unlisted), f"{metadata} does not list them")
 
 
-def read_hdf5(path: Path, label: str) -> Source:
-    field = _label_field(label)
+def read_hdf5(path: Path, reading: Reading) -> Source:
+    field = _label_field(reading)
     with hdf5.opened(path) as file:
         stem = field.removesuffix("s")
         key = f"{stem}_counter" if f"{stem}_counter" in file["metadata"] else f"{stem}_mapping"
@@ -133,7 +139,9 @@ def _jpeg(pixels: np.ndarray, where: str) -> bytes:
     return images.encode_jpeg(pixels)
 
 
-def _label_field(label: str) -> str:
+def _label_field(reading: Reading) -> str:
+    label = reading.columns.label
     if label and label not in _FIELDS:
         raise InputError(f"For FLAIR, data.label_column is {' or '.join(_FIELDS)}, not {label!r}.")
+    reading.note(input="the photos", label=label or _FIELDS[0], user="user_id", split="partition")
     return label or _FIELDS[0]

@@ -16,7 +16,8 @@ from fedjax_dp import files
 from fedjax_dp.data import images
 from fedjax_dp.data.readers import arrow, manifest
 from fedjax_dp.data.readers.table import find_column, plain
-from fedjax_dp.data.source import Columns, Source, Where, is_missing, rows_of
+from fedjax_dp.data.reading import Reading
+from fedjax_dp.data.source import Source, Where, is_missing, rows_of, text_of
 from fedjax_dp.errors import InputError, explained, some
 
 _BATCH_ROWS = 256
@@ -59,14 +60,15 @@ class _Frame:
             raise InputError(f"{name} is empty. Fill it or leave it out.")
 
 
-def read(name: str, tables: Sequence[tuple[str, str | None, object]], columns: Columns) -> Source:
+def read(name: str, tables: Sequence[tuple[str, str | None, object]], reading: Reading) -> Source:
     """`tables` has the name, the split (if that is known) and the content of each."""
     frames = [_Frame(*table) for table in tables]
-    chosen = [columns._replace(input=_input_column(frame, columns.input)) for frame in frames]
-    pairs = list(zip(frames, chosen, strict=True))
-    if not all(_is_manifest(frame, each.input) for frame, each in pairs):
-        return arrow.read(name, [_as_arrow(frame, each.input) for frame, each in pairs], columns)
-    return manifest.read(name, [entry for pair in pairs for entry in _listed(*pair)])
+    pairs = [(frame, _input_column(frame, reading.columns.input)) for frame in frames]
+    if all(_is_manifest(*pair) for pair in pairs):
+        reading.note(format="a table of image paths")
+        return manifest.read(name, manifest.listed_in([_as_listing(*p) for p in pairs], reading))
+    reading.note(format="a table")
+    return arrow.read(name, [_as_arrow(*p, reading.columns.bit_depth) for p in pairs], reading)
 
 
 def _cells(name: str, column: object) -> _Cells:
@@ -92,7 +94,13 @@ def _input_column(frame: _Frame, chosen: str) -> str:
 
     names = list(frame.columns)
     pictures = [name for name in names if is_image(_objects(frame.columns[name][:1])[0])]
-    paths = [name for each in manifest.PATH_NAMES for name in names if plain(name) == each]
+    paths = [
+        name
+        for each in (*manifest.PATH_NAMES, *manifest.ID_NAMES)
+        for name in names
+        if plain(name) == each
+    ]
+    paths = [name for name in paths if _is_manifest(frame, name)]
     return str(find_column("input", names, frame.name, chosen, pictures or paths[:1]))
 
 
@@ -103,33 +111,24 @@ def _is_manifest(frame: _Frame, column: str) -> bool:
     return all(isinstance(cell, str | os.PathLike) for cell in cells)
 
 
-def _listed(frame: _Frame, columns: Columns) -> list[manifest.ListedImage]:
-    def text(cell: object) -> str:
-        cell = cell.tolist() if isinstance(cell, np.ndarray | np.generic) else cell
-        cell = (
-            int(cell)
-            if isinstance(cell, float) and cell.is_integer() and abs(cell) < 2**53
-            else cell
-        )
-        return (
-            "" if is_missing(cell) else str(list(cell) if isinstance(cell, tuple) else cell).strip()
-        )
-
+def _as_listing(frame: _Frame, input_column: str) -> manifest.Listing:
     cells = zip(*map(_objects, frame.columns.values()), strict=True)
-    rows = ((rows_of(frame.name)(i), [*map(text, row)]) for i, row in enumerate(cells))
-    listed = manifest.listed_in(frame.name, Path.cwd(), list(frame.columns), rows, columns)
-    return [entry._replace(split=frame.split) for entry in listed] if frame.split else listed
+    rows = [(rows_of(frame.name)(i), [*map(text_of, row)]) for i, row in enumerate(cells)]
+    header, here = list(frame.columns), Path.cwd()
+    return manifest.Listing(frame.name, frame.split, header, rows, input_column, here, here)
 
 
-def _as_arrow(frame: _Frame, input_column: str) -> arrow.Table:
+def _as_arrow(frame: _Frame, input_column: str, bit_depth: int) -> arrow.Table:
     others = {name: _array(cells) for name, cells in frame.columns.items() if name != input_column}
     table = pa.table(others, metadata=frame.metadata)
 
     def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
         return iter(table.select(names).combine_chunks().to_batches(_BATCH_ROWS))
 
-    inputs = _inputs(f"{frame.name}: {input_column!r}", frame.columns[input_column])
-    return arrow.Table(frame.name, frame.split, frame.rows, table.schema, batches, inputs)
+    inputs = _inputs(f"{frame.name}: {input_column!r}", frame.columns[input_column], bit_depth)
+    return arrow.Table(
+        frame.name, frame.split, frame.rows, table.schema, batches, inputs, input_column
+    )
 
 
 def _array(cells: _Cells) -> pa.Array | pa.ChunkedArray:
@@ -143,7 +142,7 @@ def _array(cells: _Cells) -> pa.Array | pa.ChunkedArray:
         return pa.array([None if is_missing(c) else str(c) for c in plain_cells])
 
 
-def _inputs(name: str, cells: _Cells) -> arrow.Inputs:
+def _inputs(name: str, cells: _Cells, bit_depth: int) -> arrow.Inputs:
     """Arrays of one shape are read as in an .npz. Other cells become image files one by one."""
     if isinstance(cells, pa.ChunkedArray):
         cells = arrow.tensors(cells)
@@ -162,11 +161,11 @@ def _inputs(name: str, cells: _Cells) -> arrow.Inputs:
             )
         if x.ndim == 2:
             return lambda rows, _: x[rows]
-        pixels, scale = images.channels_last(x, name), images.pixel_scale([x], name)
+        pixels, scale = images.channels_last(x, name), images.pixel_scale([x], name, bit_depth)
         return lambda rows, _: images.to_uint8(pixels[rows], scale)
 
     def image_files(rows: np.ndarray, where: Where) -> list[bytes]:
-        return [_image_file(x[int(row)], where(i)) for i, row in enumerate(rows)]
+        return [_image_file(x[int(row)], where(i), bit_depth) for i, row in enumerate(rows)]
 
     return image_files
 
@@ -175,7 +174,7 @@ def _is_array(cell: object) -> bool:
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
 
 
-def _image_file(cell: object, where: str) -> bytes:
+def _image_file(cell: object, where: str, bit_depth: int) -> bytes:
     cell = cell.as_py() if isinstance(cell, pa.Scalar) else cell
     if isinstance(cell, Mapping):  # As Hugging Face keeps an image.
         cell = cell.get("bytes") or cell.get("path")
@@ -186,7 +185,7 @@ def _image_file(cell: object, where: str) -> bytes:
             return images.read_file(files.user_path(cell))
         if _is_array(cell):
             x = images.channels_last(np.asarray(cell)[None], "the input")
-            pixels = images.to_uint8(x, images.pixel_scale([x], "the input"))[0]
+            pixels = images.to_uint8(x, images.pixel_scale([x], "the input", bit_depth))[0]
             cell = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
         if isinstance(cell, Image.Image):
             return images.as_file(cell)

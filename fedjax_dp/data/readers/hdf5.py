@@ -6,6 +6,7 @@ from pathlib import Path
 
 import h5py
 
+from fedjax_dp.data.source import split_named
 from fedjax_dp.errors import InputError, explained
 
 SUFFIXES = (".h5", ".hdf5")
@@ -28,6 +29,12 @@ def bounded(array: h5py.Dataset) -> h5py.Dataset:
             f"{_MAX_BYTES >> 30} GiB, and {_MAX_ROWS:,} along an axis."
         )
     return array
+
+
+def holds_examples(path: Path) -> bool:
+    """Whether it has the groups of TFF's layout or of FLAIR's."""
+    with opened(path) as file:
+        return "examples" in file or ("metadata" in file and any(map(split_named, file)))
 
 
 def is_tff(path: Path) -> bool:

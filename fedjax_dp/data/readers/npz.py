@@ -9,20 +9,41 @@ import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.data import images
-from fedjax_dp.data.source import SPLITS, Chunk, Source, is_missing, rows_of, split_named
-from fedjax_dp.errors import InputError, explained, log, some
+from fedjax_dp.data.reading import Reading
+from fedjax_dp.data.source import SPLITS, Chunk, Source, is_missing, rows_of, split_named, words_of
+from fedjax_dp.errors import InputError, explained, some
 
-_FIELDS = ("x", "y", "client", "coarse")
+# The first name of each field goes before its others.
+_FIELDS = {
+    "x": ("x", "images", "image", "imgs", "features", "embeddings", "inputs", "data"),
+    "y": ("y", "labels", "label", "targets", "target"),
+    "client": (
+        "client",
+        "clients",
+        "client_id",
+        "client_ids",
+        "user",
+        "users",
+        "user_id",
+        "user_ids",
+    ),
+    "coarse": ("coarse",),
+}
 _CHUNK_BYTES = 2**26
 
 _SplitArrays = dict[str, dict[str, np.ndarray]]  # split -> field -> array
 
 
-def read(path: Path) -> Source:
-    return _source(str(path), _load(path))
+def read(path: Path, reading: Reading) -> Source:
+    return _source(str(path), _load(path, reading), reading)
 
 
-def from_arrays(name: str, arrays: Mapping[str, object]) -> Source:
+def holds_splits(path: Path) -> bool:
+    with explained(f"{path} is not a complete .npz file", Exception), zipfile.ZipFile(path) as file:
+        return any(split_and_field(name.removesuffix(".npy")) for name in file.namelist())
+
+
+def from_arrays(name: str, arrays: Mapping[str, object], reading: Reading) -> Source:
     """As if `arrays` had been saved. Python objects are no risk here, and are taken as text."""
 
     def array(key: str) -> np.ndarray:
@@ -33,10 +54,14 @@ def from_arrays(name: str, arrays: Mapping[str, object]) -> Source:
                 return cells
             return np.array(["" if is_missing(cell) else cell for cell in cells])
 
-    return _source(name, _by_split(name, list(arrays), array))
+    return _source(name, _by_split(name, list(arrays), array, reading), reading)
 
 
-def _source(path: str, splits: _SplitArrays) -> Source:
+def _source(path: str, splits: _SplitArrays, reading: Reading) -> Source:
+    for split in ("val", "test"):
+        if "train" in splits and "x" in splits.get(split, ()) and "y" not in splits[split]:
+            reading.leave_out_unlabelled(split)
+            del splits[split]
     for split, arrays in splits.items():
         _check(path, split, arrays)
     widths = {arrays["y"].shape[1:] for arrays in splits.values()}
@@ -46,17 +71,17 @@ def _source(path: str, splits: _SplitArrays) -> Source:
     width = widths.pop()
     class_names = [str(i) for i in range(width[0])] if width else None
     rows = sum(len(arrays["y"]) for arrays in splits.values())
-    return Source(path, _chunks(path, splits), class_names, rows)
+    return Source(path, _chunks(path, splits, reading.columns.bit_depth), class_names, rows)
 
 
-def _load(path: Path) -> _SplitArrays:
+def _load(path: Path, reading: Reading) -> _SplitArrays:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
             files.check_unpacked(path, size, "Use Parquet.")  # NumPy reads an array whole.
             entries = {e.filename.removesuffix(".npy"): e for e in archive.infolist()}
             names = [name.removesuffix(".npy") for name in archive.namelist()]
-            return _by_split(str(path), names, lambda name: _array(archive, entries[name]))
+            return _by_split(str(path), names, lambda name: _array(archive, entries[name]), reading)
     except InputError:
         raise
     except Exception as error:  # From zipfile, its decompressors and NumPy's header parser.
@@ -76,27 +101,42 @@ def _array(archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> np.ndarray:
         ) from error
 
 
-def _by_split(path: str, names: list[str], load: Callable[[str], np.ndarray]) -> _SplitArrays:
-    splits: _SplitArrays = {}
-    for name in names:
-        if not (meaning := split_and_field(name)):
-            log.warning("%s: the array %r is not used.", path, name)
-            continue
-        split, field = meaning
-        if field in splits.setdefault(split, {}):
+def _by_split(
+    path: str, names: list[str], load: Callable[[str], np.ndarray], reading: Reading
+) -> _SplitArrays:
+    meanings = [(name, meaning) for name in names if (meaning := split_and_field(name))]
+    plain = [
+        (name, meaning)
+        for name, meaning in meanings
+        if meaning[1] in words_of(name) and len(words_of(name)) == 2
+    ]
+    taken = {meaning for _, meaning in plain}
+    others = [] if reading.columns.format_1 else [pair for pair in meanings if pair[1] not in taken]
+    chosen: dict[tuple[str, str], str] = {}
+    for name, (split, field) in plain + others:
+        if (split, field) in chosen:
             raise InputError(f"{path} has two arrays for {split}_{field}. Remove one.")
-        splits[split][field] = load(name)
-    if not splits:
+        chosen[split, field] = name
+    if not chosen:
         raise InputError(f"{path} needs train_x and train_y. It has: {some(names) or 'nothing'}.")
-    return {split: splits[split] for split in SPLITS if split in splits}
+    if unused := [name for name in names if name not in chosen.values()]:
+        reading.leave_out(f"the arrays {some(map(repr, unused))}", "their names have no known role")
+    for role, field in (("input", "x"), ("label", "y"), ("user", "client")):
+        if own := [name for meaning, name in chosen.items() if meaning[1] == field]:
+            reading.note(**{role: some(own)}, split="the names of the arrays")
+    splits: _SplitArrays = {split: {} for split in SPLITS}
+    for (split, field), name in chosen.items():
+        splits[split][field] = load(name)
+    return {split: arrays for split, arrays in splits.items() if arrays}
 
 
 def split_and_field(name: str) -> tuple[str, str] | None:
-    """The split and field of a name such as "train_x" or, as Keras writes it, "X_train"."""
+    """Those of a name such as "train_x", Keras's "X_train" or MedMNIST's "train_images"."""
     words = re.split(r"[_-]", name.lower())
-    for split, field in (words, words[::-1]) if len(words) == 2 else ():
-        if (named := split_named(split)) and field in _FIELDS:
-            return named, field
+    for word, rest in ((words[0], words[1:]), (words[-1], words[:-1])):
+        for field, spellings in _FIELDS.items():
+            if (split := split_named(word)) and "_".join(rest) in spellings:
+                return split, field
     return None
 
 
@@ -124,9 +164,9 @@ def _check(path: str, split: str, arrays: dict[str, np.ndarray]) -> None:
         raise InputError(f"{path}: {split}_x is empty. Fill that split or leave it out.")
 
 
-def _chunks(path: str, splits: _SplitArrays) -> Iterator[Chunk]:
+def _chunks(path: str, splits: _SplitArrays, bit_depth: int) -> Iterator[Chunk]:
     pictures = [arrays["x"] for arrays in splits.values() if arrays["x"].ndim > 2]
-    scale = images.pixel_scale(pictures, path) if pictures else 1.0
+    scale = images.pixel_scale(pictures, path, bit_depth) if pictures else 1.0
     for split, arrays in splits.items():
         step = max(1, _CHUNK_BYTES // arrays["x"][0].nbytes)
         for start in range(0, len(arrays["x"]), step):

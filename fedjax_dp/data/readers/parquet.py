@@ -1,6 +1,8 @@
 """Parquet files in the Hugging Face layout. `arrow` makes sense of their columns."""
 
+import collections
 import contextlib
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,29 +10,42 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from fedjax_dp.data import images
-from fedjax_dp.data.readers import arrow
-from fedjax_dp.data.source import Columns, Source, splits_mentioned
+from fedjax_dp.data.readers import arrow, parquet_sizes
+from fedjax_dp.data.reading import Reading
+from fedjax_dp.data.source import Source, names_no_labels, split_in, splits_mentioned
 from fedjax_dp.errors import InputError, some
 
-_BATCH_ROWS, _BATCH_BYTES = 512, 2**26
+SUFFIXES = (".parquet", ".pq")
 
 
-def read(root: Path, paths: list[Path], columns: Columns) -> Source:
+def read(root: Path, paths: list[Path], reading: Reading) -> Source:
     """`paths` are the Parquet files under the folder `root`, or just `root` itself."""
-    _check_shards(paths)
-    return arrow.read(str(root), [_table(path, root) for path in paths], columns)
+    if not reading.columns.format_1:
+        _check_one_data_set(root, paths)
+    _check_shards(paths, reading)
+    if any(split_in(path, root) for path in paths):
+        unnamed = (path for path in paths if not split_in(path, root))
+        if bare := [path for path in unnamed if names_no_labels(str(path.relative_to(root)))]:
+            reading.leave_out(some((repr(path.name) for path in bare), 3), "it has no labels")
+            paths = [path for path in paths if path not in bare]
+    return arrow.read(
+        str(root), [table_at(path, root, reading.columns.format_1) for path in paths], reading
+    )
 
 
-def _table(path: Path, root: Path) -> arrow.Table:
+def holds_inputs(path: Path) -> bool:
+    with _opened(path) as file:
+        return arrow.may_hold_inputs(file.schema_arrow)
+
+
+def table_at(path: Path, root: Path, trusting: bool) -> arrow.Table:
     def batches(names: list[str]) -> Iterator[pa.RecordBatch]:
         with _opened(path) as file:
-            yield from file.iter_batches(_batch_rows(path, file), columns=names)
+            yield from parquet_sizes.batches(path, file, names, trusting)
 
     with _opened(path) as file:
-        _batch_rows(path, file)  # Refuses huge rows before any are read.
         rows, schema = file.metadata.num_rows, file.schema_arrow
-    return arrow.Table(str(path), _split_of(path, root), rows, schema, batches)
+    return arrow.Table(str(path), split_in(path, root), rows, schema, batches)
 
 
 @contextlib.contextmanager
@@ -42,19 +57,25 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is not a complete Parquet file: {error}") from error
 
 
-def _batch_rows(path: Path, file: pq.ParquetFile) -> int:
-    """How many rows to read at once. Values are counted too, as repeats take no room on disk."""
-    row_bytes = 1
-    for group in map(file.metadata.row_group, range(file.num_row_groups)):
-        columns = map(group.column, range(group.num_columns))
-        size = sum(max(each.total_uncompressed_size, 4 * each.num_values) for each in columns)
-        row_bytes = max(row_bytes, size // max(1, group.num_rows))
-    if row_bytes > images.MAX_FILE_BYTES:
-        raise InputError(f"{path} has rows of over {images.MAX_FILE_BYTES >> 20} MiB. Shrink them.")
-    return max(1, min(_BATCH_ROWS, _BATCH_BYTES // row_bytes))
+def _check_one_data_set(root: Path, paths: list[Path]) -> None:
+    """Sub-folders that each have the same split are versions of a data set, such as its sizes.
+
+    Folders inside a split's folder, and those named KEY=VALUE, are parts of one.
+    """
+    homes = collections.defaultdict(set)
+    for path in paths:
+        folders = [name for name in path.relative_to(root).parts[:-1] if "=" not in name]
+        outer = itertools.takewhile(lambda name: not splits_mentioned(name), folders)
+        homes[split_in(path, root)].add("/".join(outer) or ".")
+    if any(len(found) > 1 for found in homes.values()):
+        names = some(map(repr, sorted(set().union(*homes.values()))), 20)
+        raise InputError(
+            f"data.path: {root} holds a data set in each of the sub-folders {names}. Name the one "
+            "to use. If they are parts of one, move them into a folder called train."
+        )
 
 
-def _check_shards(paths: list[Path]) -> None:
+def _check_shards(paths: list[Path], reading: Reading) -> None:
     """A folder with train-00000-of-00005 must have the other four too."""
     shards: dict[tuple[Path, int], set[int]] = {}
     for path in paths:
@@ -66,11 +87,7 @@ def _check_shards(paths: list[Path]) -> None:
                 f"{prefix}-*: only the shards {some(sorted(found))} of {total} are there. Fetch "
                 "the others, or drop '-of-N' from the file names to use a part on purpose."
             )
-
-
-def _split_of(path: Path, root: Path) -> str | None:
-    """From the file's name or, failing that, from the nearest folder below `root`."""
-    for name in (path.stem, *reversed(path.relative_to(root).parts[:-1])):
-        if len(found := splits_mentioned(name)) == 1:
-            return found.pop()
-    return None
+        if len(found) < total:
+            reading.warn(
+                f"{paths[0]} is one shard of {total}. For all, name a folder with them all."
+            )

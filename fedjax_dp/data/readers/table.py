@@ -15,19 +15,26 @@ _KNOWN_NAMES = {
 
 
 def find_column(
-    role: str, names: Sequence[str], table: object, chosen: str = "", fitting: Sequence[str] = ()
+    role: str,
+    names: Sequence[str],
+    table: object,
+    chosen: str = "",
+    fitting: Sequence[str] = (),
+    required: bool | None = None,
 ) -> str | None:
     """The column for `role`: the user's choice, else a known name, else one of a fitting type.
 
-    Inputs and labels are required; other roles give None where the table has no such column.
+    None if there is none and it is not `required`, which inputs, labels and choices are by default.
     """
+    if required is None:
+        required = bool(chosen) or role in ("input", "label")
     wanted = (plain(chosen),) if chosen else _KNOWN_NAMES[role]
     found = [chosen] if chosen and chosen in names else [n for n in names if plain(n) in wanted]
     if not found and not chosen:
         found = list(fitting)
     if len(found) == 1:
         return found[0]
-    if not found and not chosen and role not in ("input", "label"):
+    if not found and not required:
         return None
     if found:
         problem = f"{some(map(repr, found))} could each be the {role} column"

@@ -10,8 +10,9 @@ from tensorflow_datasets.core import DatasetBuilder
 
 from fedjax_dp.data import images
 from fedjax_dp.data.readers.table import find_column
-from fedjax_dp.data.source import Columns, Example, Source, chunked, split_named
-from fedjax_dp.errors import InputError, explained, log, some
+from fedjax_dp.data.reading import Reading
+from fedjax_dp.data.source import Example, Source, chunked, split_named
+from fedjax_dp.errors import InputError, explained, some
 
 _BATCH = 256
 
@@ -30,7 +31,8 @@ def prepare(name: str | Path) -> DatasetBuilder:
         return builder
 
 
-def read(builder: DatasetBuilder, columns: Columns) -> Source:
+def read(builder: DatasetBuilder, reading: Reading) -> Source:
+    columns = reading.columns
     name, features = f"tfds:{builder.name}", builder.info.features
     if not isinstance(features, tfds.features.FeaturesDict):
         raise InputError(f"{name} has no named features.")
@@ -45,9 +47,11 @@ def read(builder: DatasetBuilder, columns: Columns) -> Source:
     ]
     splits = {key: split for key in builder.info.splits if (split := split_named(key))}
     if unused := [key for key in builder.info.splits if key not in splits]:
-        log.warning(
-            "%s: the splits %s are not train, val or test, and are not used.", name, some(unused)
-        )
+        reading.leave_out(f"the splits {some(unused)}", "they are not train, val or test")
+    used = zip(("input", "label", "user"), roles, strict=False)
+    reading.note(split="its own", **{role: f"the feature {key!r}" for role, key in used if key})
+    if spare := [key for key in keys if key not in roles]:
+        reading.leave_out(f"the features {some(map(repr, spare), 8)}")
     rows = sum(builder.info.splits[key].num_examples for key in splits)
     examples, names = _examples(builder, splits, roles, pictures), classes.get(roles[1])
     if names is None and len(shape := features[roles[1]].shape) == 1 and shape[0]:  # Multi-hot.

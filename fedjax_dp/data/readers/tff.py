@@ -11,6 +11,7 @@ import numpy as np
 
 from fedjax_dp.data import archives, images
 from fedjax_dp.data.readers import hdf5
+from fedjax_dp.data.reading import Reading
 from fedjax_dp.data.source import Example, Source, chunked, require_split, splits_mentioned
 from fedjax_dp.errors import InputError, explained
 
@@ -29,29 +30,46 @@ _KEYS = ("image", "pixels", "label", "coarse_label")
 _WANTED = "FROM examples WHERE split_name NOT LIKE 'digits_only%'"  # Those are duplicates.
 
 
-def read_sqlite(path: Path, scratch: Path) -> Source:
+def is_database(path: Path) -> bool:
+    with _connected(path, path) as connection:
+        query = "SELECT 1 FROM sqlite_master WHERE name = 'examples'"
+        return bool(connection.execute(query).fetchone())
+
+
+def is_archive(path: Path) -> bool:
+    """Goes by the first file, since the others are found only by unpacking."""
+    return next(archives.tar_files(path), ("",))[0].endswith(hdf5.SUFFIXES)
+
+
+def read_sqlite(path: Path, scratch: Path, reading: Reading) -> Source:
     database = archives.unpack_lzma(path, scratch / "sqlite") if path.suffix == ".lzma" else path
     with _connected(database, path) as connection:
         (count,) = connection.execute(f"SELECT COUNT(*) {_WANTED}").fetchone()
-    return _source(path, _sqlite_examples(database, path), count)
+    reading.note(user="client_id", split="split_name")
+    return _source(path, _sqlite_examples(database, path), reading, count)
 
 
-def read_archive(path: Path, scratch: Path) -> Source:
+def read_archive(path: Path, scratch: Path, reading: Reading) -> Source:
     """A .tar.bz2 of HDF5 files. EMNIST's may hold a 10-class copy too, which is left out."""
     members = archives.tar_files(path)
     wanted = ((n, s) for n, s in members if n.endswith(hdf5.SUFFIXES) and "digitsonly" not in n)
     paths = [archives.copy(s, scratch / name, path) for name, s in itertools.islice(wanted, 3)]
-    return _source(path, _hdf5_examples(sorted(paths)))
+    if not reading.columns.format_1 and (extra := next(wanted, None)):
+        raise InputError(f"{path} holds {extra[0]} beside a file for each split. Unpack those.")
+    return _source(path, _hdf5_examples(sorted(paths), reading), reading)
 
 
-def read_hdf5(paths: list[Path]) -> Source:
-    return _source(paths[0], _hdf5_examples(paths))
+def read_hdf5(paths: list[Path], reading: Reading) -> Source:
+    return _source(paths[0], _hdf5_examples(paths, reading), reading)
 
 
-def _source(path: Path, examples: Iterator[Example], count: int | None = None) -> Source:
+def _source(
+    path: Path, examples: Iterator[Example], reading: Reading, count: int | None = None
+) -> Source:
     first = next(examples, None)
     if first is None:
         raise InputError(f"{path} holds no examples.")
+    reading.note(input="pixels" if first.coarse is None else "image", label="label")
     names = list(_EMNIST) if first.coarse is None else _CIFAR100.split()
     return Source(str(path), chunked(itertools.chain([first], examples)), names, count)
 
@@ -83,7 +101,8 @@ def _sqlite_examples(database: Path, name: Path) -> Iterator[Example]:
             yield _example(split, values, where, client or "")
 
 
-def _hdf5_examples(paths: list[Path]) -> Iterator[Example]:
+def _hdf5_examples(paths: list[Path], reading: Reading) -> Iterator[Example]:
+    reading.note(user="the groups in examples", split="the names of the files")
     seen: set[str] = set()
     for path in paths:
         splits = splits_mentioned(path.stem)
