@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import fedjax_dp
 from fedjax_dp.aliases import Json
+from fedjax_dp.data.reading import sentences
 from fedjax_dp.errors import InputError
 from fedjax_dp.files import to_json
 from fedjax_dp.guarantee import one_line
@@ -144,6 +145,7 @@ def data(config: "ConfigDict", json: bool) -> None:
     if json:
         print(to_json(found, indent=2))
         return
+    print("\n  ".join(sentences(found["reading"])))
     kind = "multi-label" if found["multi_label"] else "one label each"
     print(f"{found['input']}, {found['num_classes']:,} classes, {kind}")
     for split in (name for name in ("train", "val", "test") if name in found):

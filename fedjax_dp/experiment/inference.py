@@ -48,16 +48,17 @@ def predict(
         For each input: "input" (its path or index), "probabilities" by class name, and "label" or,
         for a multi-label model, "labels" (those with a probability above 0.5).
     """
-    names, x = read_inputs(inputs)
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine)
+    names, x = read_inputs(inputs, saved.bit_depth)
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     classes = len(saved.class_names)
     if saved.network is None:
         workload = workloads.on_features({}, x.shape[1], classes, saved.whitens)
     else:
         workload = workloads.on_images({}, saved.network, classes, saved.whitens)
-        x = ImageFiles(x, saved.network.preprocessing.fit()) if isinstance(x, list) else x
+        if isinstance(x, list):
+            x = ImageFiles(x, saved.network.preprocessing.fit(), saved.bit_depth)
     logits = _logits(saved, workload, x, machine)
     probabilities = special.expit(logits) if saved.multi_label else special.softmax(logits, axis=1)
     results = []
@@ -93,7 +94,7 @@ def evaluate(
     """
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine)
-    columns = Columns(input_column, label_column, client_column, label_separators)
+    columns = Columns(input_column, label_column, client_column, label_separators, saved.bit_depth)
     if isinstance(data, str | os.PathLike):
         store = load_store("", os.fspath(data), columns)
     else:

@@ -7,6 +7,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PathLike
 from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import resolve
+from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError
 from fedjax_dp.experiment.network import Network, load_network
@@ -22,6 +23,11 @@ class SavedModel(NamedTuple):
     class_names: list[str]
     multi_label: bool
     description: Json
+
+    @property
+    def bit_depth(self) -> int:
+        """Of the 16-bit images that it was trained on, and so of those that it is given."""
+        return SETTINGS["data.bit_depth"].checked(self.description.get("bit_depth", 0), "bit_depth")
 
     @property
     def whitens(self) -> bool:

@@ -83,7 +83,7 @@ class Experiment:
 
     @functools.cached_property
     def store(self) -> Store:
-        return self._store or store_of(self.config)
+        return self._store or store_of(self.config, format_version=self.format_version)
 
     @functools.cached_property
     def dataset(self) -> Dataset:
@@ -231,15 +231,19 @@ def check(config: Config) -> None:
     method_of(config).check(method_config(config))
 
 
-def store_of(config: Config, in_memory: InMemory | None = None) -> Store:
+def store_of(
+    config: Config, in_memory: InMemory | None = None, format_version: int = FORMAT_VERSION
+) -> Store:
+    columns = columns_of(config)._replace(format_1=format_version == 1)
     if in_memory is not None:
-        return store_from(in_memory, columns_of(config))
-    return load_store(config.data.name, config.data.path, columns_of(config))
+        return store_from(in_memory, columns)
+    return load_store(config.data.name, config.data.path, columns)
 
 
 def columns_of(config: Config) -> Columns:
     data = config.data
-    return Columns(data.input_column, data.label_column, data.client_column, data.label_separators)
+    names = data.input_column, data.label_column, data.client_column
+    return Columns(*names, data.label_separators, data.bit_depth)
 
 
 def method_of(config: Config) -> Method:

@@ -8,6 +8,7 @@ from fedjax_dp import __version__, guarantee
 from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.schema import Config, non_default
 from fedjax_dp.data.dataset import rare_classes
+from fedjax_dp.data.reading import sentences
 from fedjax_dp.engine import hosts
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.experiment import evaluation, personalization
@@ -59,6 +60,8 @@ def warn_of_unread_settings(config: Config) -> None:
 
 def announce(experiment: Experiment, claims: list[Json]) -> None:
     """Logs the guarantees of runs that are about to train, and what could undo them."""
+    if account := experiment.dataset.account:
+        log.info("%s", " ".join(sentences(account)))
     for line in dict.fromkeys(
         f"{c['population']:,} users; {guarantee.one_line(c)}" for c in claims
     ):
@@ -145,6 +148,7 @@ def model_description(experiment: Experiment, claim: Json) -> Json:
         "weights_digest": network.digest if network else "",
         "class_names": experiment.dataset.class_names,
         "multi_label": experiment.dataset.multi_label,
+        "bit_depth": experiment.config.data.bit_depth,
         "privacy": claim,
     }
 

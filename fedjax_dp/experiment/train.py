@@ -72,7 +72,7 @@ def train(
             (folder and folder.record.get("format_version")) or FORMAT_VERSION
         )
         with hosts.together():
-            store = setup.store_of(loaded, data)
+            store = setup.store_of(loaded, data, version)
         experiment = Experiment(loaded, machine, backbone, version, store=store)
         train_together(experiment, [loaded], [folder], callback)
         if folder and folder.diverged:

@@ -8,7 +8,7 @@ import ml_dtypes  # noqa: F401  Teaches NumPy bfloat16, which some checkpoints u
 import numpy as np
 import safetensors
 
-from fedjax_dp import files
+from fedjax_dp import files, placeholders
 from fedjax_dp.aliases import PyTree
 from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.errors import InputError, explained, some
@@ -40,6 +40,7 @@ def _read(path: Path, only: str) -> dict[str, np.ndarray]:
         raise InputError(
             f"{path} is a pickle, which can run code when it is opened. Convert it to safetensors."
         )
+    placeholders.refuse(path)
     # safetensors, zipfile and NumPy's header parser raise many kinds of error.
     with explained(f"{path} is not a complete checkpoint", Exception):
         if path.suffix != ".npz":

@@ -48,9 +48,9 @@ class SweepFolder:
     def store(self, config: Config) -> Store:
         """Data in memory is converted once for each choice of columns."""
         if self._data is None:
-            return setup.store_of(config)
+            return setup.store_of(config, None, self._version)
         if (columns := setup.columns_of(config)) not in self._converted:
-            self._converted[columns] = setup.store_of(config, self._data)
+            self._converted[columns] = setup.store_of(config, self._data, self._version)
         return self._converted[columns]
 
     def possible(self, members: list[Point]) -> tuple[list[Point], list[str]]:
