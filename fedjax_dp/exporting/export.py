@@ -1,0 +1,85 @@
+"""`fedjax-dp export`: the function that `predict` runs, traced and written for another runtime."""
+
+import importlib
+import importlib.util
+
+import jax
+
+from fedjax_dp import files
+from fedjax_dp.aliases import Json, Params, PathLike
+from fedjax_dp.engine import hardware
+from fedjax_dp.errors import InputError
+from fedjax_dp.experiment.saved_model import SavedModel, check_shapes, load_saved
+from fedjax_dp.exporting import folder, tracing
+from fedjax_dp.exporting.description import describe
+from fedjax_dp.exporting.graph import Graph
+from fedjax_dp.models import tuning, whitening
+from fedjax_dp.models.backbone import Backbone
+
+
+class _OtherRuntime(hardware.Hardware):
+    """It has good convolutions of its own, so backbones are built without the CPU's forms."""
+
+    is_cpu = False
+
+
+def export(
+    model: PathLike,
+    *,
+    format: str,
+    out: PathLike,
+    weights: PathLike = "",
+    backbone: str | Backbone | None = None,
+) -> Json:
+    """Writes a model, with its backbone and preprocessing, for ONNX Runtime or PyTorch.
+
+    Args:
+        model: a run folder, or its model.safetensors.
+        format: "onnx" or "torch".
+        out: the folder to write to.
+        weights, backbone: as for `predict`.
+
+    Returns:
+        What export.json says of the model, with "format" and the paths of the "files" written.
+    """
+    if format not in ("onnx", "torch"):
+        raise InputError(f"The format must be onnx or torch, not {format!r}.")
+    if format == "onnx" and importlib.util.find_spec("onnx") is None:
+        raise InputError(
+            "Exporting to ONNX needs the package onnx. In this project's folder, run: "
+            "pip install -e '.[export]'"
+        )
+    writer = importlib.import_module(f"fedjax_dp.exporting.to_{format}")
+    saved = load_saved(model, weights, backbone, _OtherRuntime(hardware.find().devices))
+    graph = _graph(saved)
+    description = describe(saved, graph.input.shape[1:])
+    contents = writer.write(graph, description)
+    contents["classes.json"] = f"{files.to_json(saved.class_names, indent=2)}\n".encode()
+    path = files.user_path(out)
+    folder.write(path, contents, description, files.file_digest(saved.file))
+    written = [str(path / name) for name in (*contents, folder.RECORD)]
+    return {"format": format, "files": written} | description
+
+
+def _graph(saved: SavedModel) -> Graph:
+    """Normalised images [N, 3, S, S], or features [N, D] -> logits [N, K]."""
+    classes, network = len(saved.class_names), saved.network
+    if network is None:
+        row: tuple[int, ...] = (_feature_width(saved),)
+        model = tuning.linear_head(row[0], classes, saved.whitens)
+    else:
+        row = (3, network.preprocessing.size, network.preprocessing.size)
+        model = tuning.classifier(network.body(), row[1], classes, saved.whitens)
+    check_shapes(saved, model)
+
+    def logits(weights: Params, x: jax.Array) -> jax.Array:
+        frozen, params = ({name: weights[name] for name in part} for part in model[:2])
+        return model.apply(frozen, params, x.transpose(0, 2, 3, 1) if network else x)
+
+    return tracing.trace(logits, model.frozen | saved.params, row)
+
+
+def _feature_width(saved: SavedModel) -> int:
+    """1 where the tensor is damaged, which `check_shapes` then reports."""
+    first = saved.params.get(whitening.MATRIX if saved.whitens else "head/kernel")
+    return 1 if first is None or first.ndim == 0 else len(first)

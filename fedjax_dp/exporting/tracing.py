@@ -1,0 +1,260 @@
+"""A JAX function -> a `Graph`, one primitive at a time.
+
+JAX itself computes whatever depends on the weights alone, so only the primitives that touch the
+input need a rule. A rule raises NotImplementedError for an option that it cannot express.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from fedjax_dp.aliases import Json, Params
+from fedjax_dp.errors import InputError
+from fedjax_dp.exporting.graph import BATCH, Graph, Shape, Tensor, constant
+
+Rule = Callable[[Graph, list[Tensor], Shape, Json], Tensor]  # Inputs, result's shape, options.
+
+# The primitives that wrap a function, and the option that holds it.
+_CALLS = {"jit": "jaxpr", "remat2": "jaxpr", "custom_jvp_call": "call_jaxpr"}
+_ELEMENTWISE = {
+    "abs": "Abs",
+    "add": "Add",
+    "div": "Div",
+    "erf": "Erf",
+    "exp": "Exp",
+    "log": "Log",
+    "logistic": "Sigmoid",
+    "min": "Min",
+    "mul": "Mul",
+    "neg": "Neg",
+    "sqrt": "Sqrt",
+    "sub": "Sub",
+    "tanh": "Tanh",
+}
+
+
+def trace(function: Callable[[Params, jax.Array], jax.Array], weights: Params, row: Shape) -> Graph:
+    """`function(weights, x)`, for float32 x [N, *row] with any N."""
+    graph = Graph(Tensor("x", (BATCH, *row)))
+    jaxpr = jax.make_jaxpr(function)(weights, jax.ShapeDtypeStruct(graph.input.shape, jnp.float32))
+    constants = [constant(name, weights[name]) for name in sorted(weights)]  # JAX's order.
+    (result,) = _follow(graph, jaxpr, [*constants, graph.input])
+    graph.add("Identity", [result], result.shape)
+    return graph
+
+
+def _follow(
+    graph: Graph, jaxpr: core.ClosedJaxpr | core.Jaxpr, arguments: list[Tensor]
+) -> list[Tensor]:
+    known: dict[core.Var, Tensor] = {}
+    if isinstance(jaxpr, core.ClosedJaxpr):
+        constants = [constant("", value) for value in jaxpr.consts]
+        known = dict(zip(jaxpr.jaxpr.constvars, constants, strict=True))
+        jaxpr = jaxpr.jaxpr
+    known.update(zip(jaxpr.invars, arguments, strict=True))
+
+    def read(atom: core.Var | core.Literal) -> Tensor:
+        if isinstance(atom, core.Literal):
+            return constant("", np.asarray(atom.val, atom.aval.dtype))
+        return known[atom]
+
+    for equation in jaxpr.eqns:
+        results = _translate(graph, equation, [read(atom) for atom in equation.invars])
+        known.update(zip(equation.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _translate(graph: Graph, equation: core.JaxprEqn, inputs: list[Tensor]) -> list[Tensor]:
+    primitive, options, result = equation.primitive, equation.params, equation.outvars[0].aval
+    if primitive.name in _CALLS:
+        return _follow(graph, options[_CALLS[primitive.name]], inputs)
+    if all(x.array is not None for x in inputs) and all(n % BATCH for n in result.shape):
+        values = primitive.bind(*(x.array for x in inputs), **options)
+        name = next((x.name for x in inputs if x.name), "")
+        return [constant(name, each) for each in jax.tree.leaves(values)]
+    try:
+        if primitive.name not in _RULES:
+            raise NotImplementedError("on its input")
+        if not jnp.issubdtype(result.dtype, jnp.floating):
+            raise NotImplementedError(f"with a result of {result.dtype}")
+        return [_RULES[primitive.name](graph, inputs, result.shape, options)]
+    except NotImplementedError as error:
+        raise InputError(
+            f"The model cannot be exported: it uses JAX's `{primitive.name}` {error}. Write that "
+            f"step with these: {', '.join(sorted(_RULES))}."
+        ) from error
+
+
+def _elementwise(op: str) -> Rule:
+    return lambda graph, inputs, shape, _: graph.add(op, inputs, shape)
+
+
+def _reduction(op: str) -> Rule:
+    def rule(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+        axes = options["axes"]
+        return graph.add(op, inputs, shape, axes=axes) if axes else inputs[0]
+
+    return rule
+
+
+def _unchanged(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    return inputs[0]
+
+
+def _maximum(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    x, floor = inputs
+    is_relu = floor.shape == () and floor.array == 0  # Runtimes fuse that into a convolution.
+    return graph.add("Relu", [x], shape) if is_relu else graph.add("Max", inputs, shape)
+
+
+def _rsqrt(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    return graph.add("Reciprocal", [graph.add("Sqrt", inputs, shape)], shape)
+
+
+def _power(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    return graph.add("Pow", [*inputs, constant("", float(options.get("y", 2)))], shape)
+
+
+def _reshape(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    return graph.reshape(inputs[0], shape)
+
+
+def _reshape_in_order(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    return graph.reshape(graph.transpose(inputs[0], options["dimensions"] or _axes(inputs)), shape)
+
+
+def _transpose(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    return graph.transpose(inputs[0], options["permutation"])
+
+
+def _broadcast(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    lengths = dict(zip(options["broadcast_dimensions"], inputs[0].shape, strict=True))
+    x = graph.reshape(inputs[0], [lengths.get(axis, 1) for axis in range(len(shape))])
+    if x.shape == shape:
+        return x
+    target = [-1 if n == BATCH else n for n in shape]
+    return graph.add("Expand", [x, graph.input], shape, shape=target)
+
+
+def _tile(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    if any(old not in (1, new) for old, new in zip(inputs[0].shape, shape, strict=True)):
+        raise NotImplementedError("on an axis that is longer than 1")
+    return _broadcast(graph, inputs, shape, {"broadcast_dimensions": _axes(inputs)})
+
+
+def _slice(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    cut = [axis for axis in _axes(inputs) if shape[axis] != inputs[0].shape[axis]]
+    steps = options["strides"] or [1] * len(shape)
+    starts, ends, steps = (
+        [each[axis] for axis in cut]
+        for each in (options["start_indices"], options["limit_indices"], steps)
+    )
+    if not cut:
+        return inputs[0]
+    return graph.add("Slice", inputs, shape, starts=starts, ends=ends, axes=cut, steps=steps)
+
+
+def _concatenate(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    return graph.add("Concat", inputs, shape, axis=[options["dimension"]])
+
+
+def _pad(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    x, fill = inputs
+    if fill.array is None or any(between for _, _, between in options["padding_config"]):
+        raise NotImplementedError("between elements, or with a computed value")
+    return _padded(graph, x, [each[:2] for each in options["padding_config"]], fill)
+
+
+def _dot(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    """As [*shared, M, K] @ [*shared, K, N], where K holds the summed axes."""
+
+    def arranged(side: int) -> Tensor:
+        x = inputs[side]
+        summed, shared = (axes[side] for axes in options["dimension_numbers"])
+        free = [axis for axis in range(len(x.shape)) if axis not in (*summed, *shared)]
+        groups = [summed, free] if side else [free, summed]
+        merged = [math.prod(x.shape[axis] for axis in group) for group in groups]
+        if not side and not shared and free:  # A matrix on the right takes any leading axes.
+            merged[:1] = [x.shape[axis] for axis in free]
+        moved = graph.transpose(x, [*shared, *groups[0], *groups[1]])
+        return graph.reshape(moved, [*(x.shape[axis] for axis in shared), *merged])
+
+    left, right = arranged(0), arranged(1)
+    product = graph.add("MatMul", [left, right], (*left.shape[:-1], right.shape[-1]))
+    return graph.reshape(product, shape)
+
+
+def _convolve(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    if len(shape) != 4 or max(*options["lhs_dilation"], options["batch_group_count"]) > 1:
+        raise NotImplementedError("other than as a plain convolution in two dimensions")
+    to_nchw, to_oihw, result_to_nchw = options["dimension_numbers"]
+    x, kernel = graph.transpose(inputs[0], to_nchw), graph.transpose(inputs[1], to_oihw)
+    before, after = zip(*options["padding"], strict=True)
+    if before != after or min(before) < 0:
+        x = _padded(graph, x, [(0, 0), (0, 0), *options["padding"]], constant("", 0.0))
+        before = (0, 0)
+    y = graph.add(
+        "Conv",
+        [x, kernel],
+        [shape[axis] for axis in result_to_nchw],
+        strides=options["window_strides"],
+        pads=[*before, *before],
+        dilations=options["rhs_dilation"],
+        group=[options["feature_group_count"]],
+    )
+    return graph.transpose(y, np.argsort(result_to_nchw).tolist())
+
+
+def _max_pool(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    window, strides = options["window_dimensions"], options["window_strides"]
+    dilation = max(*options["base_dilation"], *options["window_dilation"])
+    if len(shape) < 4 or max(*window[:-3], window[-1], *strides[:-3], strides[-1], dilation) > 1:
+        raise NotImplementedError("other than over the pixels of [N, H, W, C]")
+    x = _padded(graph, inputs[0], options["padding"], constant("", -np.inf))
+    n, (height, width) = math.prod(x.shape[:-3]), shape[-3:-1]
+    y = graph.add(
+        "MaxPool",
+        [graph.transpose(graph.reshape(x, (n, *x.shape[-3:])), (0, 3, 1, 2))],
+        (n, x.shape[-1], height, width),
+        kernel_shape=window[-3:-1],
+        strides=strides[-3:-1],
+    )
+    return graph.reshape(graph.transpose(y, (0, 2, 3, 1)), shape)
+
+
+def _padded(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], fill: Tensor) -> Tensor:
+    """`widths` has (before, after) for each axis."""
+    before, after = zip(*widths, strict=True)
+    shape = [n + sum(width) for n, width in zip(x.shape, widths, strict=True)]
+    return graph.add("Pad", [x, fill], shape, pads=before + after) if any(before + after) else x
+
+
+def _axes(inputs: list[Tensor]) -> range:
+    return range(len(inputs[0].shape))
+
+
+_RULES: dict[str, Rule] = {name: _elementwise(op) for name, op in _ELEMENTWISE.items()} | {
+    "broadcast_in_dim": _broadcast,
+    "concatenate": _concatenate,
+    "conv_general_dilated": _convolve,
+    "convert_element_type": _unchanged,  # Between floats: all activations are float32.
+    "dot_general": _dot,
+    "integer_pow": _power,
+    "max": _maximum,
+    "pad": _pad,
+    "reduce_max": _reduction("ReduceMax"),
+    "reduce_sum": _reduction("ReduceSum"),
+    "reduce_window_max": _max_pool,
+    "reshape": _reshape_in_order,
+    "rsqrt": _rsqrt,
+    "slice": _slice,
+    "square": _power,
+    "squeeze": _reshape,
+    "stop_gradient": _unchanged,
+    "tile": _tile,
+    "transpose": _transpose,
+}

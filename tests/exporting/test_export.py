@@ -1,0 +1,161 @@
+"""What an export holds and where it may write. tests/slow/test_runtimes.py runs the files."""
+
+import ast
+import json
+import shutil
+import sys
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import safetensors
+
+import fedjax_dp
+import helpers
+import tiny
+from fedjax_dp import InputError, cli
+from fedjax_dp.exporting import tracing
+from fedjax_dp.storage.export import load_model, save_model
+
+OLD = helpers.ROOT / "tests/storage/format_1/trained"
+FILES = {"model.py", "weights.safetensors", "classes.json", "export.json"}
+
+
+def export(model, out, **options):
+    return fedjax_dp.export(model, format="torch", out=out, **options)
+
+
+def changed(path, source=OLD / "fedopt_finished", **changes):
+    """A copy of a model file with another description."""
+    params, description = load_model(source / "model.safetensors")
+    save_model(path, params, description | changes)
+    return path
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+
+
+def test_the_guarantee_travels_and_no_seed_or_path_does(head_config, tmp_path, capsys):
+    run, out = tmp_path / "run", tmp_path / "new/out"
+    config = head_config | {"seed": 987654321, "privacy.secret_seed": True}
+    privacy = json.loads(json.dumps(fedjax_dp.train(config, run)["privacy"]))
+    capsys.readouterr()
+    assert cli.main(["export", str(run), "--format=torch", f"--out={out}", "--json"]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert set(printed["files"]) == {str(out / name) for name in FILES} and printed == export(
+        run, out
+    )
+    with safetensors.safe_open(out / "weights.safetensors", "np") as file:
+        inside = json.loads(file.metadata()["fedjax_dp"])
+    beside = json.loads((out / "export.json").read_text())
+    assert printed["privacy"] == inside["privacy"] == beside["privacy"] == privacy
+    assert contents(out).keys() == FILES
+    for secret in ("987654321", (run / "secret_seed").read_text(), tmp_path.name):
+        assert secret.encode() not in b"".join(contents(out).values())
+
+
+def test_the_path_of_the_weights_stays_behind(tmp_path):
+    settings = load_model(OLD / "film_finished/model.safetensors")[1]["model"]
+    settings |= {"weights": "/home/someone/weights.npz"}
+    model = changed(tmp_path / "m.safetensors", OLD / "film_finished", model=settings)
+    export(model, tmp_path / "out", backbone=tiny.SPEC)
+    for path in ("someone", "tiny.py"):
+        assert path.encode() not in b"".join(contents(tmp_path / "out").values())
+
+
+@pytest.mark.parametrize(
+    ("model", "label"), [("fedopt_finished", "approximate"), ("film_finished", "formal")]
+)
+def test_a_model_of_format_1_keeps_only_a_guarantee_that_it_has(tmp_path, capsys, model, label):
+    assert export(OLD / model, tmp_path / "a", backbone=tiny.SPEC)["privacy"]["guarantee"] == label
+    assert ("not a proven bound" in capsys.readouterr().err) == (label != "formal")
+    alone = shutil.copy(OLD / model / "model.safetensors", tmp_path)
+    privacy = export(alone, tmp_path / "b", backbone=tiny.SPEC)["privacy"]
+    assert privacy["guarantee"] == "approximate" and "run folder" in privacy["statement"]
+
+
+def test_a_public_seed_is_warned_of_and_no_guarantee_is_said(head_config, tmp_path, capsys):
+    export(OLD / "fedopt_finished", tmp_path / "a")
+    assert "seed is public" in capsys.readouterr().err
+    fedjax_dp.train(head_config | {"privacy.epsilon": "inf"}, tmp_path / "run")
+    assert export(tmp_path / "run", tmp_path / "b")["privacy"]["epsilon"] == np.inf
+    privacy = json.loads((tmp_path / "b/export.json").read_text())["privacy"]
+    assert (privacy["epsilon"], privacy["guarantee"]) == ("inf", "none")
+
+
+def test_class_names_stay_out_of_the_code(tmp_path):
+    names = ['"""\nraise SystemExit', "{{ 7 * 7 }}\\", "猫\ud800"]
+    export(changed(tmp_path / "m.safetensors", class_names=names), tmp_path / "odd")
+    export(OLD / "fedopt_finished", tmp_path / "plain")
+    assert json.loads((tmp_path / "odd/classes.json").read_text()) == names
+    assert contents(tmp_path / "odd")["model.py"] == contents(tmp_path / "plain")["model.py"]
+
+
+def test_the_code_imports_only_what_it_says(tmp_path):
+    export(OLD / "film_finished", tmp_path, backbone=tiny.SPEC)
+    nodes = list(ast.walk(ast.parse((tmp_path / "model.py").read_text())))
+    modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+    modules += [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]
+    packages = {module.partition(".")[0] for module in modules}
+    assert packages == {"pathlib", "numpy", "safetensors", "torch", "PIL"}
+
+
+@pytest.mark.parametrize("name", sorted(FILES))
+@pytest.mark.parametrize("kind", ["file", "folder", "dangling link"])
+def test_what_no_export_wrote_is_not_overwritten(tmp_path, name, kind):
+    path = tmp_path / name
+    make = {"file": lambda: path.write_text("{}"), "folder": path.mkdir}
+    make.get(kind, lambda: path.symlink_to("nowhere"))()
+    before = contents(tmp_path)
+    with pytest.raises(InputError, match=f"would overwrite {name} .* another --out"):
+        export(OLD / "fedopt_finished", tmp_path)
+    assert (list(tmp_path.iterdir()), contents(tmp_path)) == ([path], before)
+
+
+def test_an_earlier_export_is_replaced_unless_it_was_edited(tmp_path):
+    out = tmp_path / "out"
+    export(OLD / "fedopt_finished", out)
+    (out / "notes.txt").write_text("mine")
+    export(OLD / "whitened_finished", out)
+    export(OLD / "whitened_finished", tmp_path / "fresh")
+    assert contents(out) == contents(tmp_path / "fresh") | {"notes.txt": b"mine"}
+    (out / "export.json").unlink()  # As if the export had been killed before its last file.
+    export(OLD / "whitened_finished", out)
+    (out / "model.py").write_text("# edited")
+    with pytest.raises(InputError, match=r"would overwrite model\.py"):
+        export(OLD / "whitened_finished", out)
+
+
+def test_mistakes_name_their_cause(tmp_path, monkeypatch, capsys):
+    model, out = OLD / "fedopt_finished", tmp_path / "out"
+    with pytest.raises(InputError, match="must be onnx or torch, not 'tflite'"):
+        fedjax_dp.export(model, format="tflite", out=out)
+    with pytest.raises(InputError, match="--backbone"):
+        export(OLD / "film_finished", out)
+    with pytest.raises(InputError, match="the tensor head/bias is"):
+        export(changed(tmp_path / "m.safetensors", class_names=["a"]), out)
+    for privacy in (None, {}, {"epsilon": 1}, {"epsilon": [], "guarantee": "formal"}):
+        with pytest.raises(InputError, match=r"The guarantee in .* is damaged"):
+            export(changed(tmp_path / "m.safetensors", privacy=privacy), out)
+    with pytest.raises(InputError, match=r"Cannot make the folder .* another --out"):
+        export(model, tmp_path / "m.safetensors")
+    monkeypatch.setitem(sys.modules, "onnx", None)
+    assert cli.main(["export", str(model), "--format=onnx", f"--out={out}"]) == 2
+    assert "'.[export]'" in capsys.readouterr().err and not out.exists()
+
+
+@pytest.mark.parametrize(
+    ("function", "said"),
+    [
+        (jnp.sin, "`sin` on its input"),
+        (lambda x: x.astype(jnp.int32), "`convert_element_type` with a result of int32"),
+        (lambda x: nn.max_pool(x[:, 0], (2,)), "`reduce_window_max` other than"),
+        (lambda x: jax.lax.pad(x, 0.0, [(0, 0, 0)] * 3 + [(0, 0, 1)]), "`pad` between"),
+    ],
+)
+def test_what_has_no_rule_is_refused_by_name(function, said):
+    with pytest.raises(InputError, match=said):
+        tracing.trace(lambda weights, x: function(x), {}, (4, 4, 3))
