@@ -63,7 +63,7 @@ class Graph:
         return x if list(order) == sorted(order) else self.add("Transpose", [x], shape, perm=order)
 
     def _use(self, x: Tensor) -> str:
-        """The name of `x` among the nodes or the weights, which a constant joins when first used."""
+        """The name that nodes know `x` by. A constant joins the weights when it is first used."""
         if x.array is None:
             return x.name
         array = np.asarray(x.array, np.float32, order="C")

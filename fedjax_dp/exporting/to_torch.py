@@ -35,6 +35,7 @@ def write(graph: Graph, description: Json) -> dict[str, bytes]:
     template = jinja2.Template(text, trim_blocks=True, keep_trailing_newline=True)
     code = template.render(
         statements=_statements(graph),
+        row=graph.input.shape[1:],
         takes=description["input"],
         multi_label=description["multi_label"],
     )

@@ -50,6 +50,8 @@ def runtimes(torch, onnx):
         onnx.checker.check_model(out / "model.onnx", full_check=True)
         session = onnxruntime.InferenceSession(out / "model.onnx")
         module, transform = runpy.run_path(out / "model.py")["load"](out)
+        with pytest.raises(ValueError, match="rows that `transform` made"):
+            module(torch.zeros(1, 3, 64, 64))
 
         def in_torch(batch):
             rows = [transform(Image.fromarray(x) if x.ndim == 3 else x) for x in batch]
