@@ -6,6 +6,7 @@ input need a rule. A rule raises NotImplementedError for an option that it canno
 
 import math
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -59,7 +60,7 @@ def _follow(
 
     def read(atom: core.Var | core.Literal) -> Tensor:
         if isinstance(atom, core.Literal):
-            return constant("", np.asarray(atom.val, atom.aval.dtype))
+            return constant("", np.asarray(atom.val, _type(atom).dtype))
         return known[atom]
 
     for equation in jaxpr.eqns:
@@ -69,9 +70,12 @@ def _follow(
 
 
 def _translate(graph: Graph, equation: core.JaxprEqn, inputs: list[Tensor]) -> list[Tensor]:
-    primitive, options, result = equation.primitive, equation.params, equation.outvars[0].aval
+    primitive, options = equation.primitive, equation.params
     if primitive.name in _CALLS:
         return _follow(graph, options[_CALLS[primitive.name]], inputs)
+    if not equation.outvars:  # Such as `jax.debug.print`.
+        return []
+    result = _type(equation.outvars[0])
     if all(x.array is not None for x in inputs) and all(n % BATCH for n in result.shape):
         values = primitive.bind(*(x.array for x in inputs), **options)
         name = next((x.name for x in inputs if x.name), "")
@@ -87,6 +91,10 @@ def _translate(graph: Graph, equation: core.JaxprEqn, inputs: list[Tensor]) -> l
             f"The model cannot be exported: it uses JAX's `{primitive.name}` {error}. Write that "
             f"step with these: {', '.join(sorted(_RULES))}."
         ) from error
+
+
+def _type(atom: core.Var | core.Literal) -> jax.core.ShapedArray:
+    return cast(jax.core.ShapedArray, atom.aval)
 
 
 def _elementwise(op: str) -> Rule:
@@ -166,6 +174,8 @@ def _pad(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Ten
     x, fill = inputs
     if fill.array is None or any(between for _, _, between in options["padding_config"]):
         raise NotImplementedError("between elements, or with a computed value")
+    if fill.array == 0:  # ONNX Runtime 1.20 merges exact zeros into a max pool, which ignores them.
+        fill = constant("", 1e-30)
     return _padded(graph, x, [each[:2] for each in options["padding_config"]], fill)
 
 

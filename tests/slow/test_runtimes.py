@@ -27,6 +27,17 @@ pytestmark = pytest.mark.slow
 OLD = helpers.ROOT / "tests/storage/format_1/trained"
 # Enlarged, shrunk, both at once, and odd margins around the central square.
 SIZES = [(9, 14), (32, 32), (131, 86), (20, 201), (1, 1)]
+STAGES = {"embedding_size": 8, "depths": [1, 1], "hidden_sizes": [16, 32]}
+BLOCKS = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2}
+BLOCKS |= {"image_size": 20, "patch_size": 5}
+FAMILIES = {
+    "basic": ("ResNetModel", STAGES | {"layer_type": "basic"}),
+    "bottleneck": ("ResNetModel", STAGES),
+    "bit": ("BitModel", STAGES | {"num_groups": 2}),
+    "vit": ("ViTModel", BLOCKS | {"intermediate_size": 40}),
+    "dinov2": ("Dinov2Model", BLOCKS | {"use_swiglu_ffn": True}),
+    "siglip": ("SiglipVisionModel", BLOCKS | {"intermediate_size": 20}),
+}
 
 
 @pytest.fixture(scope="module")
@@ -68,19 +79,21 @@ def predicted(model, inputs, **options):
     return np.array([list(row["probabilities"].values()) for row in rows])
 
 
-def assert_agree(runtimes, model, folder, tolerance=2e-4, **options):
-    """On noise, which shows any difference in resizing, in batches of 1 to 5."""
+def assert_agree(runtimes, model, folder, tolerance=2e-3, **options):
+    """On noise, which shows any difference in resizing, in batches of 1 to 5.
+
+    Log-probabilities are compared, and `tolerance` is a share of how much they vary among images.
+    """
     rng = np.random.default_rng(0)
     batches = [rng.integers(0, 256, (n, *size, 3), np.uint8) for n, size in enumerate(SIZES, 1)]
     paths = []
     for pixels in (pixels for batch in batches for pixels in batch):
         paths.append(folder / f"{len(paths)}.png")
         Image.fromarray(pixels).save(paths[-1])
-    expected = predicted(model, paths, **options)
-    assert expected.std(axis=0).max() > 0.02  # The images matter.
+    expected = np.log(predicted(model, paths, **options))
     for run in runtimes(model, folder / "out", **options):
         found = np.concatenate([run(batch) for batch in batches])
-        np.testing.assert_allclose(found, expected, atol=tolerance)
+        assert np.abs(np.log(found) - expected).max() < tolerance * expected.std(axis=0).max()
 
 
 def random_model(path, settings, whitens=False, own=None):
@@ -89,7 +102,7 @@ def random_model(path, settings, whitens=False, own=None):
     network = load_network(config.model, config.augment, helpers.hardware(), own=own)
     params = tuning.classifier(network.body(), config.model.image_size, 3, whitens).params
     rng = np.random.default_rng(0)
-    spread = {name: 3 / len(x) ** 0.5 if "head/" in name else 0.05 for name, x in params.items()}
+    spread = {name: 1 / len(x) ** 0.5 if "head/" in name else 0.05 for name, x in params.items()}
     if whitens:
         spread["head/kernel"] = 3
     params = {name: np.float32(rng.normal(x, spread[name])) for name, x in params.items()}
@@ -102,9 +115,37 @@ def random_model(path, settings, whitens=False, own=None):
     return path / "model.safetensors"
 
 
-def test_resnet(runtimes, resnet_file, tmp_path):
-    model = random_model(tmp_path, {"weights": str(resnet_file), "tune": "film"})
-    assert_agree(runtimes, model, tmp_path)
+def small_checkpoint(torch, folder, family):
+    """A random model of transformers', with no tensor left at its first value."""
+    torch.manual_seed(0)
+    name, options = FAMILIES[family]
+    kind = getattr(pytest.importorskip("transformers"), name)
+    model = kind(kind.config_class(**options))
+    for key, value in model.state_dict().items():
+        if value.is_floating_point():
+            noise = 0.1 * torch.randn_like(value)
+            value += noise.abs() if "running_var" in key else noise
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.mark.parametrize(
+    ("family", "tune"),
+    [(family, tune) for family in FAMILIES for tune in ("head", "film", "all")]
+    + [(family, "lora") for family in ("vit", "dinov2", "siglip")],
+)
+def test_each_family_and_tuning_mode(runtimes, torch, tmp_path, family, tune):
+    """Heads are whitened. The side is no multiple of the patch, nor the checkpoint's own."""
+    settings = {"backbone": small_checkpoint(torch, tmp_path / "hub", family), "tune": tune}
+    assert_agree(runtimes, random_model(tmp_path, settings, whitens=tune == "head"), tmp_path)
+    for path in (tmp_path / "out").glob("*.*"):
+        assert tmp_path.name.encode() not in path.read_bytes()
+
+
+def test_bfloat16_differs_by_its_rounding(runtimes, torch, tmp_path):
+    backbone = small_checkpoint(torch, tmp_path / "hub", "vit")
+    model = random_model(tmp_path, {"backbone": backbone, "tune": "lora", "dtype": "bfloat16"})
+    assert_agree(runtimes, model, tmp_path, tolerance=0.2)
 
 
 class Odd(nn.Module):
