@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from fedjax_dp.experiment.planning import plan_privacy as plan_privacy
     from fedjax_dp.experiment.train import describe_data as describe_data
     from fedjax_dp.experiment.train import train as train
+    from fedjax_dp.exporting.export import export as export
     from fedjax_dp.methods.own import Algorithm as Algorithm
     from fedjax_dp.models.backbone import Backbone as Backbone
     from fedjax_dp.reporting.pages import report as report
@@ -36,6 +37,7 @@ _HOMES = {
     "describe_data": "experiment.train",
     "dry_run": "experiment.dry_run",
     "evaluate": "experiment.inference",
+    "export": "exporting.export",
     "forecast": "sweeps.forecast",
     "load_config": "config.loading",
     "plan_privacy": "experiment.planning",

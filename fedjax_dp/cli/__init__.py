@@ -97,7 +97,10 @@ def _parser() -> ArgumentParser:
     add(commands.data, "Convert and describe a config's data.", keys="data.")
     predict = add(commands.predict, "Label new images with a trained model.")
     evaluate = add(commands.evaluate, "Score a trained model on labelled data.")
-    for command in (predict, evaluate):
+    export = add(commands.export, "Write a trained model for ONNX Runtime or PyTorch.")
+    export.add_argument("--format", required=True, choices=("onnx", "torch"))
+    export.add_argument("--out", required=True, help="the folder to write to")
+    for command in (predict, evaluate, export):
         command.add_argument("model", help="a run folder or its model.safetensors")
         command.add_argument("--weights", default="", help="the pretrained weights, if they moved")
         command.add_argument("--backbone", help="FILE.py:FUNCTION, for a backbone of your own")

@@ -182,6 +182,11 @@ def evaluate(json: bool, **arguments: Any) -> None:
     _print_breakdown(breakdown)
 
 
+def export(json: bool, **arguments: Any) -> None:
+    exported = fedjax_dp.export(**arguments)
+    print(to_json(exported, indent=2) if json else "\n".join(exported["files"]))
+
+
 def privacy(json: bool, **question: Any) -> None:
     answer = fedjax_dp.plan_privacy(**question)
     if json:
