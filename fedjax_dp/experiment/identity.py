@@ -26,6 +26,10 @@ def contents(experiment: Experiment, record: Json) -> dict[str, str]:
         "the weights": network.digest if network else "",
         _BACKBONE: network.name if network else "",
     }
+    if experiment.public_inputs:
+        found["the public data"] = experiment.public_inputs.digest
+    if experiment.method.whitens and experiment.format_version > 1:
+        found["the method"] = "2"  # It differs from format 1's, and must not share its noise.
     for name, code in _own_code(experiment).items():
         found[name], then = code.lowered, record.get("contents", {}).get(name)
         if (

@@ -92,38 +92,45 @@ def members_at_once(head: Workload, hardware: Hardware) -> int:
     return next(n for n in _MEMBERS if training_limits(head, hardware, n) == alone)
 
 
+def extractor(network: Network, hardware: Hardware) -> Forward:
+    """Images -> the features that the cache holds."""
+    body, steps = network.body(), network.preprocessing
+
+    def apply(frozen: Params, params: Params, x: jax.Array) -> jax.Array:
+        with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
+            return body.apply(frozen, params, steps.plain(x))
+
+    rows = hardware.useful_limits((steps.size, steps.size, 3), 0).examples
+    if hardware.is_cpu and isinstance(network.backbone.module, VisionTransformer):
+        rows = -(-rows // 2)  # Its activations are wider, and would fall out of the caches.
+    return Forward(apply, body.frozen, hardware, rows)
+
+
+def feature_identity(images_digest: str, network: Network) -> list[object]:
+    """All that the features of some images depend on."""
+    steps = network.preprocessing
+    how = [steps.size, steps.mean, steps.std, steps.interpolation, steps.center_crop]
+    return [images_digest, network.name, network.digest, how]
+
+
 def _extracted(splits: Splits, network: Network, hardware: Hardware, extract: Extract) -> Splits:
     """The splits with cached features in place of their images.
 
     Each of several processes extracts its own users, and the leader what it will evaluate on.
     """
-    steps = network.preprocessing
-
-    @functools.cache
-    def extractor() -> Forward:
-        body = network.body()
-
-        def apply(frozen: Params, params: Params, x: jax.Array) -> jax.Array:
-            with jax.default_matmul_precision("highest"):  # The cache outlives this backend.
-                return body.apply(frozen, params, steps.plain(x))
-
-        rows = hardware.useful_limits((steps.size, steps.size, 3), 0).examples
-        if hardware.is_cpu and isinstance(network.backbone.module, VisionTransformer):
-            rows = -(-rows // 2)  # Its activations are wider, and would fall out of the caches.
-        return Forward(apply, body.frozen, hardware, rows)
+    built = functools.cache(lambda: extractor(network, hardware))
 
     def extracted(name: str, data: ClientData) -> ClientData:
-        how = [steps.size, steps.mean, steps.std, steps.interpolation, steps.center_crop]
-        identity = [data.x_digest, network.name, network.digest, how]
-        images = fitted(data.x, steps.fit())
+        identity = feature_identity(data.x_digest, network)
+        images = fitted(data.x, network.preprocessing.fit())
         if jax.process_count() == 1 or features.rows_missing(images, identity) == 0:
-            return dataclasses.replace(data, x=extract(images, identity, extractor))
+            return dataclasses.replace(data, x=extract(images, identity, built))
         rows = data.rows
         if name == "train":
             users = np.arange(data.num_clients)
             rows = data.select(np.isin(users, hosts.own_users(users))).rows
         rows = rows if len(rows) else data.rows[:1]
-        own = extract(Reindexed(images, rows), [identity, files.digest(rows.tolist())], extractor)
+        own = extract(Reindexed(images, rows), [identity, files.digest(rows.tolist())], built)
         position = np.zeros(images.shape[0], np.int64)
         position[rows] = np.arange(len(rows))
         return dataclasses.replace(data, x=Reindexed(own, position))

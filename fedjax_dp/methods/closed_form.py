@@ -37,7 +37,7 @@ def class_statistics(workload: Workload) -> Computation:
         )
         return params | {"head/kernel": kernel, "head/bias": bias}, state
 
-    traffic = Traffic((width + 1) * (classes + multi_label), 0, whitening.triangle(width))
+    traffic = Traffic((width + 1) * (classes + multi_label), 0, whitening.download(workload))
     return Computation(client, update, traffic=traffic, padding=SharedPadding(boundary=width))
 
 

@@ -1,6 +1,6 @@
 """Gradient descent on a linear head over whitened features, in a few rounds with every user.
 
-The constants were chosen on held-out CIFAR-100 users, with ResNet-18 features.
+The constants were chosen on held-out CIFAR-100 users, with ResNet-18 and DINOv2 features.
 """
 
 from collections.abc import Set
@@ -16,37 +16,52 @@ from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
 from fedjax_dp.models.whitening import whitened
 
 _GAIN = 10.0  # A gradient shorter than 1 / _GAIN is not scaled up to the bound in full.
-_LOGIT_NOISE = 1.0  # What all rounds' noise together may add to a logit.
+_LOGIT_NOISE = 1.0  # What all rounds' noise together may add to a logit, at no `boldness`.
 _LARGEST_STEP = 0.6  # Times d, since the curvature on whitened rows of length 1 falls as 1 / d.
 _SKEW_REMOVED = 0.6  # How much of a user's own log class counts is added to its logits.
 _LEAST_WEIGHT = 0.1  # Under the square root, for an example that the model gets wholly wrong.
+_MOST_BOLDNESS = 0.5
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
-    # More users leave less noise, so the head can go further than a few stable steps take it.
-    rounds = config.head.rounds or min(100, max(20, population // 200))
-    return whitening.stages_around("head", rounds, descent, config, population)
+    return whitening.stages_around("head", rounds(config, population), descent, config, population)
+
+
+def rounds(config: MethodConfig, population: int) -> int:
+    """More users leave less noise, so the head can go further than a few stable steps take it."""
+    return config.head.rounds or min(100, max(20, population // 200))
 
 
 def reads(config: MethodConfig) -> Set[str]:
     return whitening.reads(config) | {"head.rounds", "head.step"}
 
 
-def descent(workload: Workload) -> Computation:
-    """From zero, with the longest step that the noise and stability allow."""
+def descent(workload: Workload, most_boldness: float = _MOST_BOLDNESS) -> Computation:
+    """With the longest step that the noise and stability allow."""
     width, classes = workload.model.params["head/kernel"].shape
+
+    def boldness(hyper: Hyper) -> jax.Array:
+        """All rounds' noise against a class's part of the mean, 1 / K.
+
+        The more there is, the longer a step must be for the classes to show in the logits.
+        """
+        noise = hyper.noise_on_mean / hyper.rounds**0.5
+        return jnp.minimum(classes * noise, 0 if workload.multi_label else most_boldness)
 
     def client(
         frozen: Params, params: Params, hyper: Hyper, user: User
     ) -> tuple[PyTree, jax.Array]:
         x, y = user.x, whitening.targets(user, classes)
         logits, real = x @ params["head/kernel"] + params["head/bias"], whitening.real_rows(user)
-        error = real * (y - jax.nn.sigmoid(logits)) if workload.multi_label else _errors(logits, y)
+        if workload.multi_label:
+            error = real * (y - jax.nn.sigmoid(logits))
+        else:
+            error = _errors(logits, y, _SKEW_REMOVED + boldness(hyper) / 2)
         loss = cross_entropy(logits, user.y) @ real[:, 0] / jnp.maximum(user.size, 1)
         return whitening.head_vector(user, _GAIN * error), loss
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
-        step = _LOGIT_NOISE / (hyper.noise_on_mean * hyper.rounds**0.5 + 1e-30)
+        step = (_LOGIT_NOISE + boldness(hyper)) / (hyper.noise_on_mean * hyper.rounds**0.5 + 1e-30)
         step = hyper.head.step * jnp.minimum(step, _LARGEST_STEP * width)
         moved = {
             "head/kernel": params["head/kernel"] + step * mean["head/kernel"],
@@ -55,18 +70,18 @@ def descent(workload: Workload) -> Computation:
         return params | moved, state
 
     head = (width + 1) * classes
-    traffic = Traffic(head, head, whitening.triangle(width))
+    traffic = Traffic(head, head, whitening.download(workload))
     padding = SharedPadding(boundary=width, reads_gram=True)
     return Computation(client, update, traffic=traffic, padding=padding, inputs=whitened)
 
 
-def _errors(logits: jax.Array, y: jax.Array) -> jax.Array:
+def _errors(logits: jax.Array, y: jax.Array, skew_removed: jax.Array) -> jax.Array:
     """Labels minus probabilities [n, K], without two things that would use up the user's bound.
 
     One is which classes this user tends to have, which cancels between users: that is partly
     added to the logits. The other is examples that the model is far from getting right.
     """
-    probabilities = jax.nn.softmax(logits + _SKEW_REMOVED * jnp.log(1 + y.sum(axis=0)))
+    probabilities = jax.nn.softmax(logits + skew_removed * jnp.log(1 + y.sum(axis=0)))
     weights = (y * whitening.class_weights(y) * jnp.sqrt(probabilities + _LEAST_WEIGHT)).sum(
         axis=1, keepdims=True
     )
