@@ -100,7 +100,8 @@ class HeadConfig:
     cohort_size: int = setting(0, rules.integer(0), "The expected size of Poisson cohorts for the stages of `whitened` and `closed_form`. 0: everyone.", Role.REPORTED)
     step: float = setting(1.0, rules.POSITIVE, "A factor on the step that `whitened` chooses.", Role.TRACED)
     ridge: float = setting(1.0, rules.POSITIVE, "A factor on what is added to the covariance's eigenvalues before whitening.", Role.TRACED)
-    whitening_share: float = setting(0.12, rules.between(0.001, 0.999), "The part of the head's budget that goes to the mean and the covariance.", Role.TRACED)
+    whitening_share: float = setting(0.12, rules.between(0.001, 0.999), "The part of the head's budget that goes to the mean and the covariance. They take less under much noise, or with public data.", Role.TRACED)
+    public_data: str = setting("", rules.TEXT, "Unlabelled public images or features, in any form that `predict` reads, for the whitening.", Role.LOCATION | Role.REPORTED)
     share: float = setting(0.8, rules.between(0.001, 0.999), "The head's part of the budget, when `model.tune` adds rounds of `fedopt` after it.", Role.TRACED)
 
 

@@ -35,9 +35,9 @@ from fedjax_dp.engine.rounds import Executor, Job, Member, RunnableStage
 from fedjax_dp.engine.shared import SharedBatches
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError
-from fedjax_dp.experiment import features, workloads
+from fedjax_dp.experiment import features, public_data, workloads
 from fedjax_dp.experiment.network import Network, load_network
-from fedjax_dp.methods import own
+from fedjax_dp.methods import format_1, own
 from fedjax_dp.methods.method import (
     OPTIONAL_KEYS,
     Method,
@@ -75,6 +75,8 @@ class Experiment:
         self.config, self.hardware, self.format_version = config, hardware, format_version
         self._backbone, self._extract, self._store = backbone, extract, store
         self.method = method_of(config)
+        if format_version == 1:
+            self.method = format_1.METHODS.get(config.algorithm, self.method)
         self._workloads: dict[bool, Workload] = {}
         self._executors: dict[int, Executor] = {}
         self._layouts: dict[int, Layout] = {}
@@ -97,6 +99,11 @@ class Experiment:
             )
         return dataset
 
+    @functools.cached_property
+    def public_inputs(self) -> public_data.PublicInputs | None:
+        path = self.config.head.public_data
+        return public_data.read(path) if path and self.method.whitens else None
+
     # 2. The model: a pretrained network, unless the data is features already, and a linear head.
 
     @functools.cached_property
@@ -114,9 +121,12 @@ class Experiment:
         )
         if on_features not in self._workloads:
             network = network.as_pretrained() if network and on_features else network
-            self._workloads[on_features] = workloads.make_workload(
+            workload = workloads.make_workload(
                 self.dataset, network, self.hardware, self.method.whitens, self._extract
             )
+            if on_features and (public := self.public_inputs):
+                workload = public_data.added(workload, public, network, self.hardware)
+            self._workloads[on_features] = workload
         return self._workloads[on_features]
 
     @functools.cached_property
@@ -140,7 +150,8 @@ class Experiment:
                 f"privacy.population is {population:,}, and the data has {users:,} training users. "
                 "It simulates a larger deployment: raise it, or set it to 0."
             )
-        stages = self.method.stages(method_config(config), population)
+        settings = method_config(config)._replace(classes=len(self.dataset.class_names))
+        stages = self.method.stages(settings, population)
         return [
             stage._replace(plan=stage.plan.on_pilot(users).with_dropout(config.client.dropout))
             for stage in stages

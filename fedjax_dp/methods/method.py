@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.config.schema import (
@@ -42,6 +43,7 @@ class MethodConfig(NamedTuple):
     server: ServerConfig
     head: HeadConfig
     privacy: PrivacyConfig
+    classes: int = 0  # 0 until the data is read.
 
 
 class Workload(NamedTuple):
@@ -54,6 +56,7 @@ class Workload(NamedTuple):
     model: Model
     logits: Logits
     row: tuple[int, ...]  # The shape of one input, once it is preprocessed.
+    public: np.ndarray | None = None  # The features of `head.public_data`, for a head on features.
 
     @property
     def multi_label(self) -> bool:

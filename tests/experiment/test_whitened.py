@@ -9,6 +9,8 @@ import fedjax_dp
 import helpers
 import tiny
 from fedjax_dp import InputError
+from fedjax_dp.engine import hardware
+from fedjax_dp.experiment import setup
 from fedjax_dp.privacy.aggregators import Gaussian
 
 
@@ -36,7 +38,7 @@ def test_a_private_head_and_its_export(head_config, tmp_path, algorithm, multi_l
     assert {row["unprotected"]["cohort_size"] for row in rows} == {400}
     assert summary["communication"]["parameters"] == 8 * 9 // 2  # The covariance.
     heads = 27 * 20 if algorithm == "whitened" else 27 + 9 * multi_label
-    assert summary["communication"]["total_upload_bytes"] == 4 * (8 + 36 + heads)
+    assert summary["communication"]["total_upload_bytes"] == 4 * (9 + 36 + heads)
 
     def unit(x):
         return x / np.linalg.norm(x, axis=1, keepdims=True)
@@ -123,3 +125,30 @@ def test_each_stage_gets_the_noise_that_it_is_charged_for(head_config, tmp_path,
     stages = fedjax_dp.train(config, tmp_path / "r")["privacy"]["stages"]
     charged = [s["noise_multiplier"] / 60 for s in stages for _ in range(s["rounds"])]
     np.testing.assert_allclose(found, charged, rtol=0.1)
+
+
+def test_the_covariance_gives_up_budget_where_the_noise_drowns_a_class(head_config, tmp_path):
+    data = helpers.save_npz(tmp_path / "a.npz", helpers.feature_arrays(classes=10))
+    config = setup.checked_config(head_config | {"algorithm": "whitened", "data.path": data})
+
+    def shares(changes, **version):
+        plan = setup.Experiment(config, hardware.find(), **version).plan(config.changed(changes))
+        return [stage.share for stage in plan.stages]
+
+    usual, scarce = pytest.approx([0.02, 0.1, 0.88]), {"privacy.epsilon": 0.1}
+    assert shares({}) == shares(scarce, format_version=1) == usual
+    assert shares(scarce | {"privacy.population": 10**5}) == usual
+    assert shares(scarce)[1] < 0.01 and sum(shares(scarce)) == pytest.approx(1)
+
+
+def test_many_rare_labels_do_not_favour_the_closed_form(head_config, tmp_path):
+    arrays = helpers.feature_arrays(users=900, width=48, classes=90)
+    arrays |= {f"{s}_y": np.eye(90)[arrays[f"{s}_y"]] for s in ("train", "test")}
+    arrays["train_y"][0, 1] = 1  # Or it would be read as one-hot.
+    arrays["test_x"] += 3 * np.random.default_rng(1).normal(size=(90, 48)).astype(np.float32)
+    config = head_config | {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays)}
+    closed, stepped = (
+        fedjax_dp.train(config | {"algorithm": name, "privacy.epsilon": 2}, tmp_path / name)["test"]
+        for name in ("closed_form", "whitened")
+    )
+    assert stepped["macro_ap"] >= closed["macro_ap"] > 0.2

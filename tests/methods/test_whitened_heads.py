@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import helpers
+from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.methods import closed_form, whitened
 from fedjax_dp.methods import whitening as moments
 from fedjax_dp.models import tuning, whitening
@@ -85,7 +86,8 @@ def test_the_whitening_matches_numpy():
     )[-1].state.params
 
     users = [unit(data.x[rows].astype(float)) for rows in np.split(data.rows, data.offsets[1:-1])]
-    mean = np.mean([x.mean(axis=0) for x in users], axis=0)
+    means = np.array([x.mean(axis=0) for x in users])
+    mean = np.average(means, 0, 1 / np.hypot(np.linalg.norm(means, axis=1), moments._RULER))
     products = [unit(x - mean).T @ unit(x - mean) for x in users]
     covariance = np.mean([each / np.linalg.norm(each) for each in products], axis=0)
     ridge = moments._LEAST_RIDGE * np.trace(covariance) / 6
@@ -94,3 +96,13 @@ def test_the_whitening_matches_numpy():
     np.testing.assert_allclose(
         matrix @ (covariance / ridge + np.eye(6)) @ matrix, np.eye(6), 0, 1e-3
     )
+
+
+def test_a_covariance_of_noise_whitens_only_what_stands_out():
+    width, noise, rng = 200, 0.02, np.random.default_rng(0)
+    released = noise * rng.normal(size=(width, width)) + np.diag(np.arange(width) == 0)
+    stage = moments.covariance_stage(helpers.head_workload(helpers.client_data([2], width)))
+    found, _ = stage.update({}, (), Hyper(noise_on_mean=noise), np.float32(released))
+    gains, vectors = np.linalg.eigh(found[whitening.MATRIX])
+    assert gains[0] < 0.5 and abs(vectors[0, 0]) > 0.9
+    np.testing.assert_allclose(gains[3:], 1, atol=1e-4)

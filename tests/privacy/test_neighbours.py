@@ -112,6 +112,7 @@ FEATURES, IMAGES = (10,), (8, 8, 3)
 # Batches have 4 examples, heads change their form past 8 or 10, and users are capped at 14.
 SMALL, ANY_SIZE = [1, 2, 3, 4, 5, 7], [1, 4, 5, 8, 9, 10, 11, 14, 15, 20]
 FILM = {"model.tune": "film", "augment.crop": True, "augment.flip": "both"}
+PUBLIC = {"algorithm": "whitened", "head.public_data": "public.npy"}
 PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a backbone.
     "small head": ({}, FEATURES, SMALL, 3000, None),
     "both heads": ({"client.clip_norm": 1, "client.proximal": 0.1}, FEATURES, ANY_SIZE, 3000, None),
@@ -119,6 +120,7 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
     "sampled": ({"privacy.sampling": "poisson", "cohort_size": 1000}, FEATURES, SMALL, 3000, None),
     "whitened": ({"algorithm": "whitened"}, FEATURES, SMALL, 3000, None),
     "closed_form": ({"algorithm": "closed_form"}, FEATURES, ANY_SIZE, 3000, None),
+    "public data": (PUBLIC, FEATURES, SMALL, 3000, None),
     "own algorithm": ({"algorithm": "signum.py:SIGNUM"}, FEATURES, SMALL, 2000, None),
     "extracted": ({}, IMAGES, SMALL, 200, tiny.make),
     "film": (FILM, IMAGES, ANY_SIZE, 60, tiny.make),
@@ -144,6 +146,7 @@ def audited(tmp_path, changes, row, sizes, count):
 )
 def test_no_neighbour_moves_the_sum_past_the_bound(tmp_path, monkeypatch, path):
     monkeypatch.chdir(helpers.doc_example("signum.py", tmp_path).parent)
+    np.save("public.npy", rows_for([50], FEATURES, seed=1)["train_x"])
     *data, backbone = PATHS[path]
     if path.endswith("vmapped"):
         helpers.only_vmapped(monkeypatch)
