@@ -6,6 +6,7 @@ import hashlib
 import json
 import math
 import os
+import re
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -18,6 +19,8 @@ from fedjax_dp.aliases import PathLike
 from fedjax_dp.errors import InputError, explained, log, strerror
 
 MAX_UNPACKED_BYTES = 16 * 2**30
+# One slash is enough, since pathlib merges the two. One letter would be a Windows drive.
+_URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 
 
 def check_unpacked(path: Path, size: int, fix: str) -> None:
@@ -26,7 +29,15 @@ def check_unpacked(path: Path, size: int, fix: str) -> None:
 
 
 def user_path(text: PathLike) -> Path:
-    """Absolute, with ~ expanded. Unlike pathlib's, this leaves an unknown ~name as it is."""
+    """Absolute, with ~ expanded. Unlike pathlib's, this leaves an unknown ~name as it is.
+
+    Every path that a user gives comes through here, so that no URL becomes a local folder.
+    """
+    if _URL.match(os.fspath(text)):
+        raise InputError(
+            f"{text} is a URL, where a local path is needed. Download it, or mount the bucket (as "
+            "with gcsfuse) and give that folder. launch/tpu.py copies a run to --results=gs://..."
+        )
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 

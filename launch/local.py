@@ -3,17 +3,22 @@
     python launch/local.py --processes=2 train --config=quickstart --workdir=runs/two
 
 The processes of `train` share each round's users. Those of `sweep` each take other members.
-If one fails, the rest are stopped; the same command then resumes.
+GPUs are divided among them. If one fails, the rest are stopped; the same command then resumes.
 """
 
 import argparse
+import math
 import os
 import shlex
+import shutil
 import signal
 import socket
 import subprocess
 import sys
 import time
+
+# JAX takes either name, and refuses both at once.
+_MEMORY_FRACTIONS = ("XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION")
 
 
 def commands(processes: int, command: str, arguments: list[str]) -> list[list[str]]:
@@ -27,14 +32,38 @@ def commands(processes: int, command: str, arguments: list[str]) -> list[list[st
     return [[*program, *shared, f"{engine}process_id={i}"] for i in range(processes)]
 
 
-def gpus_of(process: int, each: int) -> dict[str, str]:
-    """Its share of the GPUs that this launcher can see."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    names = visible.split(",") if visible else list(map(str, range((process + 1) * each)))
-    own = names[process * each : (process + 1) * each]
-    if len(own) < each:
-        raise ValueError(f"CUDA_VISIBLE_DEVICES={visible} has too few GPUs")
-    return {"CUDA_VISIBLE_DEVICES": ",".join(own)} if each else {}
+def visible_gpus(arguments: list[str]) -> list[str]:
+    """Their names for $CUDA_VISIBLE_DEVICES. There are none if the command asks for the CPU."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--config.engine.backend", dest="backend")
+    if "cpu" in (parser.parse_known_args(arguments)[0].backend, os.environ.get("JAX_PLATFORMS")):
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [name for name in visible.split(",") if name not in ("", "-1", "NoDevFiles")]
+    if not shutil.which("nvidia-smi"):
+        return []
+    query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
+    found = subprocess.run(query, capture_output=True, text=True)
+    return [] if found.returncode else found.stdout.split()
+
+
+def divided(gpus: list[str], processes: int, each: int, command: str) -> list[dict[str, str]]:
+    """Each process's environment. Without it, all would take 75% of every GPU's memory."""
+    if each * processes > len(gpus):
+        raise ValueError(f"--gpus_each={each} needs {each * processes} GPUs, of {len(gpus)} found.")
+    if not gpus:
+        return [{}] * processes
+    if each := each or len(gpus) // processes:
+        shares = (gpus[i * each : (i + 1) * each] for i in range(processes))
+        return [{"CUDA_VISIBLE_DEVICES": ",".join(own)} for own in shares]
+    if command == "train":  # NCCL refuses two processes on one GPU.
+        raise ValueError(f"The processes of train need a GPU each. Pass --processes={len(gpus)}.")
+    name = next(filter(os.environ.get, _MEMORY_FRACTIONS), _MEMORY_FRACTIONS[0])
+    share = float(os.environ.get(name) or 0.75) / math.ceil(processes / len(gpus))
+    return [
+        {"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)], name: f"{share:.3g}"}
+        for i in range(processes)
+    ]
 
 
 def run(jobs: list[tuple[dict[str, str], list[str]]]) -> int:
@@ -71,7 +100,7 @@ def main() -> int:
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--processes", type=int, required=True)
-    parser.add_argument("--gpus_each", type=int, default=0, help="GPUs for each process")
+    parser.add_argument("--gpus_each", type=int, default=0, help="by default, an equal share")
     parser.add_argument("--dry_run", action="store_true", help="print the commands")
     parser.add_argument("command", choices=("train", "sweep"))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="as for fedjax-dp")
@@ -80,9 +109,11 @@ def main() -> int:
         parser.error("--processes must be at least 1, and --gpus_each at least 0")
     lines = commands(options.processes, options.command, options.arguments)
     try:
-        jobs = [(gpus_of(i, options.gpus_each), line) for i, line in enumerate(lines)]
+        gpus = visible_gpus(options.arguments)
+        environments = divided(gpus, options.processes, options.gpus_each, options.command)
     except ValueError as error:
         parser.error(str(error))
+    jobs = list(zip(environments, lines, strict=True))
     if not options.dry_run:
         return run(jobs)
     for extra, line in jobs:

@@ -14,7 +14,6 @@ import signal
 import subprocess
 import sys
 import time
-from typing import Any
 
 import submitit
 
@@ -26,7 +25,7 @@ class Task:
 
     def __init__(self, command: list[str]) -> None:
         self._command = command
-        self._process: Any = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def __call__(self) -> None:
         # Some clusters send their warning to child processes too, and it would end the sweep.
@@ -51,7 +50,7 @@ class Task:
         return submitit.helpers.DelayedSubmission(Task(self._command))
 
 
-def submit(argv: list[str] | None = None) -> list[Any]:
+def submit(argv: list[str] | None = None) -> list[submitit.Job[None]]:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
@@ -71,7 +70,19 @@ def submit(argv: list[str] | None = None) -> list[Any]:
     options = parser.parse_args(argv)
     if options.tasks < 1 or options.minutes * 60 <= _SECONDS_TO_SAVE:
         parser.error("--tasks must be at least 1, and --minutes at least 3")
-    command = [sys.executable, "-m", "fedjax_dp", "sweep", "--no_wait", *options.arguments]
+    if "://" in options.logs:
+        parser.error(f"--logs={options.logs} is a URL. Give a folder on the shared file system.")
+    # A JAX without its CUDA plugin would otherwise spend the GPU's hours on the CPU.
+    backend = ["--config.engine.backend=gpu"] * (options.gpus_each > 0)
+    command = [
+        sys.executable,
+        "-m",
+        "fedjax_dp",
+        "sweep",
+        "--no_wait",
+        *backend,
+        *options.arguments,
+    ]
     # A mistake is better found here than after the wait in the queue.
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
     if status := subprocess.call([*command, "--dry_run"], env=on_cpu):
@@ -86,6 +97,8 @@ def submit(argv: list[str] | None = None) -> list[Any]:
         "slurm_account": options.account,
         "slurm_array_parallelism": options.tasks,
         "slurm_signal_delay_s": _SECONDS_TO_SAVE,
+        # From Slurm 22.05 to 23.11, srun does not inherit this from sbatch.
+        "slurm_srun_args": [f"--cpus-per-task={options.cpus_each}"] * (options.cpus_each > 0),
         "slurm_additional_parameters": {"requeue": True},
     }
     request = {name: value for name, value in wanted.items() if value}

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import fedjax_dp
 from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError
-from fedjax_dp.files import to_json
+from fedjax_dp.files import to_json, user_path
 from fedjax_dp.guarantee import one_line
 
 if TYPE_CHECKING:
@@ -74,6 +74,7 @@ def sweep(
         from fedjax_dp.config.loading import resolve  # Here, so that --help loads little.
         from fedjax_dp.sweeps.grid import checked_axes
 
+        user_path(workdir)  # A launcher checks here, before its wait in a queue.
         axes = checked_axes(resolve(config), grid)
         lines = (f"{key}: {', '.join(map(str, values))}" for key, values in axes.items())
         print(to_json(axes, indent=2) if json else "\n".join(lines))

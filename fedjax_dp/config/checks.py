@@ -2,12 +2,15 @@
 
 import importlib.util
 
+from fedjax_dp import files
 from fedjax_dp.config.schema import Config
 from fedjax_dp.errors import InputError
 
 
 def check_combination(config: Config) -> None:
     model, server, engine = config.model, config.server, config.engine
+    for location in (config.data.path, model.weights):
+        files.user_path(location)  # Refuses a URL before any long work.
     if model.backbone == "none" and model.tune != "head":
         raise InputError(f"model.tune={model.tune} needs a backbone. Set model.tune=head.")
     if model.backbone == "none" and config.augment.enabled:

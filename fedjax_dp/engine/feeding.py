@@ -1,4 +1,4 @@
-"""Loads the next blocks on threads while the devices compute."""
+"""Loads the next blocks into the host's memory, on threads, while the devices compute."""
 
 import collections
 import os
@@ -10,6 +10,7 @@ Task = TypeVar("Task")
 Result = TypeVar("Result")
 
 _THREADS = min(8, os.cpu_count() or 1)
+MOST_LOADED = _THREADS + 2  # Results that exist at once, with the one that the caller has.
 
 
 def prefetch(

@@ -7,8 +7,10 @@ import numpy as np
 
 from fedjax_dp.aliases import Params
 from fedjax_dp.data.columns import Column
+from fedjax_dp.engine import memory
 from fedjax_dp.engine.feeding import prefetch
 from fedjax_dp.engine.hardware import AXIS, Hardware
+from fedjax_dp.errors import log
 
 
 class Forward:
@@ -23,15 +25,33 @@ class Forward:
         self.rows_per_step = len(hardware.devices) * batch_size
 
     def __call__(self, params: Params, x: Column, rows: np.ndarray) -> Iterator[np.ndarray]:
-        """Yields the outputs for `rows` in order, `rows_per_step` at a time."""
+        """Yields the outputs for `rows` in order, `rows_per_step` at a time.
+
+        If a device runs out of memory, `rows_per_step` is halved from then on.
+        """
+        devices = len(self._hardware.devices)
+        while len(rows):
+            try:
+                for outputs in self._outputs(params, x, rows):
+                    rows = rows[len(outputs) :]
+                    yield outputs
+            except (RuntimeError, ValueError) as error:
+                if not memory.is_exhausted(error):
+                    raise
+                if self.rows_per_step == devices:
+                    raise memory.too_large(error) from error
+                log.warning("A device ran out of memory. Trying again with half the batch.")
+                self.rows_per_step = self.rows_per_step // devices // 2 * devices
+
+    def _outputs(self, params: Params, x: Column, rows: np.ndarray) -> Iterator[np.ndarray]:
         step, hardware = self.rows_per_step, self._hardware
         params = hardware.replicate(params)
 
         def load(start: int) -> np.ndarray:
             padded = np.resize(rows[start : start + step], (step,))
-            return hardware.send(x[padded.reshape(len(hardware.devices), -1)])
+            return x[padded.reshape(len(hardware.devices), -1)]
 
         starts = range(0, len(rows), step)
         for start, batch in zip(starts, prefetch(load, starts), strict=True):
-            outputs = np.asarray(self._apply(self._frozen, params, batch))
+            outputs = np.asarray(self._apply(self._frozen, params, hardware.send(batch)))
             yield outputs.reshape(step, -1)[: len(rows) - start]

@@ -23,7 +23,7 @@ from fedjax_dp.errors import InputError, log
 T = TypeVar("T")
 
 AXIS = "devices"
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class _BlockSize(NamedTuple):
@@ -59,6 +59,11 @@ class Hardware:
         """
         if stats := self.devices[0].memory_stats():
             return int(stats["bytes_limit"])
+        return self.host_capacity
+
+    @property
+    def host_capacity(self) -> int:
+        """Each device's share of the host's memory."""
         return _host_memory() // len(self.devices)
 
     def peak_bytes(self) -> int:
@@ -93,6 +98,7 @@ def start(engine: EngineConfig) -> Hardware:
     """Joins any other processes, finds the devices, and turns on the compilation cache."""
     hosts.connect(engine.coordinator, engine.num_processes, engine.process_id)
     hardware = find(engine.backend, engine.num_devices)
+    hosts.require_equal_devices(hardware.devices)
     if engine.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
@@ -118,10 +124,17 @@ def find(backend: str = "auto", count: int = 0) -> Hardware:
 
 @functools.cache
 def _host_memory() -> int:
-    limits = [psutil.virtual_memory().total]
-    for path in _CGROUP_LIMITS:
-        with contextlib.suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
+    """A container's limit is at the root of the control groups, and a Slurm job's further down."""
+    limits, groups = [psutil.virtual_memory().total], {Path()}
+    with contextlib.suppress(OSError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, name = line.split(":", 2)
+            if controllers in ("", "memory"):  # Version 2, and version 1.
+                groups |= {own := Path(name.lstrip("/")), *own.parents}
+    for group in groups:
+        for path in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int((_CGROUPS / path).read_text()))
     return min(limits)
 
 

@@ -3,29 +3,49 @@
 Process 0 leads: it alone touches the run folder, and tells the others what they need from it.
 """
 
+import collections
 import contextlib
+import itertools
 import json
+import os
+import re
+import sys
+import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 import jax
 import numpy as np
+from jax._src import distributed  # Its key-value store has no public name.
 from jax.experimental import multihost_utils
 
 from fedjax_dp.aliases import Json
+from fedjax_dp.engine import slurm
 from fedjax_dp.errors import InputError
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 30  # How long a process may be silent before the others give up.
+_POLL_SECONDS = 0.5
+_GRACE_SECONDS = 3  # For a process to meet an error, or to save, before another's error ends it.
+_CONNECTION_ERROR = re.compile("gloo|nccl|coordination service", re.IGNORECASE)
+_watches = itertools.count()
 
 
 def connect(coordinator: str, num_processes: int, process_id: int) -> None:
     """Joins the other processes, unless there are none or the program has joined them already."""
-    if not coordinator or jax.distributed.is_initialized():
+    if not coordinator:
         return
-    cluster: Json = {}
-    if coordinator != "auto":
+    # Sharded autotuning waits until every process compiles the same program. Ours each have their
+    # own shapes and caches, so it would wait for ever.
+    if "xla_gpu_shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+    if jax.distributed.is_initialized():
+        return
+    if coordinator == "auto":
+        cluster: Json = {"local_device_ids": slurm.own_gpus(os.environ)}
+    else:
         cluster = {
             "coordinator_address": coordinator,
             "coordinator_bind_address": coordinator,  # Or it would listen on every interface.
@@ -42,7 +62,15 @@ def connect(coordinator: str, num_processes: int, process_id: int) -> None:
             **cluster,
         )
     except (RuntimeError, ValueError) as error:
-        raise InputError(f"Cannot join engine.coordinator={coordinator}: {error}") from error
+        fix = " It needs a TPU pod, or processes that srun started." * (coordinator == "auto")
+        raise InputError(f"Cannot join engine.coordinator={coordinator}: {error}{fix}") from error
+
+
+def require_equal_devices(local: Sequence[jax.Device]) -> None:
+    counts = collections.Counter(device.process_index for device in all_devices(local))
+    if len(set(counts.values())) > 1:
+        found = ", ".join(str(counts[process]) for process in sorted(counts))
+        raise InputError(f"The processes have {found} devices. Give each the same number.")
 
 
 def leads() -> bool:
@@ -80,17 +108,73 @@ def together() -> Iterator[None]:
     """An InputError in one process becomes one in all. Nothing inside may talk to the others."""
     try:
         yield
-    except InputError:
-        _failures(True)
+    except InputError as error:
+        _first_failure(_cause(error))
         raise
-    if failed := _failures(False):
-        raise InputError(f"Process {failed[0]} cannot go on. Its output says why.")
+    if cause := _first_failure(""):
+        raise InputError(cause)
 
 
-def _failures(failed: bool) -> list[int]:
+def _first_failure(own: str) -> str:
+    """The cause that the first of the failed processes gives, or nothing."""
     if jax.process_count() == 1:
-        return []
-    return np.flatnonzero(multihost_utils.process_allgather(np.int32(failed))).tolist()
+        return own
+    content = np.frombuffer(own.encode(errors="replace"), np.uint8)
+    lengths = multihost_utils.process_allgather(np.int32(len(content)))
+    if not lengths.any():
+        return ""
+    first = np.flatnonzero(lengths)[0]
+    texts = multihost_utils.process_allgather(np.resize(content, lengths[first]))
+    return texts[first].tobytes().decode()
+
+
+def _cause(error: BaseException) -> str:
+    text = str(error) if isinstance(error, InputError | OSError) else repr(error)
+    return f"Process {jax.process_index()} cannot go on: {' '.join(text.split())}"
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[None]:
+    """If one process fails or is lost, each of the others ends with a line that says why.
+
+    They wait in a collective, which no exception can interrupt, so a thread has to end them.
+    """
+    if jax.process_count() == 1:
+        yield
+        return
+    store, folder = distributed.global_state.client, f"fedjax_dp/failures/{next(_watches)}/"
+    assert store
+    left = threading.Event()
+
+    def watch() -> None:
+        while not left.wait(_POLL_SECONDS):
+            with contextlib.suppress(jax.errors.JaxRuntimeError):  # Process 0 is lost.
+                if (failures := store.key_value_dir_get(folder)) and not left.wait(_GRACE_SECONDS):
+                    _end(failures[0][1], in_order=True)
+
+    threading.Thread(target=watch, name="fedjax_dp_watch", daemon=True).start()
+    try:
+        yield
+    except BaseException as error:
+        if not isinstance(error, InputError | OSError) and _CONNECTION_ERROR.search(str(error)):
+            cause = str(error).strip().partition("\n")[0]
+            _end(f"Lost the connection to another process ({cause}). Run again to carry on.")
+        with contextlib.suppress(jax.errors.JaxRuntimeError):
+            store.key_value_set(f"{folder}{jax.process_index()}", _cause(error))
+        raise
+    finally:
+        left.set()
+
+
+def _end(cause: str, in_order: bool = False) -> NoReturn:
+    """Skips JAX's own exit, which waits for every process and aborts if one does not come."""
+    print(f"fedjax-dp: error: {cause}", file=sys.stderr, flush=True)
+    if in_order:
+        with contextlib.suppress(RuntimeError):
+            jax.distributed.shutdown()
+    elif distributed.global_state.service:
+        time.sleep(_GRACE_SECONDS)  # JAX aborts whichever process outlives the coordinator.
+    os._exit(2)
 
 
 def require_same(facts: Mapping[str, object]) -> None:

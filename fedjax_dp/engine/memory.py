@@ -1,12 +1,27 @@
-"""How large a block fits in a device's memory."""
+"""How large a block fits in a device's memory, and what happens if it does not after all.
 
-from collections.abc import Callable
+Lanes, activations and the inputs of the blocks in flight each get a quarter. The last is for what
+the estimates miss.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Generator, Iterable, Iterator
 
 import jax
 
 from fedjax_dp.aliases import Params, PyTree
-from fedjax_dp.engine.packing import Limits
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import feeding
+from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.packing import Layout, Limits, Shape
+from fedjax_dp.engine.rounds import RoundDraws, RoundResult, State
+from fedjax_dp.errors import InputError, log
 
+Rounds = Generator[RoundResult, None, None]
+
+CALLS_IN_FLIGHT = 2
+_SMALL_BLOCK_BYTES = 2**20  # Inputs of this size are never worth dividing.
 _LANE_COPIES = 4  # A lane holds the trained tensors as delta, parameters, gradient and scratch.
 _PROBE_ROWS = 13  # No layer is this wide, so arrays with this leading axis are activations.
 
@@ -36,3 +51,69 @@ def limits(
     users = quarter // max(1, _LANE_COPIES * params_bytes)
     examples = quarter // max(1, example_bytes)
     return Limits(max(1, min(useful.users, users)), max(1, min(useful.examples, examples)))
+
+
+def with_room_for_inputs(layout: Layout, users: ClientData, hardware: Hardware) -> Layout:
+    """With fewer lanes where waiting blocks would take over a quarter of a device or the host.
+
+    A block holds all of its users' examples, which can be many times those of one local step.
+    """
+    on_device = hardware.capacity // (CALLS_IN_FLIGHT + 1)  # One more is being sent.
+    on_host = hardware.host_capacity // feeding.MOST_LOADED
+    block_bytes = max(_SMALL_BLOCK_BYTES, min(on_device, on_host) // 4)
+    rows = block_bytes // users.x[users.rows[:1]].nbytes
+    return tuple(Shape(max(1, min(lanes, rows // slots)), slots) for lanes, slots in layout)
+
+
+def with_half_the_lanes(layout: Layout) -> Layout:
+    return tuple(Shape(max(1, lanes // 2), slots) for lanes, slots in layout)
+
+
+def is_exhausted(error: Exception) -> bool:
+    """XLA has no class for this. JAX raises its status as a ValueError or a RuntimeError."""
+    return "RESOURCE_EXHAUSTED" in str(error)
+
+
+def too_large(error: Exception) -> InputError:
+    cause = str(error).strip().partition("\n")[0]
+    return InputError(
+        f"A device ran out of memory ({cause}). Lower engine.block_size, client.batch_size, "
+        "client.max_examples or model.image_size, or set engine.remat=true."
+    )
+
+
+def halving(
+    run: Callable[[Layout, State, Iterable[RoundDraws]], Rounds],
+    halved: Callable[[Layout], Layout],
+    layout: Layout,
+    state: State,
+    rounds: Iterable[RoundDraws],
+) -> Rounds:
+    """`run`, which goes on from its last result with `halved` blocks whenever memory runs out.
+
+    An unfinished round has released nothing, so it can be repeated with the same draws.
+    """
+    rounds, last = iter(rounds), None
+    unfinished: collections.deque[RoundDraws] = collections.deque()
+
+    def remaining() -> Iterator[RoundDraws]:
+        yield from list(unfinished)
+        for draws in rounds:
+            unfinished.append(draws)
+            yield draws
+
+    while True:
+        try:
+            with contextlib.closing(run(layout, state, remaining())) as results:
+                for last in results:
+                    unfinished.popleft()
+                    yield last
+            return
+        except (RuntimeError, ValueError) as error:
+            if not is_exhausted(error):
+                raise
+            # Other processes would have gone on to rounds that this one has to repeat.
+            if halved(layout) == layout or jax.process_count() > 1:
+                raise too_large(error) from error
+        log.warning("A device ran out of memory. Trying again with blocks of half the size.")
+        layout, state = halved(layout), last.state() if last else state

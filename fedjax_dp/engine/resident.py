@@ -10,7 +10,7 @@ import functools
 import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,7 +19,7 @@ import numpy as np
 
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import blocks, packing
+from fedjax_dp.engine import blocks, memory, packing
 from fedjax_dp.engine.blocks import Block
 from fedjax_dp.engine.computation import Computation, gram_matrix
 from fedjax_dp.engine.executor import BaseExecutor, MemberInputs, over_members, sum_block
@@ -85,12 +85,27 @@ class ResidentFeatures(BaseExecutor):
         needed = 4 * copies * math.prod(users.x.shape) + math.prod(users.y.shape)
         return needed <= self.hardware.capacity // 3
 
+    def lay_out(self, users: ClientData, cohorts: Sequence[np.ndarray]) -> Layout:
+        """As if the features were streamed, so that whether they fit changes no user's rounding."""
+        return memory.with_room_for_inputs(super().lay_out(users, cohorts), users, self.hardware)
+
     def run(
         self,
         users: ClientData,
         layout: Layout,
         state: State,
         settings: MemberSettings,
+        rounds: Iterable[RoundDraws],
+    ) -> Generator[RoundResult, None, None]:
+        run = functools.partial(self._run, users, settings)
+        return memory.halving(run, memory.with_half_the_lanes, layout, state, rounds)
+
+    def _run(
+        self,
+        users: ClientData,
+        settings: MemberSettings,
+        layout: Layout,
+        state: State,
         rounds: Iterable[RoundDraws],
     ) -> Generator[RoundResult, None, None]:
         state, settings = self.hardware.replicate((state, settings))

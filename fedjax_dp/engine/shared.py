@@ -19,7 +19,7 @@ from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import blocks, scheduling, shuffling
 from fedjax_dp.engine.computation import LocalSteps
 from fedjax_dp.engine.executor import MemberInputs, over_members
-from fedjax_dp.engine.packing import Layout
+from fedjax_dp.engine.packing import Layout, Shape
 from fedjax_dp.engine.rounds import MemberSettings, RoundDraws, Sums, sum_users
 from fedjax_dp.engine.streaming import Call, StreamingExecutor
 from fedjax_dp.privacy import randomness
@@ -69,6 +69,9 @@ class SharedBatches(StreamingExecutor):
         return scheduling.choose_layout(
             sizes, self.batch_size, self.epochs, self.device_count, self.limits
         )
+
+    def halved(self, layout: Layout) -> Layout:
+        return tuple(Shape(max(1, lanes // 2), max(1, slots // 2)) for lanes, slots in layout)
 
     def widest_step(self, cohort_sizes: np.ndarray) -> int:
         return self.limits.examples

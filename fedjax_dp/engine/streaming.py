@@ -9,7 +9,7 @@ import abc
 import collections
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import hosts
+from fedjax_dp.engine import hosts, memory
 from fedjax_dp.engine.executor import BaseExecutor, MemberInputs, over_members
 from fedjax_dp.engine.feeding import prefetch
 from fedjax_dp.engine.hardware import AXIS
@@ -32,8 +32,6 @@ from fedjax_dp.engine.rounds import (
     Sums,
     finish_round,
 )
-
-_CALLS_IN_FLIGHT = 2
 
 
 class Call(NamedTuple):
@@ -68,12 +66,29 @@ class StreamingExecutor(BaseExecutor, abc.ABC):
     ) -> tuple[Sums, PyTree]:
         """Of what `add` returns."""
 
+    def lay_out(self, users: ClientData, cohorts: Sequence[np.ndarray]) -> Layout:
+        return memory.with_room_for_inputs(super().lay_out(users, cohorts), users, self.hardware)
+
+    def halved(self, layout: Layout) -> Layout:
+        return memory.with_half_the_lanes(layout)
+
     def run(
         self,
         users: ClientData,
         layout: Layout,
         state: State,
         settings: MemberSettings,
+        rounds: Iterable[RoundDraws],
+    ) -> Generator[RoundResult, None, None]:
+        run = functools.partial(self._run, users, settings)
+        return memory.halving(run, self.halved, layout, state, rounds)
+
+    def _run(
+        self,
+        users: ClientData,
+        settings: MemberSettings,
+        layout: Layout,
+        state: State,
         rounds: Iterable[RoundDraws],
     ) -> Generator[RoundResult, None, None]:
         state, settings = self.hardware.replicate((state, settings))
@@ -93,12 +108,13 @@ class StreamingExecutor(BaseExecutor, abc.ABC):
                     compiles = True
                 if call:
                     members = MemberInputs(state.params, state.clip, settings)
+                    inputs = self.hardware.send(inputs)
                     arguments = self.frozen_on_devices, inputs, draws.user_key, members
                     (sums, scratch), done = self._add((sums, scratch), *arguments)
                     in_flight.append(done)
                     counts += call.counts
                 yield from _read(unread)
-                if len(in_flight) > _CALLS_IN_FLIGHT:  # Or the whole cohort would queue up.
+                if len(in_flight) > memory.CALLS_IN_FLIGHT:  # Or the whole cohort would queue up.
                     in_flight.popleft().block_until_ready()
                 if not call:
                     (state, report), sums = self._finish(sums, state, settings, draws.noise_keys)
@@ -116,7 +132,7 @@ class StreamingExecutor(BaseExecutor, abc.ABC):
 
         def load(task: tuple[RoundDraws, Call | None]) -> tuple[RoundDraws, Call | None, PyTree]:
             draws, call = task
-            return draws, call, self.hardware.send(call.load()) if call else None
+            return draws, call, call.load() if call else None
 
         def tasks() -> Iterator[tuple[RoundDraws, Call | None]]:
             for draws in rounds:

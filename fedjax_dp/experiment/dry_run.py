@@ -42,7 +42,7 @@ def dry_run(config: ConfigSource, *, backbone: Backbone | None = None) -> Json:
         batches = forward()({}, x, np.arange(2 * forward().rows_per_step) % x.shape[0])
         next(batches)  # It compiles.
         started = time.monotonic()
-        (sample,) = batches
+        sample = np.concatenate(list(batches))
         extraction.append((time.monotonic() - started) * missing / len(sample))
         return np.broadcast_to(sample[0], (x.shape[0], sample.shape[1]))
 

@@ -52,7 +52,7 @@ def train(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
     loaded = setup.checked_config(config, backbone)
     summary.warn_of_unread_settings(loaded)
     machine = hardware.start(loaded.engine)
-    with contextlib.ExitStack() as stack, jax.default_device(machine.devices[0]):
+    with hosts.watched(), contextlib.ExitStack() as stack, jax.default_device(machine.devices[0]):
         hosts.require_same(loaded.defining())
         with hosts.together():
             folder = stack.enter_context(open_run(workdir)) if hosts.leads() else None

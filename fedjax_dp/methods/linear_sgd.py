@@ -17,6 +17,7 @@ from fedjax_dp.privacy.low_rank import LowRank
 _Delta = tuple[jax.Array, jax.Array]  # A [slots, K], and the change of the bias [K].
 
 
+@jax.default_matmul_precision("highest")  # An accelerator would round the Gram matrix again.
 def linear_sgd(
     params: Params, client: ClientConfig, user: User, clips_gradients: bool
 ) -> tuple[PyTree, jax.Array]:

@@ -1,10 +1,19 @@
+import jax
 import numpy as np
+import pytest
 
+import fedjax_dp
 import helpers
+import layouts
+import tiny
 from fedjax_dp.engine import hardware, memory
+from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
-from fedjax_dp.experiment import setup
+from fedjax_dp.engine.resident import ResidentFeatures
+from fedjax_dp.engine.shared import SharedBatches
+from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.experiment import setup, workloads
 from fedjax_dp.models import resnet, tuning
 from fedjax_dp.models.backbone import Options
 
@@ -44,3 +53,99 @@ def test_a_cpu_takes_fewer_images_whose_activations_are_large():
     cpu, image = hardware.find("cpu"), (224, 224, 3)
     widths = [cpu.useful_limits(image, 1, mb * 2**20).examples for mb in (15, 100, 175, 1000)]
     assert widths == [8, 2, 1, 1]
+
+
+def test_the_blocks_on_a_device_stay_within_a_quarter_of_it(monkeypatch):
+    """Users have many times the examples of one step, as FLAIR's larger ones do."""
+    capacity, held = 16 * 2**20, []
+    monkeypatch.setattr(Hardware, "capacity", capacity)
+    data = helpers.client_data([64] * 60, width=1024)
+    hyper, plan = helpers.head_hyper(), helpers.plan_for(data)
+    stage = helpers.stage_for(helpers.head_computation(data, hyper), data, plan, lanes=60)
+    ahead, add = [], stage.executor._add
+    monkeypatch.setattr(Hardware, "send", lambda self, block: ahead.append(block.x.nbytes) or block)
+
+    def counted(*arguments):
+        held.append(sum(ahead[max(0, len(held) - 2) :]))  # Two in flight, and all that wait.
+        return add(*arguments)
+
+    stage.executor._add = counted
+    params = helpers.head_workload(data).model.params
+    helpers.run_steps([stage], [helpers.member(plan, hyper)], params)
+    assert len(held) > 10
+    assert capacity / 8 < max(held) <= capacity / 4
+
+
+def exhausted():
+    """What XLA really raises."""
+    jax.jit(lambda: jax.numpy.ones(2**50, "uint8"))().block_until_ready()
+
+
+@pytest.mark.parametrize("kind", [ResidentFeatures, VmappedUsers, SharedBatches])
+def test_a_block_that_does_not_fit_is_halved(kind, head_config, tmp_path, monkeypatch, capsys):
+    config = head_config | {"rounds": 8, "checkpoint_every": 3}
+    if kind is SharedBatches:
+        config["data.path"] = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=30))
+        config |= {"model.backbone": tiny.SPEC, "model.image_size": 8, "model.tune": "film"}
+    if kind is VmappedUsers:
+        helpers.only_vmapped(monkeypatch)
+    fedjax_dp.train(config, tmp_path / "roomy")
+    tried, run = [], kind._run
+
+    def fails_once(self, users, settings, layout, state, rounds):
+        tried.append(layout)
+        for done, result in enumerate(run(self, users, settings, layout, state, rounds)):
+            if done == 3 and len(tried) == 1:
+                exhausted()
+            yield result
+
+    monkeypatch.setattr(kind, "_run", fails_once)
+    fedjax_dp.train(config, tmp_path / "tight")
+    ((before,), (after,)) = tried
+    assert after.lanes == before.lanes // 2
+    assert after.slots == before.slots // (2 if kind is SharedBatches else 1)
+    assert "ran out of memory" in capsys.readouterr().err
+    assert [row["round"] for row in helpers.metrics(tmp_path / "tight")] == list(range(1, 9))
+    roomy, tight = (helpers.flat(helpers.tensors(tmp_path / name)) for name in ("roomy", "tight"))
+    np.testing.assert_allclose(tight, roomy, atol=1e-5)
+
+
+def test_one_lane_that_does_not_fit_is_an_input_error(head_config, tmp_path, monkeypatch):
+    monkeypatch.setattr(ResidentFeatures, "_run", lambda *_: exhausted())
+    with pytest.raises(fedjax_dp.InputError, match=r"out of memory.*client.max_examples"):
+        fedjax_dp.train(head_config, tmp_path)
+
+
+def test_a_batch_to_score_is_halved_until_it_fits():
+    def apply(frozen, params, x):
+        return 2 * x + (jax.numpy.ones((2**49, 2)).cumsum(0)[-1] if len(x) > 3 else 0)
+
+    x = np.arange(46, dtype=np.float32).reshape(23, 2)
+    batches = list(Forward(apply, {}, helpers.hardware(2), 12)({}, x, np.arange(23)))
+    assert list(map(len, batches)) == [6, 6, 6, 5]
+    np.testing.assert_array_equal(np.concatenate(batches), 2 * x)
+
+
+def test_an_accelerator_pads_what_it_scores_in_proportion(monkeypatch):
+    monkeypatch.setattr(Hardware, "is_cpu", False)
+    head = helpers.head_workload(helpers.client_data([4]))
+    steps = [workloads.forward(head, helpers.hardware(4), n).rows_per_step for n in (90, 10**6)]
+    assert steps == [92, 4 * 32_768]
+
+
+@pytest.mark.parametrize(
+    ("line", "file"),
+    [
+        ("0::/slurm/job_7/step_0/task_0", "slurm/job_7/memory.max"),
+        ("5:memory:/slurm/job_7/step_0", "memory/slurm/job_7/memory.limit_in_bytes"),
+        ("0::/", "memory.max"),
+    ],
+)
+def test_a_slurm_job_or_a_container_limits_the_hosts_memory(line, file, tmp_path, monkeypatch):
+    layouts.put(tmp_path / file, b"12345678\n")
+    layouts.put(tmp_path / "slurm/job_8/memory.max", b"1\n")
+    layouts.put(tmp_path / "slurm/memory.max", b"max\n")
+    layouts.put(tmp_path / "own", f"3:cpu:/slurm/job_8\n{line}\n".encode())
+    monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
+    assert hardware._host_memory.__wrapped__() == 12345678

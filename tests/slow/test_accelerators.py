@@ -1,6 +1,7 @@
 """The round lowers for GPUs and TPUs. That needs no device, and says nothing of speed."""
 
 import dataclasses
+import functools
 import os
 import re
 import subprocess
@@ -13,13 +14,13 @@ import pytest
 import helpers
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.data.preprocess import Preprocessing
-from fedjax_dp.engine import resident, rounds
+from fedjax_dp.engine import blocks, resident, rounds
 from fedjax_dp.engine.computation import Hyper
-from fedjax_dp.engine.executor import MemberInputs
+from fedjax_dp.engine.executor import MemberInputs, sum_block
 from fedjax_dp.engine.resident import ResidentFeatures
 from fedjax_dp.engine.shared import SharedBatches
 from fedjax_dp.engine.vmapped import VmappedUsers
-from fedjax_dp.experiment import workloads
+from fedjax_dp.experiment import setup, workloads
 from fedjax_dp.experiment.network import Network
 from fedjax_dp.methods import fedopt
 from fedjax_dp.models import bit, resnet, transformer, vit
@@ -84,6 +85,40 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
     assert re.search(r"dot_general.*HIGHEST", text)  # The clipped sum.
     assert ("stablehlo.convolution" in text) == (name in ("resnet18", "bit_r50"))
     assert ("xbf16>" in text) == (name in ("bit_r50", "vit_b16"))
+
+
+def rounded_products(function, *arguments):
+    """The operands' shapes of each product that a TPU or a GPU would take at less than float32."""
+    text = jax.export.export(jax.jit(function), platforms=("tpu", "cuda"))(*arguments).mlir_module()
+    products = re.findall(r"dot_general(.*) : \((.*)\) ->", text)
+    assert products
+    return [shapes for options, shapes in products if options.count("HIGHEST") < 2]
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [{}, {"client.clip_norm": 1}, {"algorithm": "whitened"}, {"algorithm": "closed_form"}],
+    ids=str,
+)
+def test_norms_sums_whitening_and_the_gram_path_are_at_full_precision(changes, head_config):
+    config = setup.checked_config(head_config | {"client.batch_size": 2} | changes)
+    experiment = setup.Experiment(config, helpers.hardware())
+    job = experiment.job([setup.member_of(config, experiment.plan(config), "")], 0)
+    key, rounded = np.zeros(2, np.uint32), []
+    for index, stage in enumerate(job.stages):
+        computation = stage.executor.computation
+        block = blocks.gather(stage.users, np.arange(5), 4, 4, 0, 0)
+
+        def one_round(block, state, settings, computation=computation):
+            members = MemberInputs(state.params, state.clip, settings)
+            sums = sum_block(computation, {}, block, key, members)
+            finish = functools.partial(rounds.finish_round, computation)
+            return jax.vmap(finish)(sums, state, settings, key[None])
+
+        state = rounds.initial_state(job, experiment.workload().model.params, index)
+        rounded += rounded_products(one_round, block, state, rounds.settings_for(job, index))
+    logits, loss = "tensor<5x4x8xf32>, tensor<8x3xf32>", "tensor<5x4xf32>, tensor<5x4xf32>"
+    assert set(rounded) <= ({logits, loss} if changes.get("algorithm") == "whitened" else set())
 
 
 def test_the_accelerator_benchmark_at_its_small_size():

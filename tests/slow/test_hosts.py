@@ -65,9 +65,11 @@ def test_when_one_is_killed_the_other_fails_and_the_run_resumes(head_config, tmp
         pair = launch_pair(config, tmp_path / "run")
         helpers.wait_for_rows(tmp_path / "run", rows, pair[0])
         pair[victim].kill()
-        for process in pair:
-            process.communicate(timeout=120)
-            assert process.returncode != 0
+        errors = [process.communicate(timeout=120)[1] for process in pair]
+        assert all(process.returncode for process in pair)
+        if victim:  # When the coordinator goes, JAX may abort the other before it can speak.
+            assert pair[0].returncode == 2 and "Traceback" not in errors[0]
+            assert "Lost the connection to another process" in errors[0].splitlines()[-1]
     errors = [helpers.finish(process)[1] for process in launch_pair(config, tmp_path / "run")]
     assert "Resuming after round" in errors[0]
     assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
@@ -76,5 +78,16 @@ def test_when_one_is_killed_the_other_fails_and_the_run_resumes(head_config, tmp
 def test_processes_with_different_settings_refuse_to_train(head_config, tmp_path):
     first, second = launch_pair(head_config, tmp_path / "run", {"privacy.clip": 5})
     assert "differ in privacy.clip" in helpers.finish(second, 2)[1]
-    assert "Process 1 cannot go on" in helpers.finish(first, 2)[1]
+    last = helpers.finish(first, 2)[1].splitlines()[-1]
+    assert "Process 1 cannot go on" in last and "differ in privacy.clip" in last
     assert not (tmp_path / "run/model.safetensors").exists()
+
+
+def test_an_error_of_process_0_alone_ends_each_with_one_line(head_config, tmp_path):
+    diverging = {"privacy.epsilon": "inf", "server.optimizer": "sgd", "server.learning_rate": 1e25}
+    pair = launch_pair(head_config | diverging | {"client.learning_rate": 1e25}, tmp_path / "run")
+    first, second = (helpers.finish(process, 2)[1] for process in pair)
+    cause = first.splitlines()[-1].removeprefix("fedjax-dp: error: ")
+    assert "diverged" in cause
+    assert second.splitlines()[-1] == f"fedjax-dp: error: Process 0 cannot go on: {cause}"
+    assert "Traceback" not in first + second

@@ -12,6 +12,7 @@ import pytest
 
 import fedjax_dp
 import helpers
+import layouts
 from fedjax_dp.sweeps import grid
 
 pytestmark = pytest.mark.slow
@@ -84,15 +85,54 @@ def test_dry_runs_keep_text_as_text():
     assert [AWKWARD in shlex.split(line) for line in lines] == [True] * 3
 
 
-def test_the_tpu_launcher_with_a_stand_in_for_gcloud(tmp_path):
-    (tmp_path / "gcloud").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (tmp_path / "gcloud").chmod(0o755)
-    flags = ["--name=t", "--zone=z", "--source=git+https://example.org/a.git", "--pod"]
-    sent = launcher("tpu", *flags, "train", AWKWARD, PATH=str(tmp_path)).stdout.splitlines()
-    assert shlex.split(launcher("tpu", *flags, "--dry_run", "train", AWKWARD).stdout)[1:] == sent
-    assert "--worker=all" in sent
-    remote = shlex.split(sent[-1].removeprefix("--command="))
-    assert {AWKWARD, "--config.engine.coordinator=auto"} <= set(remote)
-    assert "fedjax_dp[tpu] @ git+https://example.org/a.git" in remote
-    local = launcher("tpu", *flags, "--source=~/fedjax_dp", "--dry_run", "train").stdout
-    assert "./fedjax_dp[tpu]" in local
+def program(path, text):
+    layouts.put(path, f"#!/bin/bash\n{text}\n".encode())
+    path.chmod(0o755)
+
+
+def test_local_processes_divide_the_gpus(tmp_path, monkeypatch):
+    """nvidia-smi lists four. Each child is a `fedjax_dp` that only notes its environment."""
+    query = "--query-gpu=index --format=csv,noheader"
+    program(tmp_path / "nvidia-smi", f'[ "$*" = "{query}" ] && printf "%s\\n" 0 1 2 3')
+    note = """import os, sys
+names = "CUDA_VISIBLE_DEVICES", "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+os.write(2, (" ".join(os.environ.get(name, "-") for name in names) + "\\n").encode())"""
+    layouts.put(tmp_path / "fedjax_dp/__main__.py", note.encode())
+    layouts.put(tmp_path / "fedjax_dp/__init__.py", b"")
+    monkeypatch.chdir(tmp_path)
+    for name in ("CUDA_VISIBLE_DEVICES", "JAX_PLATFORMS"):
+        monkeypatch.delenv(name, raising=False)
+
+    def children(*arguments, status=0, **environment):
+        done = launcher("local", *arguments, status=status, PATH=str(tmp_path), **environment)
+        return sorted(done.stderr.splitlines())
+
+    assert children("--processes=2", "train") == ["0,1 - -", "2,3 - -"]
+    assert children("--processes=2", "--gpus_each=1", "sweep") == ["0 - -", "1 - -"]
+    assert children("--processes=2", "train", "--config.engine.backend=cpu") == ["- - -"] * 2
+    shared = children("--processes=3", "sweep", CUDA_VISIBLE_DEVICES="5,7")
+    assert shared == ["5 0.375 -", "5 0.375 -", "7 0.375 -"]
+    chosen = {"CUDA_VISIBLE_DEVICES": "5", "XLA_PYTHON_CLIENT_MEM_FRACTION": "0.9"}
+    assert children("--processes=2", "sweep", **chosen) == ["5 - 0.45"] * 2
+    assert "Pass --processes=4" in "".join(children("--processes=5", "train", status=2))
+    assert "needs 6 GPUs" in "".join(children("--processes=2", "--gpus_each=3", "sweep", status=2))
+
+
+def test_a_slurm_task_that_was_given_a_gpu_does_not_settle_for_the_cpu(head_config, tmp_path):
+    """The stand-in for sbatch runs the script. Its srun, like Slurm 22.05's, inherits no cores."""
+    job = f"cd {tmp_path}; SLURM_JOB_ID=7 bash script; echo Ended"
+    sbatch = f'cp "$1" {tmp_path}/script; ({job}) &>{tmp_path}/log & echo Submitted batch job 7'
+    program(tmp_path / "bin/sbatch", sbatch)
+    srun = '[ "$1 $2 $4 $6" = "--unbuffered --output --error --cpus-per-task=3" ] && exec "${@:7}"'
+    program(tmp_path / "bin/srun", srun)
+    flags = ["--tasks=1", "--gpus_each=1", "--cpus_each=3", f"--logs={tmp_path}/logs", "sweep"]
+    command = [*helpers.flags(head_config), "--grid", "seed=0,1", f"--workdir={tmp_path}/s"]
+    path = f"{tmp_path}/bin:{os.environ['PATH']}"
+    assert "7_0_log" in launcher("slurm", *flags, *command, PATH=path, JAX_PLATFORMS="cpu").stdout
+    while "Ended" not in (tmp_path / "log").read_text():
+        time.sleep(0.05)
+    wanted = {"#SBATCH --gpus-per-node=1", "#SBATCH --requeue", "#SBATCH --signal=USR2@120"}
+    assert wanted <= set((tmp_path / "script").read_text().splitlines())
+    assert "engine.backend=gpu: JAX finds no such device" in (tmp_path / "log").read_text()
+    refused = launcher("slurm", *flags, *command, "--workdir=gs://b/s", status=2, PATH=path)
+    assert "is a URL" in refused.stderr

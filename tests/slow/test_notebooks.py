@@ -1,10 +1,11 @@
 """Each notebook from its first cell to its last, with random weights and little synthetic data."""
 
 import json
+import os
 import re
 import shutil
-import sysconfig
-import venv
+import subprocess
+import sys
 
 import pytest
 
@@ -14,7 +15,14 @@ import layouts
 
 pytestmark = pytest.mark.slow
 
-NOTEBOOKS = sorted((helpers.ROOT / "notebooks").glob("*.ipynb"))
+NAMES = sorted(path.stem for path in (helpers.ROOT / "notebooks").glob("*.ipynb"))
+DRIVE = """
+import os
+
+def mount(mountpoint):
+    os.mkdir(mountpoint)
+    os.symlink(os.environ["MY_DRIVE"], os.path.join(mountpoint, "MyDrive"))
+"""
 
 
 def small(name, weights, tmp_path):
@@ -30,37 +38,95 @@ def small(name, weights, tmp_path):
     return f"CHANGES |= {changes!r}; DATA, GRID, SEEDS = {data!r}, {grid!r}, [0]"
 
 
-def own_kernel(env):
-    """The first cell really installs, into an environment that borrows this one's packages."""
-    venv.create(env, symlinks=True)
-    (site,) = env.glob("lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    command = [f"{env}/bin/python", "-m", "ipykernel_launcher", "-f", "{connection_file}"]
-    spec = {"argv": command, "display_name": "own", "language": "python"}
-    layouts.put(env / "kernels/own/kernel.json", json.dumps(spec).encode())
-    return site
+class Runtime:
+    """An environment that borrows $NOTEBOOK_PYTHON's packages, or this one's, and installs its own.
+
+    As in Colab, the kernel has imported NumPy before the first cell, and Drive can be mounted.
+    """
+
+    def __init__(self, root, monkeypatch):
+        self.root, self.python = root, root / "env/bin/python"
+        lender = os.environ.get("NOTEBOOK_PYTHON", sys.executable)
+        subprocess.run([lender, "-m", "venv", "--without-pip", root / "env"], check=True)
+        (self.site,) = root.glob("env/lib/*/site-packages")
+        packages = "import sysconfig; print(sysconfig.get_path('purelib'))"
+        (self.site / "borrowed.pth").write_bytes(subprocess.check_output([lender, "-c", packages]))
+        layouts.put(self.site / "google/colab/drive.py", DRIVE.encode())
+        command = [str(self.python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+        spec = {"argv": command, "display_name": "own", "language": "python"}
+        layouts.put(root / "env/kernels/own/kernel.json", json.dumps(spec).encode())
+        leave = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
+        shutil.copytree(helpers.ROOT, root / "checkout", ignore=leave)
+        monkeypatch.setenv("JUPYTER_PATH", str(root / "env"))
+        monkeypatch.setenv("XLA_FLAGS", helpers.XLA_FLAGS)
+        monkeypatch.setenv("MY_DRIVE", str(root / "my drive"))
+        monkeypatch.delenv("PYTHONPATH", raising=False)
+
+    def run(self, notebook, folder="checkout/notebooks", loaded="numpy"):
+        """In a new kernel. Returns all that the cells printed or showed."""
+        import nbclient
+        import nbformat
+
+        (self.root / folder).mkdir(exist_ok=True)
+        cells = [nbformat.v4.new_code_cell(f"import {loaded}"), *notebook.cells]
+        where = {"metadata": {"path": str(self.root / folder)}}
+        client = nbclient.NotebookClient(
+            nbformat.v4.new_notebook(cells=cells), kernel_name="own", timeout=900, resources=where
+        )
+        return json.dumps([cell.get("outputs") for cell in client.execute().cells])
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs(path, tmp_path, resnet_file, monkeypatch):
-    import nbclient
+def read(name):
     import nbformat  # Not in the test extra, with which this file is collected too.
 
-    checkout = tmp_path / "checkout"
-    leave = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
-    shutil.copytree(helpers.ROOT, checkout, ignore=leave)
-    site = own_kernel(tmp_path / "env")
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "env"))
-    monkeypatch.setenv("XLA_FLAGS", helpers.XLA_FLAGS)
+    return nbformat.read(helpers.ROOT / f"notebooks/{name}.ipynb", as_version=4)
 
-    notebook = nbformat.read(path, as_version=4)
+
+def cell_with(text, notebook):
+    (cell,) = (c for c in notebook.cells if c.cell_type == "code" and text in c.source)
+    return cell
+
+
+def fill_in(notebook, name, value):
+    """As Colab's form does."""
+    cell = cell_with(f"\n{name} = ", notebook)
+    cell.source = re.sub(rf"(?m)^{name} = .*(?=  # @param)", f"{name} = {value!r}", cell.source)
+
+
+def test_the_notebooks_begin_alike():
+    assert len({tuple(cell.source for cell in read(name).cells[1:3]) for name in NAMES}) == 1
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_notebook_runs(name, tmp_path, resnet_file, monkeypatch):
+    runtime, notebook = Runtime(tmp_path, monkeypatch), read(name)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")
     assert set(re.findall(r"fedjax_dp\.(\w+)", code)) <= set(fedjax_dp.__all__)
-    (cell,) = (cell for cell in notebook.cells if "parameters" in cell.metadata.get("tags", ()))
-    cell.source += "\n" + small(path.stem, resnet_file, tmp_path)
-    where = {"metadata": {"path": str(checkout / "notebooks")}}
-    nbclient.NotebookClient(notebook, kernel_name="own", timeout=900, resources=where).execute()
+    cell_with("WORKDIR = ", notebook).source += "\n" + small(name, resnet_file, tmp_path)
+    shown = runtime.run(notebook)
+    assert "Found 1 x cpu" in shown and "<svg" in shown
+    assert (runtime.site / "fedjax_dp/__init__.py").exists()
+    assert not [name for name in ("jax", "jaxlib", "numpy") if (runtime.site / name).exists()]
 
-    assert (site / "fedjax_dp/__init__.py").exists()
-    outputs = [out.get("data", {}) for cell in notebook.cells for out in cell.get("outputs", ())]
-    assert any("<svg" in output.get("text/html", "") for output in outputs)
+
+def test_one_restart_and_then_a_run_on_drive_outlasts_the_runtime(
+    head_config, tmp_path, monkeypatch
+):
+    """The runtime has loaded a package that is too old. With Colab's Python, that is its JAX."""
+    from nbclient.exceptions import CellExecutionError
+
+    runtime, notebook = Runtime(tmp_path, monkeypatch), read("first_private_run")
+    old, version = ("jax", "0.7.2") if "NOTEBOOK_PYTHON" in os.environ else ("tabulate", "0.9.0")
+    subprocess.run([runtime.python, "-m", "pip", "install", "-q", f"{old}=={version}"], check=True)
+    fill_in(notebook, "SOURCE", str(tmp_path / "checkout"))
+    fill_in(notebook, "USE_DRIVE", True)
+    with pytest.raises(CellExecutionError, match=f"Restarting to load the new .*{old}"):
+        runtime.run(notebook, "first runtime", loaded=f"numpy, {old}")
+
+    changes = head_config | {"data.name": "", "data.num_clients": 60, "model.tune": "head"}
+    changes |= {"checkpoint_every": 2}
+    cell_with("WORKDIR = ", notebook).source += f"\nCHANGES = {changes!r}"
+    config = fedjax_dp.load_config("quickstart", changes)  # An earlier runtime was cut off in it.
+    helpers.interrupted(config, tmp_path / "my drive/fedjax_dp/cpu/first", monkeypatch, after=5)
+    assert "Resuming after round 4" in runtime.run(notebook, "second runtime", f"numpy, {old}")
+    assert (tmp_path / "my drive/fedjax_dp/cpu/first/model.safetensors").exists()
