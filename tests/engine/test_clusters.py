@@ -23,7 +23,7 @@ def connect(monkeypatch):
 
 
 def step(gpus, tasks, local_id=0, node=0, **more):
-    names = "CUDA_VISIBLE_DEVICES SLURM_STEP_TASKS_PER_NODE SLURM_LOCALID SLURM_NODEID".split()
+    names = ["CUDA_VISIBLE_DEVICES", "SLURM_STEP_TASKS_PER_NODE", "SLURM_LOCALID", "SLURM_NODEID"]
     return dict(zip(names, map(str, (gpus, tasks, local_id, node)), strict=True)) | more
 
 

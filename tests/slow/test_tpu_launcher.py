@@ -20,8 +20,24 @@ pytestmark = pytest.mark.slow
 
 STAND_INS = Path(__file__).with_name("stand_ins")
 AWKWARD = "my runs/$(touch x);'a'"
-TOOLS = "bash cat find flock git ln mkdir nohup readlink rm setsid sleep sort tail true".split()
-TOOLS += "basename sed uname".split()  # For git.
+TOOLS = [
+    "bash",
+    "cat",
+    "find",
+    "flock",
+    "git",
+    "ln",
+    "mkdir",
+    "nohup",
+    "readlink",
+    "rm",
+    "setsid",
+    "sleep",
+    "sort",
+    "tail",
+    "true",
+]
+TOOLS += ["basename", "sed", "uname"]  # For git.
 PROJECT = """
 [project]
 name = "fedjax_dp"
