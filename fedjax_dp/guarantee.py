@@ -5,6 +5,7 @@ import math
 
 from fedjax_dp.aliases import Json
 
+TERMS = ("epsilon", "delta", "guarantee", "adjacency", "trust")
 STATEMENTS = {
     "formal": "The run that was executed has this guarantee.",
     "simulated": "A small cohort was trained with a larger cohort's noise level. This epsilon "
@@ -66,12 +67,15 @@ def one_line(privacy: Json) -> str:
     """`privacy` is a `Plan.summary`, or a search's, which has no one noise multiplier."""
     if privacy["guarantee"] == "none" or "search" in privacy:
         return terms(privacy)
-    return f"{terms(privacy)}, noise multiplier {privacy['noise_multiplier']:.4g}"
+    line = f"{terms(privacy)}, noise multiplier {privacy['noise_multiplier']:.4g}"
+    together = privacy.get("composed")
+    return f"{line}; with its start, {terms(together)}" if together else line
 
 
 def in_plain_words(privacy: Json) -> str:
     if "executed" in privacy:
         return f"{privacy['statement']} The run as executed has {one_line(privacy['executed'])}."
+    privacy = privacy | privacy.get("composed", {})
     if privacy["guarantee"] != "formal":
         return privacy["statement"]
     epsilon, delta = rounded_up(privacy["epsilon"]), privacy["delta"]
@@ -97,12 +101,14 @@ def in_plain_words(privacy: Json) -> str:
 def warnings(privacy: Json) -> list[str]:
     """What could undo a guarantee, in one line each."""
     if privacy["guarantee"] == "none":
-        return []
+        return [privacy["statement"]] if "earlier" in privacy else []
     lines = [privacy["statement"]] if "faults" in privacy else []
     if privacy["delta"] >= 1 / privacy.get("population", 1):
         lines.append(
             f"A delta of {privacy['delta']:g} is at least 1/population: it allows exposing a user."
         )
+    if not all(run.get("secret_seed", True) for run in privacy.get("earlier", ())):
+        lines.append("The start's seed is public, and whoever knows it can remove its noise.")
     if not privacy.get("secret_seed", True):
         lines.append(
             "The seed is public, and whoever knows it can remove the noise: set "

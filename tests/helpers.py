@@ -17,6 +17,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from PIL import Image
+from scipy import special
 
 import fedjax_dp
 from fedjax_dp.config.schema import ClientConfig, DataConfig, PrivacyConfig, ServerConfig
@@ -61,6 +62,20 @@ def image_arrays(users=8, side=8, seed=0):
         x = rng.integers(0, 90, (rows, side, side, 3)) + 150 * np.eye(3)[y, None, None]
         arrays |= {f"{split}_x": x.astype(np.uint8), f"{split}_y": y}
     return arrays
+
+
+def named(arrays, names):
+    """With names in place of the labels' numbers."""
+    return {k: np.array(names)[v] if k.endswith("_y") else v for k, v in arrays.items()}
+
+
+def unit(x):
+    return x / np.linalg.norm(x, axis=-1, keepdims=True)
+
+
+def softmax_error(logits, y):
+    """The gradient of each example's cross-entropy in its logits."""
+    return special.softmax(logits, axis=1) - np.eye(logits.shape[1])[y]
 
 
 def save_npz(path, arrays):

@@ -9,7 +9,7 @@ from fedjax_dp.errors import InputError
 
 def check_combination(config: Config) -> None:
     model, server, engine = config.model, config.server, config.engine
-    for location in (config.data.path, model.weights):
+    for location in (config.data.path, model.weights, model.start, config.head.public_data):
         files.user_path(location)  # Refuses a URL before any long work.
     if model.backbone == "none" and model.tune != "head":
         raise InputError(f"model.tune={model.tune} needs a backbone. Set model.tune=head.")
@@ -22,6 +22,8 @@ def check_combination(config: Config) -> None:
         )
     if (model.tune == "custom") != bool(model.trainable):
         raise InputError("model.tune=custom and model.trainable go together. Set both or neither.")
+    if model.start_is_public and not model.start:
+        raise InputError("model.start_is_public speaks of model.start, which is empty. Set it.")
     if config.tensorboard and not importlib.util.find_spec("tensorboardX"):
         raise InputError("tensorboard=true needs an extra: pip install tensorboardX.")
     lacks_coordinator = engine.num_processes > 1 and not engine.coordinator

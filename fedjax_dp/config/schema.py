@@ -61,6 +61,8 @@ class ModelConfig:
     pre_logits: bool = setting(False, rules.FLAG, "Keep ViT-B's last dense layer and tanh, as the paper does. Other backbones have none.")
     dtype: str = setting("float32", rules.one_of(("float32", "bfloat16")), "What the backbone computes in, except under `head`. Deltas, norms and noise are always float32.")
     resize: str = setting("auto", rules.one_of(("auto", "whole", "center_crop")), "Use the whole image or its centre. `auto`: as the backbone expects.")
+    start: str = setting("", rules.TEXT, "A run folder or model file to go on from.", Role.LOCATION)
+    start_is_public: bool = setting(False, rules.FLAG, "Declares that the data behind `model.start` needs no protection.")
 
     @property
     def backbone_name(self) -> str:
@@ -103,6 +105,7 @@ class HeadConfig:
     ridge: float = setting(1.0, rules.POSITIVE, "A factor on what is added to the covariance's eigenvalues before whitening.", Role.TRACED)
     whitening_share: float = setting(0.12, rules.between(0.001, 0.999), "The part of the head's budget that goes to the mean and the covariance. They take less under much noise, or with public data.", Role.TRACED)
     public_data: str = setting("", rules.TEXT, "Unlabelled public images or features, in any form that `predict` reads, for the whitening.", Role.LOCATION | Role.REPORTED)
+    prompt: str = setting("", rules.TEXT, "A template such as `a photo of a {}.`: start from the class names, with the backbone's text tower. Empty: from zero.", Role.REPORTED)
     share: float = setting(0.8, rules.between(0.001, 0.999), "The head's part of the budget, when `model.tune` adds rounds of `fedopt` after it.", Role.TRACED)
 
 

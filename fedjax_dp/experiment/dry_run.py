@@ -59,7 +59,7 @@ def dry_run(config: ConfigSource, *, backbone: Backbone | None = None) -> Json:
         "rounds": sum(timing.per_round * stage.rounds for timing, stage in pairs),
     }
     return {
-        "privacy": summary.privacy(loaded, plan, experiment.format_version),
+        "privacy": summary.privacy(experiment, loaded, plan),
         "seconds": seconds | {"total": sum(seconds.values())},
         "seconds_per_round": timings[-1].per_round,
         "rounds_timed": sum(timing.rounds for timing in timings),

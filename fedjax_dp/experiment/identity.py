@@ -28,6 +28,8 @@ def contents(experiment: Experiment, record: Json) -> dict[str, str]:
     }
     if experiment.public_inputs:
         found["the public data"] = experiment.public_inputs.digest
+    if experiment.start:
+        found["the start"] = experiment.start.digest
     if experiment.method.whitens and experiment.format_version > 1:
         found["the method"] = "2"  # It differs from format 1's, and must not share its noise.
     for name, code in _own_code(experiment).items():

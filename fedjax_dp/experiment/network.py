@@ -59,7 +59,9 @@ def portable(model: ModelConfig) -> ModelConfig:
         backbone = place(model.backbone)
         if ":" in backbone:  # A parent folder has one in its name, so this would read as code.
             backbone, weights = f"./{model.backbone}", weights or backbone
-    return dataclasses.replace(model, backbone=backbone, weights=weights)
+    return dataclasses.replace(
+        model, backbone=backbone, weights=weights, start="", start_is_public=False
+    )
 
 
 def load_network(

@@ -9,11 +9,15 @@ from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 from fedjax_dp.experiment.network import Network, load_network
-from fedjax_dp.models import tuning, whitening
+from fedjax_dp.models import prompt, tuning, whitening
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.storage import export
+from fedjax_dp.privacy.composition import DAMAGE
+from fedjax_dp.storage import export, format_1
+from fedjax_dp.storage.rundir import RunDir
+
+_UNKNOWN = "one user may have moved the others (only its run folder can tell)"
 
 
 class SavedModel(NamedTuple):
@@ -34,11 +38,32 @@ class SavedModel(NamedTuple):
         return whitening.MATRIX in self.params
 
 
+def model_file(model: PathLike) -> Path:
+    path = files.user_path(model)
+    return path / "model.safetensors" if path.is_dir() else path
+
+
+def saved_privacy(file: Path, description: Json) -> Json:
+    """A model file's guarantee. One of format 1 may claim a guarantee that it does not have."""
+    with explained(f"The guarantee in {file} is damaged", *DAMAGE, cause=repr):
+        privacy = description["privacy"]
+        privacy = privacy | {"epsilon": float(privacy["epsilon"])}  # It may be "inf".
+        old = description["format_version"] == 1
+        return format_1.corrected(privacy, _faults(file)) if old else privacy
+
+
+def _faults(file: Path) -> tuple[str, ...]:
+    if file.name == "model.safetensors" and (file.parent / "run.json").exists():
+        run = RunDir(file.parent)
+        if run.record["format_version"] == 1:
+            return run.faults
+    return (_UNKNOWN,)
+
+
 def load_saved(
     model: PathLike, weights: PathLike, backbone: str | Backbone | None, machine: Hardware
 ) -> SavedModel:
-    file = files.user_path(model)
-    file = file / "model.safetensors" if file.is_dir() else file
+    file = model_file(model)
     params, description = export.load_model(file)
     config = resolve({"model": description["model"]}, {"model.weights": weights} if weights else {})
     check_combination(config)
@@ -60,10 +85,12 @@ def load_saved(
 
 
 def check_shapes(saved: SavedModel, model: tuning.Model) -> None:
-    for name in sorted(saved.params.keys() | model.params.keys()):
-        found, wanted = (
-            each[name].shape if name in each else None for each in (saved.params, model.params)
-        )
+    needed = {name: value.shape for name, value in model.params.items()}
+    if saved.params.keys() & prompt.TENSORS:
+        held = tuning.held_shapes(*needed["head/kernel"])
+        needed |= {name: held[name] for name in prompt.TENSORS}
+    for name in sorted(saved.params.keys() | needed.keys()):
+        found, wanted = saved.params[name].shape if name in saved.params else None, needed.get(name)
         if found != wanted:
             raise InputError(
                 f"{saved.file}: the tensor {name} is {found or 'missing'}, where these inputs and "

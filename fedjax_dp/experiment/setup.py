@@ -15,8 +15,8 @@ from collections.abc import Sequence
 
 import jax
 
-from fedjax_dp import registry
-from fedjax_dp.aliases import Json
+from fedjax_dp import files, registry
+from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
@@ -35,9 +35,9 @@ from fedjax_dp.engine.rounds import Executor, Job, Member, RunnableStage
 from fedjax_dp.engine.shared import SharedBatches
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError
-from fedjax_dp.experiment import features, public_data, workloads
+from fedjax_dp.experiment import features, public_data, start, workloads
 from fedjax_dp.experiment.network import Network, load_network
-from fedjax_dp.methods import format_1, own
+from fedjax_dp.methods import correction, format_1, own
 from fedjax_dp.methods.method import (
     OPTIONAL_KEYS,
     Method,
@@ -46,7 +46,7 @@ from fedjax_dp.methods.method import (
     Workload,
     vector_shapes,
 )
-from fedjax_dp.models import tuning
+from fedjax_dp.models import prompt, tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.calibration import SavedNoise, make_plan
 from fedjax_dp.privacy.plan import Plan, StagePlan
@@ -101,8 +101,8 @@ class Experiment:
 
     @functools.cached_property
     def public_inputs(self) -> public_data.PublicInputs | None:
-        path = self.config.head.public_data
-        return public_data.read(path) if path and self.method.whitens else None
+        path, unread = self.config.head.public_data, unread_keys(self.config)
+        return public_data.read(path) if path and "head.public_data" not in unread else None
 
     # 2. The model: a pretrained network, unless the data is features already, and a linear head.
 
@@ -113,6 +113,14 @@ class Experiment:
             config.model, config.augment, self.hardware, config.engine.remat, self._backbone
         )
 
+    @functools.cached_property
+    def start(self) -> start.Start | None:
+        return start.find(self.config, self.dataset)
+
+    @functools.cached_property
+    def _first_tensors(self) -> Params:
+        return self.start.tensors(self.network) if self.start else {}
+
     def workload(self, stage_index: int = -1) -> Workload:
         """A stage's model with the data in its form. The last stage's is the run's model."""
         network = self.network
@@ -120,13 +128,14 @@ class Experiment:
             not network or network.runs_once or self.stages[stage_index].on_pretrained_features
         )
         if on_features not in self._workloads:
+            first = self._first_tensors  # Before the features, which may take hours.
             network = network.as_pretrained() if network and on_features else network
             workload = workloads.make_workload(
                 self.dataset, network, self.hardware, self.method.whitens, self._extract
             )
             if on_features and (public := self.public_inputs):
                 workload = public_data.added(workload, public, network, self.hardware)
-            self._workloads[on_features] = workload
+            self._workloads[on_features] = start.begun(workload, first)
         return self._workloads[on_features]
 
     @functools.cached_property
@@ -169,10 +178,16 @@ class Experiment:
             correlation = tuple(map(tuple, record.get("correlation", ())))
             saved = SavedNoise(record["noise_multipliers"], correlation)
         plan = make_plan(stages, config.privacy, saved)
-        if not plan.stages[0].aggregator.needs_length:
-            return plan
-        sized = (stage.sized(self._vector_length(i)) for i, stage in enumerate(plan.stages))
-        return Plan(tuple(sized), plan.delta)
+        if plan.stages[0].aggregator.needs_length:
+            sized = (stage.sized(self._vector_length(i)) for i, stage in enumerate(plan.stages))
+            plan = Plan(tuple(sized), plan.delta)
+        exposed = any(run.get("executed", run)["guarantee"] == "none" for run in self.earlier)
+        return dataclasses.replace(plan, starts_exposed=True) if exposed else plan
+
+    @property
+    def earlier(self) -> Sequence[Json]:
+        """The guarantees of the runs behind `model.start`, oldest first."""
+        return self.start.earlier if self.config.model.start and self.start else ()
 
     def _vector_length(self, stage_index: int) -> int:
         workload, config = self.workload(stage_index), self.config
@@ -185,7 +200,10 @@ class Experiment:
 
     def executor(self, stage_index: int) -> Executor:
         if stage_index not in self._executors:
-            computation = self.stages[stage_index].computation(self.workload(stage_index))
+            workload = self.workload(stage_index)
+            computation = self.stages[stage_index].computation(workload)
+            if prompt.KERNEL in workload.model.frozen:
+                computation = correction.weighed(computation)
             self._executors[stage_index] = self.make_executor(computation, stage_index)
         return self._executors[stage_index]
 
@@ -227,6 +245,8 @@ class Experiment:
                 self._layouts[index] = lay_out(executor, users, stage, plan.first_round(index))
             layout = tuple(Shape(*s) for s in layouts[index]) if layouts else self._layouts[index]
             stages.append(RunnableStage(executor, users, layout, self.traffic(index).sent))
+        if self.start and self.config.model.start:  # Its cohorts must not be the start's again.
+            seed = int(files.digest([seed, self.start.digest]), 16)
         return Job(stages, members, seed)
 
 
@@ -268,7 +288,8 @@ def method_of(config: Config) -> Method:
 
 def method_config(config: Config) -> MethodConfig:
     sections = config.augment, config.client, config.server, config.head, config.privacy
-    return MethodConfig(config.rounds, config.cohort_size, config.model.tune, *sections)
+    tune, goes_on = config.model.tune, bool(config.model.start)
+    return MethodConfig(config.rounds, config.cohort_size, tune, *sections, goes_on)
 
 
 def unread_keys(config: Config) -> list[str]:

@@ -1,6 +1,7 @@
 """What a run says of itself: warnings before it trains, and its summary and model file after."""
 
 import dataclasses
+from collections.abc import Sequence
 
 import jax
 
@@ -16,6 +17,7 @@ from fedjax_dp.experiment.journal import Journal
 from fedjax_dp.experiment.network import portable
 from fedjax_dp.experiment.setup import Experiment, unread_keys
 from fedjax_dp.models.tuning import count_parameters
+from fedjax_dp.privacy.composition import composed
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.storage import format_1
 
@@ -34,7 +36,7 @@ _UNPROTECTED = (
 )
 
 
-def privacy(config: Config, plan: Plan, format_version: int) -> Json:
+def privacy(experiment: Experiment, config: Config, plan: Plan) -> Json:
     """The `privacy` part of the summary."""
     partition = config.data.partition
     summary: Json = plan.summary() | {
@@ -48,7 +50,34 @@ def privacy(config: Config, plan: Plan, format_version: int) -> Json:
             " It is that of all the planned rounds. The validation users chose the round that "
             "was kept, and are not protected."
         )
-    return format_1.corrected(summary, format_1.faults(config.defining(), format_version))
+    if config.model.start:
+        summary = _with_start(summary, experiment.earlier)
+    faults = format_1.faults(config.defining(), experiment.format_version)
+    return format_1.corrected(summary, faults)
+
+
+def _with_start(own: Json, earlier: Sequence[Json]) -> Json:
+    """`model.start` gives each run cohorts of its own, so the runs compose as independent ones."""
+    if not earlier:
+        said = " The data behind its start was declared public, and is not protected."
+        return own | {"statement": own["statement"] + said * (own["guarantee"] != "none")}
+    own = own | {"earlier": list(earlier)}
+    if any(run.get("executed", run)["guarantee"] == "none" for run in earlier):
+        said = " Its start has none. If that one's data is public, set model.start_is_public."
+        return own | {"statement": own["statement"] + said}
+    if own["guarantee"] == "none":
+        return own
+    together = composed([*earlier, own], [None] * (len(earlier) + 1))
+    said = (
+        " That counts its own rounds alone. A user who also took part in its start has "
+        f"{guarantee.terms(together)}."
+    )
+    if partitions := {run.get("partition") for run in earlier} - {own["partition"]}:
+        said += (
+            f" Its start grouped examples into users in another way ({some(partitions)}), so if "
+            "the two share examples, neither epsilon holds."
+        )
+    return own | {"composed": together, "statement": own["statement"] + said}
 
 
 def warn_of_unread_settings(config: Config) -> None:
@@ -89,7 +118,7 @@ def _suits_a_whitened_head(config: Config) -> bool:
     privacy = config.privacy
     usual = privacy.sampling in ("poisson", "full") and not privacy.noise_cohort_size
     bare = config.model.tune == "head" and not config.augment.enabled
-    return config.algorithm == "fedopt" and bare and usual
+    return config.algorithm == "fedopt" and bare and usual and not config.model.start
 
 
 def check_held_out(experiment: Experiment, config: Config) -> None:

@@ -20,6 +20,7 @@ from fedjax_dp.errors import DivergedError, log
 from fedjax_dp.experiment import driver, identity, setup, summary
 from fedjax_dp.experiment.journal import Callback, Journal
 from fedjax_dp.experiment.setup import Experiment
+from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.reporting.pages import write_run_page
@@ -96,7 +97,7 @@ def train_together(
     if not hosts.broadcast(bool(wanted)):
         log.info("The run is finished already.")
         return
-    claims = [summary.privacy(run.config, run.plan, experiment.format_version) for run in runs]
+    claims = [summary.privacy(experiment, run.config, run.plan) for run in runs]
     for folder in wanted.values():
         if (folder.path / "summary.json").exists():
             log.warning("The model or the summary in %s is damaged. Restoring it.", folder.path)
@@ -193,7 +194,8 @@ def _finish(
 ) -> None:
     folder = journal.folder
     description = summary.model_description(experiment, claim)
-    export.save_model(folder.path / "model.safetensors", params, description)
+    tensors = params | tuning.held(experiment.workload().model.frozen)
+    export.save_model(folder.path / "model.safetensors", tensors, description)
     content = summary.summarise(experiment, config, claim, journal, params)
     write_run_page(folder.path, content)
     folder.finish(content)

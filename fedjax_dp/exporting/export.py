@@ -73,7 +73,7 @@ def _graph(saved: SavedModel) -> Graph:
     check_shapes(saved, model)
 
     def logits(weights: Params, x: jax.Array) -> jax.Array:
-        frozen, params = ({name: weights[name] for name in part} for part in model[:2])
+        frozen, params = ({k: weights[k] for k in part} for part in (model.frozen, saved.params))
         return model.apply(frozen, params, x.transpose(0, 2, 3, 1) if network else x)
 
     return tracing.trace(logits, model.frozen | saved.params, row)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from fedjax_dp.aliases import Params, PyTree, Scalar
 from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, Traffic, User
+from fedjax_dp.errors import InputError
 from fedjax_dp.methods import whitening
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
 from fedjax_dp.methods.whitening import BIAS_FEATURE
@@ -13,6 +14,15 @@ from fedjax_dp.models.whitening import unit, whitened
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
     return whitening.stages_around("class_statistics", 1, class_statistics, config, population)
+
+
+def check(config: MethodConfig) -> None:
+    if config.goes_on:
+        raise InputError(
+            "closed_form solves for a new head, and would discard that of model.start. Use "
+            "algorithm=whitened."
+        )
+    whitening.check(config)
 
 
 def class_statistics(workload: Workload) -> Computation:
@@ -71,4 +81,4 @@ def _at_least_noise(counts: jax.Array, noise: Scalar) -> jax.Array:
     return jnp.maximum(counts, noise / BIAS_FEATURE + 1e-9)
 
 
-CLOSED_FORM = Method(stages, whitening.reads, whitening.check, whitens=True)
+CLOSED_FORM = Method(stages, whitening.reads, check, whitens=True)

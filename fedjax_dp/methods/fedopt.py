@@ -21,7 +21,7 @@ from fedjax_dp.methods.method import (
     sampled_keys,
     sampled_plan,
 )
-from fedjax_dp.models import tuning
+from fedjax_dp.models import prompt, tuning, whitening
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
@@ -38,15 +38,18 @@ def computation(settings: ClientConfig, workload: Workload) -> Computation:
     clips_gradients = settings.clip_norm > 0
     padding = SharedPadding(settings.batch_size, epochs=settings.epochs)
     if workload.on_features:
+        whitens = whitening.MATRIX in workload.model.frozen  # It came with `model.start`.
 
         def head(
             frozen: Params, params: Params, hyper: Hyper, user: User
         ) -> tuple[PyTree, jax.Array]:
-            return linear_sgd(params, hyper.client, user, clips_gradients)
+            offset = prompt.logits(frozen, user.x) if prompt.KERNEL in frozen else None
+            user = user._replace(x=whitening.whitened(frozen, user.x)) if whitens else user
+            return linear_sgd(params, hyper.client, user, clips_gradients, offset)
 
         width = workload.splits["train"].x.shape[1]
         return Computation(
-            head, update, init, padding=padding._replace(boundary=width, reads_gram=True)
+            head, update, init, padding=padding._replace(boundary=width, reads_gram=not whitens)
         )
 
     def client(

@@ -19,13 +19,19 @@ _Delta = tuple[jax.Array, jax.Array]  # A [slots, K], and the change of the bias
 
 @jax.default_matmul_precision("highest")  # An accelerator would round the Gram matrix again.
 def linear_sgd(
-    params: Params, client: ClientConfig, user: User, clips_gradients: bool
+    params: Params,
+    client: ClientConfig,
+    user: User,
+    clips_gradients: bool,
+    offset: jax.Array | None = None,
 ) -> tuple[PyTree, jax.Array]:
+    """`offset` [slots, K] is added to the head's logits."""
     x = user.x
     if len(x) > x.shape[1]:  # This is the `SharedPadding.boundary`.
-        return _with_own_weights(params, client, user, clips_gradients)
+        return _with_own_weights(params, client, user, clips_gradients, offset)
     gram = gram_matrix(x) if user.gram is None else user.gram
     first_logits = x @ params["head/kernel"] + params["head/bias"]
+    first_logits = first_logits if offset is None else first_logits + offset
 
     if not clips_gradients:
         # The bias is the weight of a constant feature, so its delta is the sum of A's rows.
@@ -66,13 +72,21 @@ def _steps(
 
 
 def _with_own_weights(
-    params: Params, client: ClientConfig, user: User, clips_gradients: bool
+    params: Params,
+    client: ClientConfig,
+    user: User,
+    clips_gradients: bool,
+    offset: jax.Array | None,
 ) -> tuple[Params, jax.Array]:
     """With the kernel as [K, d]: products that end in the long axis are three times as fast."""
+    width = user.x.shape[1]
 
     def logits(params: Params, x: jax.Array, keys: jax.Array) -> jax.Array:
-        return jnp.einsum("kd,nd->kn", params["head/kernel"], x).T + params["head/bias"]
+        own = jnp.einsum("kd,nd->kn", params["head/kernel"], x[:, :width]).T + params["head/bias"]
+        return own if offset is None else own + x[:, width:]
 
+    if offset is not None:  # It is shuffled with the features.
+        user = user._replace(x=jnp.hstack([user.x, offset]))
     transposed = jax.tree.map(jnp.transpose, params)
     delta, loss = local_sgd(logits, transposed, client, user, clips_gradients)
     return jax.tree.map(jnp.transpose, delta), loss

@@ -28,7 +28,7 @@ Logits = Callable[[Params, Params, jax.Array, jax.Array], jax.Array]
 
 _SAMPLED = keys_of("rounds", "cohort_size", "privacy.clip", "privacy.sampling")
 # The settings that have an effect only if the method reads them.
-_ALWAYS_READ = {"client.max_examples", "client.dropout"}
+_ALWAYS_READ = {"client.max_examples", "client.dropout", "head.prompt"}
 OPTIONAL_KEYS = (_SAMPLED | keys_of("client.", "server.", "head.")) - _ALWAYS_READ
 
 
@@ -43,6 +43,7 @@ class MethodConfig(NamedTuple):
     server: ServerConfig
     head: HeadConfig
     privacy: PrivacyConfig
+    goes_on: bool = False  # From `model.start`.
     classes: int = 0  # 0 until the data is read.
 
 

@@ -8,11 +8,12 @@ from collections.abc import Set
 import jax
 import jax.numpy as jnp
 
-from fedjax_dp.aliases import Params, PyTree
+from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.engine.computation import Computation, Hyper, SharedPadding, Traffic, User
 from fedjax_dp.methods import whitening
 from fedjax_dp.methods.local_sgd import cross_entropy
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
+from fedjax_dp.models import prompt, tuning
 from fedjax_dp.models.whitening import whitened
 
 _GAIN = 10.0  # A gradient shorter than 1 / _GAIN is not scaled up to the bound in full.
@@ -39,6 +40,13 @@ def reads(config: MethodConfig) -> Set[str]:
 def descent(workload: Workload, most_boldness: float = _MOST_BOLDNESS) -> Computation:
     """With the longest step that the noise and stability allow."""
     width, classes = workload.model.params["head/kernel"].shape
+    held = tuning.held(workload.model.frozen)
+    prompted = prompt.KERNEL in held
+
+    def inputs(params: Params, features: Array) -> jax.Array:
+        """The whitened features, and after them any logits of the prompt."""
+        x = whitened(params, features)
+        return jnp.concatenate([x, prompt.logits(held, features)], axis=-1) if prompted else x
 
     def boldness(hyper: Hyper) -> jax.Array:
         """All rounds' noise against a class's part of the mean, 1 / K.
@@ -51,14 +59,15 @@ def descent(workload: Workload, most_boldness: float = _MOST_BOLDNESS) -> Comput
     def client(
         frozen: Params, params: Params, hyper: Hyper, user: User
     ) -> tuple[PyTree, jax.Array]:
-        x, y = user.x, whitening.targets(user, classes)
-        logits, real = x @ params["head/kernel"] + params["head/bias"], whitening.real_rows(user)
+        x, y, real = user.x[:, :width], whitening.targets(user, classes), whitening.real_rows(user)
+        logits = x @ params["head/kernel"] + params["head/bias"]
+        logits = logits + user.x[:, width:] if prompted else logits
         if workload.multi_label:
             error = real * (y - jax.nn.sigmoid(logits))
         else:
             error = _errors(logits, y, _SKEW_REMOVED + boldness(hyper) / 2)
         loss = cross_entropy(logits, user.y) @ real[:, 0] / jnp.maximum(user.size, 1)
-        return whitening.head_vector(user, _GAIN * error), loss
+        return whitening.head_vector(user._replace(x=x), _GAIN * error), loss
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
         step = (_LOGIT_NOISE + boldness(hyper)) / (hyper.noise_on_mean * hyper.rounds**0.5 + 1e-30)
@@ -71,8 +80,8 @@ def descent(workload: Workload, most_boldness: float = _MOST_BOLDNESS) -> Comput
 
     head = (width + 1) * classes
     traffic = Traffic(head, head, whitening.download(workload))
-    padding = SharedPadding(boundary=width, reads_gram=True)
-    return Computation(client, update, traffic=traffic, padding=padding, inputs=whitened)
+    padding = SharedPadding(boundary=width, reads_gram=not prompted)
+    return Computation(client, update, traffic=traffic, padding=padding, inputs=inputs)
 
 
 def _errors(logits: jax.Array, y: jax.Array, skew_removed: jax.Array) -> jax.Array:

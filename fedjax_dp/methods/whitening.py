@@ -5,7 +5,8 @@
     the head      the method's own stage
     fedopt        only where `model.tune` trains more than the head
 
-With `head.public_data` the matrix comes from that, and there is no covariance round.
+With `head.public_data` the matrix comes from that, and there is no covariance round. A run that
+goes on from `model.start` has a whitening and a head already, and takes only its last stage.
 
 In all but the last, every user takes part, with a bound of 1. Its mean is scaled to that length.
 Its other vectors are products X'A of its features X [n, d], whose rows have length 1. They are
@@ -33,7 +34,7 @@ from fedjax_dp.engine.computation import (
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import fedopt, turnout
 from fedjax_dp.methods.method import MethodConfig, Stage, Workload
-from fedjax_dp.models import tuning, whitening
+from fedjax_dp.models import prompt, tuning, whitening
 from fedjax_dp.privacy.aggregators import MAX_CLIP, Gaussian, aggregator_class
 from fedjax_dp.privacy.calibration import MIN_DELTA
 from fedjax_dp.privacy.low_rank import LowRank
@@ -74,7 +75,9 @@ def stages_around(
         whole = Stage(plan, build, on_pretrained_features=True)
         return turnout.in_cohorts(whole, config.head.cohort_size, keeps_rounds=given)
 
-    if config.head.public_data:
+    if config.goes_on:
+        stages = [stage(name, rounds, head, 1.0)] if config.tune == "head" else []
+    elif config.head.public_data:
         share *= _PUBLIC_SHARE
         stages = [stage("mean", 1, public_stage, share), stage(name, rounds, head, 1 - share)]
     else:
@@ -112,6 +115,8 @@ def _saved_on_covariance(config: MethodConfig, population: int, rounds: int) -> 
 
 
 def reads(config: MethodConfig) -> Set[str]:
+    if config.goes_on:
+        return {"head.cohort_size"} if config.tune == "head" else fedopt.reads(config)
     own = {"head.cohort_size", "head.public_data", "head.ridge", "head.whitening_share"}
     return own if config.tune == "head" else {*own, "head.share", *fedopt.reads(config)}
 
@@ -149,7 +154,7 @@ def mean_stage(workload: Workload, guess: Array | float = 0.0) -> Computation:
         scale = jnp.clip(mean[-1] / _RULER, (1 + _RULER**2) ** -0.5, 1 / _RULER)
         gap = without_noise(mean[:-1] / scale - guess, hyper.noise_on_mean / scale)
         params = params | {whitening.MEAN: guess + gap}
-        if workload.multi_label:
+        if workload.multi_label and prompt.KERNEL not in workload.model.frozen:
             # A new head expects one label in K. At even odds, absent labels would use up the bound.
             bias = params["head/bias"]
             params["head/bias"] = jnp.where(bias.any(), bias, -math.log(classes))

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.models import checkpoints, families, registry, transformer, vit
-from fedjax_dp.models.backbone import flatten
+from fedjax_dp.models.backbone import flatten, weights_digest
 from fedjax_dp.models.entries import Entries
 from fedjax_dp.models.hub import Checkpoint
 from fedjax_dp.progress import progress_bar
@@ -34,6 +34,28 @@ def class_head(
         source, weights: `model.backbone` and `model.weights`.
         prompt: text with one `{}`, which each name replaces. Underscores in names become spaces.
     """
+    text, checkpoint = check(source, prompt, weights), Checkpoint(source, weights)
+    ids = token_ids(checkpoint, text, prompt, class_names)
+    file, tensors = checkpoint.tensor_file(), _tensors(checkpoint)
+    scale, bias = (_scalar(file, tensors, key) for key in ("logit_scale", "logit_bias"))
+    features = _features(file, tensors, text, ids)
+    kernel = np.exp(scale) * features.T / np.linalg.norm(features, axis=1)
+    return kernel.astype(np.float32), np.full(len(ids), bias, np.float32)
+
+
+def digest(source: str, weights: str = "") -> str:
+    """Names the text tower's weights."""
+    tensors = _tensors(Checkpoint(source, weights))
+    return weights_digest({key: np.atleast_1d(value) for key, value in tensors.items()})
+
+
+def _tensors(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
+    file = checkpoint.tensor_file()
+    return checkpoints.read_tensors(file, "text_model.", only="text_model|logit_")
+
+
+def check(source: str, prompt: str, weights: str = "") -> transformer.Text:
+    """The design of the text tower, if there is one and the prompt suits it."""
     if prompt.count("{}") != 1:
         raise InputError(
             f"head.prompt needs exactly one {{}} for the class name, as in 'a photo of a {{}}.'. "
@@ -49,13 +71,7 @@ def class_head(
     text = families.text_tower(config)
     if text.features != config.section("vision_config").size("hidden_size", 768):
         config.section("text_config").refuse("projection_size", "the vision tower's hidden_size")
-    ids = token_ids(checkpoint, text, prompt, class_names)
-    file = checkpoint.tensor_file()
-    tensors = checkpoints.read_tensors(file, "text_model.", only="text_model|logit_")
-    scale, bias = (_scalar(file, tensors, key) for key in ("logit_scale", "logit_bias"))
-    features = _features(file, tensors, text, ids)
-    kernel = np.exp(scale) * features.T / np.linalg.norm(features, axis=1)
-    return kernel.astype(np.float32), np.full(len(ids), bias, np.float32)
+    return text
 
 
 def token_ids(

@@ -10,11 +10,12 @@ import numpy as np
 
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.models import whitening
+from fedjax_dp.models import prompt, whitening
 from fedjax_dp.models.backbone import LORA, Backbone, blank_images, flatten, unflatten
 from fedjax_dp.models.conv import PREPARED
 
 NOTHING = "(?!)"  # The pattern that matches no parameter.
+_HELD = (*whitening.TENSORS, *prompt.TENSORS)
 
 
 class Model(NamedTuple):
@@ -31,7 +32,7 @@ class Model(NamedTuple):
 def linear_head(width: int, num_classes: int, whitens: bool = False) -> Model:
     """Features [N, width] -> logits [N, num_classes], starting from zero.
 
-    The whitening's tensors may come in `params` or, while they are not trained, in `frozen`.
+    It uses a whitening and a prompt wherever their tensors come, in `params` or in `frozen`.
     """
     params: Params = {
         "head/kernel": np.zeros((width, num_classes), np.float32),
@@ -39,15 +40,26 @@ def linear_head(width: int, num_classes: int, whitens: bool = False) -> Model:
     }
 
     def apply(frozen: Params, params: Params, x: jax.Array) -> jax.Array:
-        x = whitening.whitened(frozen | params, x) if whitens else x
-        return x @ params["head/kernel"] + params["head/bias"]
+        tensors = frozen | params
+        seen = whitening.whitened(tensors, x) if whitening.MATRIX in tensors else x
+        logits = seen @ params["head/kernel"] + params["head/bias"]
+        return logits + prompt.logits(tensors, x) if prompt.KERNEL in tensors else logits
 
     return Model({}, params | (whitening.identity(width) if whitens else {}), apply)
 
 
 def trained(params: Params) -> Params:
-    """Without the whitening, which is estimated once and then held."""
-    return {name: value for name, value in params.items() if name not in whitening.TENSORS}
+    return {name: value for name, value in params.items() if name not in _HELD}
+
+
+def held(tensors: Params) -> Params:
+    """The whitening and the prompt: they are set once and not trained, but belong to the model."""
+    return {name: value for name, value in tensors.items() if name in _HELD}
+
+
+def held_shapes(width: int, classes: int) -> dict[str, tuple[int, ...]]:
+    shapes = [(width,), (width, width), (width, classes), (classes,)]
+    return dict(zip(_HELD, shapes, strict=True))
 
 
 def trainable_pattern(backbone: Backbone, tune: str, custom: str = "") -> str:

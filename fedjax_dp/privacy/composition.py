@@ -19,6 +19,15 @@ from fedjax_dp.privacy.blt import BufferedToeplitz
 from fedjax_dp.privacy.plan import Plan, StagePlan
 from fedjax_dp.privacy.samplers import make_sampler
 
+# What reading a guarantee raises, if it was edited or damaged.
+DAMAGE = (AttributeError, KeyError, TypeError, ValueError, ArithmeticError, StopIteration)
+
+
+def chain_of(claim: Json) -> list[Json]:
+    """The runs that a model went through by `model.start`, oldest first, each as it was alone."""
+    alone = {key: value for key, value in claim.items() if key not in ("earlier", "composed")}
+    return [*claim.get("earlier", ()), alone]
+
 
 def composed(claims: Sequence[Json], seeds: Sequence[Hashable]) -> Json:
     """The epsilon, with its terms, of releasing all these runs, as executed.

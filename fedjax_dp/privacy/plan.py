@@ -114,11 +114,13 @@ def configured_stage(
 class Plan:
     """Stages under one budget. Rounds count from 0 and run on through the stages.
 
-    Training without privacy has a Plan too, whose epsilon is infinite.
+    Training without privacy has a Plan too, whose epsilon is infinite. So is that of a run that
+    `starts_exposed`: from a model that holds users' data without a guarantee.
     """
 
     stages: tuple[StagePlan, ...]
     delta: float
+    starts_exposed: bool = False
 
     @property
     def population(self) -> int:
@@ -149,6 +151,8 @@ class Plan:
 
     @functools.cached_property
     def epsilon(self) -> float:
+        if self.starts_exposed:
+            return math.inf
         return accounting.epsilon(
             self.releases(self.rounds), self.delta, self.adjacency, rough=False
         )
@@ -204,6 +208,8 @@ class Plan:
         An accountant's call costs more than a round, so this is the epsilon at the next point of
         a sparse grid.
         """
+        if self.starts_exposed:
+            return math.inf
         grid, spent = self._spending
         return spent[bisect.bisect_left(grid, rounds)]
 

@@ -7,8 +7,6 @@ from fedjax_dp.aliases import Json
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.reporting.runs import SavedRun
 
-_TERMS = ("epsilon", "delta", "guarantee", "adjacency", "trust")
-
 
 def columns(finished: Sequence[SavedRun]) -> Json:
     """`all_runs_epsilon` and `private_runs_epsilon`, each with its terms.
@@ -19,13 +17,15 @@ def columns(finished: Sequence[SavedRun]) -> Json:
         finished = []
     private = [run for run in finished if _executed(run)["guarantee"] != "none"]
     costs = {"all_runs": _together(finished), "private_runs": _together(private)}
-    return {f"{name}_{term}": cost.get(term) for name, cost in costs.items() for term in _TERMS}
+    return {
+        f"{name}_{term}": cost.get(term) for name, cost in costs.items() for term in guarantee.TERMS
+    }
 
 
 def in_words(records: Sequence[Json]) -> str:
     """From the rows of results.csv. A single run has nothing to add to its own epsilon."""
     everything, private = (
-        {term: records[0][f"{name}_{term}"] for term in _TERMS}
+        {term: records[0][f"{name}_{term}"] for term in guarantee.TERMS}
         for name in ("all_runs", "private_runs")
     )
     count = sum(record["seeds"] for record in records)
@@ -46,7 +46,12 @@ def _executed(run: SavedRun) -> Json:
 
 
 def _together(runs: Sequence[SavedRun]) -> Json:
-    if len(runs) < 2:
+    """With the runs that they started from, each once, and by the seeds that drew the cohorts."""
+    claims = [run.summary["privacy"] for run in runs]
+    earlier = {each["model"]: each for claim in claims for each in claim.get("earlier", ())}
+    starts = list(earlier.values())
+    if len(runs) + len(starts) < 2:
         return {"trust": "central"} | _executed(runs[0]) if runs else {}
     seeds = [None if run.settings["privacy.secret_seed"] else run.settings["seed"] for run in runs]
-    return composed([run.summary["privacy"] for run in runs], seeds)
+    # A start's seed is not recorded, so any two may have shared their cohorts.
+    return composed([*claims, *starts], [*seeds, *["start"] * len(starts)])

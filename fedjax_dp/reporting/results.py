@@ -13,6 +13,7 @@ from scipy import special
 
 from fedjax_dp.aliases import Json, Value
 from fedjax_dp.config.schema import is_tuned
+from fedjax_dp.guarantee import TERMS
 from fedjax_dp.reporting import cost
 from fedjax_dp.reporting.runs import SavedRun
 
@@ -147,6 +148,8 @@ def records(groups: Sequence[SeedGroup]) -> list[Json]:
         executed = claim.get("executed", {})
         found["executed_epsilon"] = float(executed["epsilon"]) if executed else None  # Or "inf".
         found["executed_guarantee"] = executed.get("guarantee")
+        if any("composed" in each.summary.get("privacy", {}) for each in groups):
+            found |= {f"composed_{term}": claim.get("composed", {}).get(term) for term in TERMS}
         return {**found, **together, "runs": [str(run.path) for run in group.runs]}
 
     return [record(group) for group in groups]

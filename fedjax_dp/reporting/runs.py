@@ -57,6 +57,7 @@ def load_run(path: Path, tuned_without: int | None = None) -> SavedRun:
         sources |= {f"data.{name}": data[name] for name in _COLUMNS}
         sources |= {f"model.{name}": model[name] for name in ("backbone", "weights")}
         sources["head.public_data"] = config["head"].get("public_data", "")
+        sources["model.start"] = model.get("start", "")
     settings = sources | Config().defining() | folder.record["settings"] | sources
     settings["privacy.epsilon"] = float(settings["privacy.epsilon"])  # It may be "inf".
     if settings["privacy.noise_multiplier"] is None and math.isinf(settings["privacy.epsilon"]):

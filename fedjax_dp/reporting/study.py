@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 
 from fedjax_dp.aliases import Json, Value
-from fedjax_dp.guarantee import rounded_up, tags
+from fedjax_dp.guarantee import TERMS, rounded_up, tags
 from fedjax_dp.reporting.results import Estimate, SeedGroup, grouped, varying
 from fedjax_dp.reporting.tables import Table, display_text
 
@@ -48,7 +48,9 @@ def privacy_label(privacy: Json) -> str:
         return ""
     if privacy["guarantee"] == "none":
         return "no privacy"
-    return f"epsilon {rounded_up(privacy['epsilon'], 3):g} ({tags(privacy)})"
+    label = f"epsilon {rounded_up(privacy['epsilon'], 3):g} ({tags(privacy)})"
+    together = privacy.get("composed")
+    return f"{label}; with its start, {privacy_label(together)}" if together else label
 
 
 def privacy_labels(groups: Sequence[SeedGroup]) -> str:
@@ -86,6 +88,9 @@ def overview(records: Sequence[Json]) -> Table:
         if label := record["executed_guarantee"]:
             executed = {"epsilon": record["executed_epsilon"], "guarantee": label}
             privacy += f"; as executed, {privacy_label(record | executed)}"
+        if record.get("composed_guarantee"):
+            together = {term: record[f"composed_{term}"] for term in TERMS}
+            privacy += f"; with its start, {privacy_label(together)}"
         return ["*" * record["best"], val, test, seeds, privacy, *map(record.get, keys), folder]
 
     metrics = " or ".join(sorted({each["metric"] for each in records if each["seeds"]})) or "score"

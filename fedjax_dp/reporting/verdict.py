@@ -183,6 +183,8 @@ def _for_whom(claim: Json) -> str:
     text = (
         f"That is {'simulated ' * ('executed' in claim)}for {users}, with {guarantee.terms(claim)}"
     )
+    if "composed" in claim:
+        text += f"; with its start, {guarantee.terms(claim['composed'])}"
     if executed := claim.get("executed"):
         trained = executed.get("population", claim["population"])
         return (

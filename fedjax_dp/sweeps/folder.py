@@ -66,7 +66,7 @@ class SweepFolder:
                 setup.check(config := self._config(point))
                 experiment = self._experiment(config)
                 summary.check_held_out(experiment, config)
-                found.append(summary.privacy(config, experiment.plan(config), self._version))
+                found.append(summary.privacy(experiment, config, experiment.plan(config)))
             lacks_val |= "val" not in experiment.dataset.splits
         if lacks_val and chooses:
             raise InputError(

@@ -21,6 +21,11 @@ _ORDERS = np.array([1.25, 1.5, 1.75, *np.arange(2, 6, 0.25), *range(6, 33), 48, 
 
 def search_guarantee(candidates: Sequence[Json], trials: int) -> Json:
     """Epsilon, delta, guarantee and adjacency, from the `privacy` part of each one's summary."""
+    if any("earlier" in claim for claim in candidates):
+        raise InputError(
+            "sweep.trials does not account for model.start. Set sweep.trials=0, or, if the start's "
+            "users need no protection, model.start_is_public."
+        )
     labels = {claim["guarantee"] for claim in candidates}
     if labels & {"none", "simulated"}:
         raise InputError(

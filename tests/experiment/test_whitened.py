@@ -12,6 +12,7 @@ from fedjax_dp import InputError
 from fedjax_dp.engine import hardware
 from fedjax_dp.experiment import setup
 from fedjax_dp.privacy.aggregators import Gaussian
+from helpers import unit
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -39,9 +40,6 @@ def test_a_private_head_and_its_export(head_config, tmp_path, algorithm, multi_l
     assert summary["communication"]["parameters"] == 8 * 9 // 2  # The covariance.
     heads = 27 * 20 if algorithm == "whitened" else 27 + 9 * multi_label
     assert summary["communication"]["total_upload_bytes"] == 4 * (9 + 36 + heads)
-
-    def unit(x):
-        return x / np.linalg.norm(x, axis=1, keepdims=True)
 
     model = helpers.tensors(tmp_path / "r")
     x = unit(unit(unit(arrays["test_x"]) - model["whitening/mean"]) @ model["whitening/matrix"])

@@ -11,6 +11,7 @@ from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.methods import closed_form, whitened
 from fedjax_dp.methods import whitening as moments
 from fedjax_dp.models import tuning, whitening
+from helpers import unit
 
 STAGES = {
     "mean": moments.mean_stage,
@@ -18,10 +19,6 @@ STAGES = {
     "class_statistics": closed_form.class_statistics,
     "head": whitened.descent,
 }
-
-
-def unit(x):
-    return x / np.linalg.norm(x, axis=-1, keepdims=True)
 
 
 def run(computations, data, plan, params):

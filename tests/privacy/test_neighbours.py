@@ -12,6 +12,7 @@ import pytest
 
 import fedjax_dp
 import helpers
+import hub_folders
 import tiny
 from fedjax_dp.cli import main
 from fedjax_dp.data import users
@@ -113,6 +114,9 @@ FEATURES, IMAGES = (10,), (8, 8, 3)
 SMALL, ANY_SIZE = [1, 2, 3, 4, 5, 7], [1, 4, 5, 8, 9, 10, 11, 14, 15, 20]
 FILM = {"model.tune": "film", "augment.crop": True, "augment.flip": "both"}
 PUBLIC = {"algorithm": "whitened", "head.public_data": "public.npy"}
+PROMPT = {"model.backbone": "./siglip", "head.prompt": "a {}"}
+TURNOUT = {"algorithm": "whitened", "head.cohort_size": 1500}
+SKELLAM = {"privacy.trust": "distributed", "privacy.bits": 24}
 PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a backbone.
     "small head": ({}, FEATURES, SMALL, 3000, None),
     "both heads": ({"client.clip_norm": 1, "client.proximal": 0.1}, FEATURES, ANY_SIZE, 3000, None),
@@ -121,6 +125,16 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
     "whitened": ({"algorithm": "whitened"}, FEATURES, SMALL, 3000, None),
     "closed_form": ({"algorithm": "closed_form"}, FEATURES, ANY_SIZE, 3000, None),
     "public data": (PUBLIC, FEATURES, SMALL, 3000, None),
+    "turnout": (TURNOUT, FEATURES, SMALL, 3000, None),
+    "dropout": ({"client.dropout": 0.3}, FEATURES, SMALL, 3000, None),
+    "distributed": (SKELLAM, FEATURES, ANY_SIZE, 500, None),
+    "distributed, whitened": (SKELLAM | {"algorithm": "whitened"}, FEATURES, SMALL, 500, None),
+    "distributed, film": (SKELLAM | FILM, IMAGES, SMALL, 60, tiny.make),
+    "local": ({"privacy.trust": "local"}, FEATURES, ANY_SIZE, 500, None),
+    "mime_lite": ({"algorithm": "mime_lite"}, FEATURES, ANY_SIZE, 2000, None),
+    "prompt": (PROMPT, IMAGES, ANY_SIZE, 200, None),
+    "prompt, whitened": (PROMPT | {"algorithm": "whitened"}, IMAGES, ANY_SIZE, 200, None),
+    "whitened start": ({"model.start": "start"}, FEATURES, ANY_SIZE, 2000, None),
     "own algorithm": ({"algorithm": "signum.py:SIGNUM"}, FEATURES, SMALL, 2000, None),
     "extracted": ({}, IMAGES, SMALL, 200, tiny.make),
     "film": (FILM, IMAGES, ANY_SIZE, 60, tiny.make),
@@ -135,6 +149,7 @@ QUICK = ("small head", "film")
 
 def audited(tmp_path, changes, row, sizes, count):
     arrays = rows_for(np.random.default_rng(0).choice(sizes, count), row, classes=3)
+    arrays = helpers.named(arrays, ["blue", "green", "red"])
     config = {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "data.val_clients": 20}
     config |= {"rounds": 1, "head.rounds": 1, "privacy.sampling": "full", "model.image_size": 8}
     config |= {"client.batch_size": 4, "client.max_examples": 14, "engine.num_devices": 1}
@@ -150,7 +165,12 @@ def test_no_neighbour_moves_the_sum_past_the_bound(tmp_path, monkeypatch, path):
     *data, backbone = PATHS[path]
     if path.endswith("vmapped"):
         helpers.only_vmapped(monkeypatch)
-    found = fedjax_dp.audit(audited(tmp_path, *data), tmp_path, backbone=backbone and backbone())
+    config = audited(tmp_path, *data)
+    hub_folders.siglip(tmp_path / "siglip")
+    if "model.start" in config:
+        first = {"algorithm": "whitened", "model.start": "", "model.backbone": "none"}
+        fedjax_dp.train(config | first, "start")
+    found = fedjax_dp.audit(config, tmp_path, backbone=backbone and backbone())
     stages = [stage["name"] for stage in found["privacy"]["stages"]]
     for stage in stages:
         ratios = {m["change"]: m["ratio"] for m in found["neighbours"] if m["stage"] == stage}

@@ -1,0 +1,62 @@
+"""What the accuracy benchmarks share: CIFAR-100's features and subsets, and rows of Markdown."""
+
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+import fedjax_dp
+from fedjax_dp.engine import hardware
+from fedjax_dp.experiment import setup
+
+Arrays = dict[str, Any]
+Settings = dict[str, Any]
+SEEDS = [0, 1, 2]
+
+
+def features(name: str, changes: Settings) -> Arrays:
+    """Those of a shipped config, with the keys of an .npz. They are extracted if need be."""
+    config = setup.checked_config(fedjax_dp.load_config(name, changes))
+    splits = setup.Experiment(config, hardware.start(config.engine)).workload().splits
+    train, owners = splits["train"], np.empty(len(splits["train"].rows), int)
+    owners[train.rows] = np.repeat(np.arange(train.num_clients), train.sizes)
+    arrays = {f"{split}_{part}": getattr(splits[split], part) for split in splits for part in "xy"}
+    return arrays | {"train_client": owners}
+
+
+def on_features(arrays: Arrays, file: Path) -> Settings:
+    """The config of an untuned whitened head on these."""
+    np.savez(file, **arrays)
+    return {"data.path": file, "model.backbone": "none", "algorithm": "whitened"}
+
+
+def write_subset(source: Path, folder: Path, train: int, test: int) -> Path:
+    """The first rows of each split's Parquet files, for backbones that are slow on a CPU."""
+    folder.mkdir(parents=True, exist_ok=True)
+    for split, rows in {"train": train, "test": test}.items():
+        table = pq.read_table(sorted(source.glob(f"**/{split}*.parquet")))
+        pq.write_table(table.slice(0, rows), folder / f"{split}.parquet")
+    return folder
+
+
+def scores(config: Settings, epsilons: list[float], seeds: list[int] = SEEDS) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder:
+        rows = fedjax_dp.sweep(config, folder, {"privacy.epsilon": epsilons, "seed": seeds})
+    return [percent(row) for row in rows]
+
+
+def percent(row: dict[str, Any]) -> str:
+    """A sweep's mean test score, with half its 95% interval."""
+    spread = "" if row["test_ci95"] is None else f" ± {100 * row['test_ci95']:.1f}"
+    return f"{100 * row['test_mean']:.1f}{spread}"
+
+
+def header(*cells: object) -> None:
+    show(*cells)
+    show(*["---"] * len(cells))
+
+
+def show(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)

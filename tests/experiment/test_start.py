@@ -1,0 +1,172 @@
+import json
+import shutil
+
+import dp_accounting
+import numpy as np
+import pytest
+import safetensors.numpy
+
+import fedjax_dp
+import helpers
+import tiny
+from fedjax_dp import InputError
+from fedjax_dp.cli import main
+from fedjax_dp.storage import export
+
+STILL = {"server.learning_rate": 0, "rounds": 1}
+RELEASED = helpers.ROOT / "tests/storage/format_1/trained"
+
+
+def tensors(run):
+    return safetensors.numpy.load_file(run / "model.safetensors")
+
+
+def rows(run):
+    return [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def by_pld(*claims):
+    accountant = dp_accounting.pld.PLDAccountant(value_discretization_interval=1e-3)
+    for stage in (stage for claim in claims for stage in claim["stages"]):
+        gaussian = dp_accounting.GaussianDpEvent(stage["noise_multiplier"])
+        event = dp_accounting.PoissonSampledDpEvent(stage["sampling_rate"], gaussian)
+        accountant.compose(event, stage["rounds"])
+    return pytest.approx(accountant.get_epsilon(claims[0]["delta"]), rel=5e-3)
+
+
+def test_a_chain_of_runs_composes_and_draws_new_cohorts(head_config, tmp_path, capsys):
+    config, claims = head_config | {"privacy.epsilon": 2}, []
+    for name, start in (("a", ""), ("b", tmp_path / "a"), ("c", tmp_path / "b/model.safetensors")):
+        claims.append(fedjax_dp.train(config | {"model.start": start}, tmp_path / name)["privacy"])
+    assert "composed" not in claims[0]
+    assert claims[2]["epsilon"] == pytest.approx(2, rel=0.01)
+    assert claims[1]["composed"]["epsilon"] == by_pld(*claims[:2])
+    assert claims[2]["composed"]["epsilon"] == by_pld(*claims)
+    assert claims[2]["composed"]["guarantee"] == "formal"
+    sizes = {tuple(r["unprotected"]["cohort_size"] for r in rows(tmp_path / n)) for n in "abc"}
+    assert len(sizes) == 3
+
+    shown = f"epsilon {fedjax_dp.guarantee.rounded_up(claims[2]['composed']['epsilon']):g}"
+    flags = helpers.flags(config | {"model.start": tmp_path / "b"})
+    assert main(["train", *flags, f"--workdir={tmp_path / 'c'}"]) == 0
+    assert f"with its start, {shown}" in capsys.readouterr().out
+    assert shown in (tmp_path / "c/report.html").read_text()
+    assert str(tmp_path).encode() not in (tmp_path / "c/model.safetensors").read_bytes()
+    (row,) = fedjax_dp.report(tmp_path / "c", out=tmp_path / "report")
+    assert row["composed_epsilon"] == claims[2]["composed"]["epsilon"] <= row["all_runs_epsilon"]
+    with pytest.raises(InputError, match="the start changed"):
+        fedjax_dp.train(config | {"model.start": tmp_path / "a"}, tmp_path / "c")
+    with pytest.raises(InputError, match="does not account for model"):
+        more = {"model.start": tmp_path / "a", "sweep.trials": 2, "data.val_clients": 5}
+        fedjax_dp.sweep(config | more, tmp_path / "s", {"server.learning_rate": [0.1, 1]})
+
+
+def test_a_start_without_a_guarantee_leaves_none_unless_it_is_public(head_config, tmp_path):
+    fedjax_dp.train(head_config | {"privacy.epsilon": "inf"}, tmp_path / "a")
+    for name, start in ("ba", "cb"):
+        found = fedjax_dp.train(head_config | {"model.start": tmp_path / start}, tmp_path / name)
+        saved = export.load_model(tmp_path / name / "model.safetensors")[1]
+        for claim in (found["privacy"], saved["privacy"], *rows(tmp_path / name)):
+            assert (claim["guarantee"], float(claim["epsilon"])) == ("none", np.inf)
+        assert "model.start_is_public" in found["privacy"]["statement"]
+    public = {"model.start": tmp_path / "a", "model.start_is_public": True}
+    claim = fedjax_dp.train(head_config | public, tmp_path / "d")["privacy"]
+    assert claim["guarantee"] == "formal" and claim["epsilon"] <= 8 and "composed" not in claim
+    assert "declared public" in claim["statement"]
+
+
+def test_a_simulated_start_counts_as_it_was_executed(head_config, tmp_path):
+    first = fedjax_dp.train(head_config | {"privacy.population": 200}, tmp_path / "a")["privacy"]
+    then = fedjax_dp.train(head_config | {"model.start": tmp_path / "a"}, tmp_path / "b")["privacy"]
+    assert then["composed"]["epsilon"] > first["executed"]["epsilon"] > 8
+
+
+def test_a_start_of_format_1_is_no_proven_bound(head_config, tmp_path):
+    shutil.copytree(RELEASED / "fedopt_finished", tmp_path / "a")
+    config = head_config | {"data.path": RELEASED / "features.npz", "cohort_size": 5}
+    claim = fedjax_dp.train(config | {"model.start": tmp_path / "a"}, tmp_path / "b")["privacy"]
+    assert claim["composed"]["guarantee"] == "approximate"
+    assert claim["composed"]["epsilon"] > claim["epsilon"]
+
+
+@pytest.mark.parametrize("then", ["fedopt", "mime_lite", "whitened"])
+def test_a_whitened_start_keeps_its_whitening(head_config, tmp_path, then):
+    first = fedjax_dp.train(head_config | {"algorithm": "closed_form"}, tmp_path / "a")
+    config = head_config | {"algorithm": then, "model.start": tmp_path / "a"}
+    second = fedjax_dp.train(config, tmp_path / "b")
+    before, after = tensors(tmp_path / "a"), tensors(tmp_path / "b")
+    assert before.keys() == after.keys() and len(second["privacy"]["stages"]) == 1
+    for name in before:
+        assert np.array_equal(before[name], after[name]) == name.startswith("whitening/")
+    assert second["test"]["accuracy"] >= first["test"]["accuracy"] - 0.1 > 0.7
+    scores = fedjax_dp.evaluate(tmp_path / "b", config["data.path"])
+    assert scores["loss"] == pytest.approx(second["test"]["loss"], rel=1e-4)
+
+
+def test_local_steps_see_the_whitened_features(head_config, tmp_path):
+    fedjax_dp.train(head_config | {"algorithm": "whitened", "head.rounds": 1}, tmp_path / "a")
+    plain = {"privacy.epsilon": "inf", "privacy.sampling": "full", "rounds": 1}
+    plain |= {"server.optimizer": "sgd", "server.learning_rate": 1, "model.start": tmp_path / "a"}
+    fedjax_dp.train(head_config | plain, tmp_path / "b")
+    start, arrays = tensors(tmp_path / "a"), helpers.feature_arrays()
+    x = helpers.unit(helpers.unit(arrays["train_x"]) - start["whitening/mean"])
+    x = helpers.unit(x @ start["whitening/matrix"])
+    error = helpers.softmax_error(x @ start["head/kernel"] + start["head/bias"], arrays["train_y"])
+    wanted = start["head/kernel"] - 0.1 * x.T @ error / len(x)
+    np.testing.assert_allclose(tensors(tmp_path / "b")["head/kernel"], wanted, atol=1e-5)
+
+
+def test_classes_are_matched_by_name(head_config, tmp_path, capsys):
+    def named(name, *names):
+        arrays = helpers.named(helpers.feature_arrays(), names)
+        return head_config | {"data.path": helpers.save_npz(tmp_path / f"{name}.npz", arrays)}
+
+    fedjax_dp.train(named("a", "ant", "bee", "cat"), tmp_path / "a")
+    config = named("b", "bee", "cat", "dog") | STILL | {"model.start": tmp_path / "a"}
+    fedjax_dp.train(config, tmp_path / "b")
+    old, new = (tensors(tmp_path / name)["head/kernel"] for name in "ab")
+    np.testing.assert_allclose(new, np.c_[old[:, 1:], old.mean(axis=1)], atol=1e-7)
+    assert "has not learned the class 'dog'" in capsys.readouterr().err
+
+
+def test_film_goes_on_from_a_head_and_not_back(tmp_path):
+    config = {"data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())}
+    config |= {"model.image_size": 8, "rounds": 1, "cohort_size": 4, "engine.num_devices": 1}
+
+    def train(name, backbone=tiny.make, **changes):
+        changes = {key.replace("__", "."): value for key, value in changes.items()}
+        return fedjax_dp.train(config | changes, tmp_path / name, backbone=backbone())
+
+    train("a", algorithm="whitened", head__rounds=2)
+    film = {"algorithm": "whitened", "model__tune": "film"}
+    found = train("b", model__start=tmp_path / "a", **film)
+    assert [stage["name"] for stage in found["privacy"]["stages"]] == ["fedopt"]
+    train("c", model__start=tmp_path / "b", server__learning_rate=0, **film)
+    assert tensors(tmp_path / "a").keys() < tensors(tmp_path / "b").keys()
+    np.testing.assert_equal(tensors(tmp_path / "c"), tensors(tmp_path / "b"))
+    with pytest.raises(InputError, match="which this run would not train"):
+        train("d", model__start=tmp_path / "b")
+
+
+def test_refusals(head_config, tmp_path):
+    fedjax_dp.train(head_config, tmp_path / "a")
+    params, description = export.load_model(tmp_path / "a/model.safetensors")
+
+    def refused(message, changes=(), params=params, **edits):
+        export.save_model(tmp_path / "m.safetensors", params, description | edits)
+        config = head_config | {"model.start": tmp_path / "m.safetensors"} | dict(changes)
+        with pytest.raises(InputError, match=message):
+            fedjax_dp.train(config, tmp_path / "b")
+        assert not (tmp_path / "b/run.json").exists()
+
+    refused("does not exist", {"model.start": tmp_path / "nowhere"})
+    refused("which is empty", {"model.start": "", "model.start_is_public": True})
+    refused("no whitening", {"algorithm": "whitened"})
+    refused("would discard", {"algorithm": "closed_form"})
+    refused("did not start from the class names", {"head.prompt": "a {}"})
+    refused("other pretrained weights", weights_digest="0")
+    refused("several to an example", multi_label=True)
+    refused("of the shape", params=params | {"head/kernel": params["head/kernel"][1:]})
+    refused("tensors are damaged", params=params | {"head/bias": params["head/bias"] * np.nan})
+    refused("guarantee is damaged", privacy=description["privacy"] | {"stages": [{}]})
+    refused("random search", privacy=description["privacy"] | {"search": {}})
