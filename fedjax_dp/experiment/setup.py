@@ -37,7 +37,7 @@ from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError
 from fedjax_dp.experiment import features, public_data, start, workloads
 from fedjax_dp.experiment.network import Network, load_network
-from fedjax_dp.methods import correction, format_1, own
+from fedjax_dp.methods import correction, format_1, own, whitening
 from fedjax_dp.methods.method import (
     OPTIONAL_KEYS,
     Method,
@@ -121,6 +121,12 @@ class Experiment:
     def _first_tensors(self) -> Params:
         return self.start.tensors(self.network) if self.start else {}
 
+    @functools.cached_property
+    def _feature_width(self) -> int:
+        if self.network:
+            return tuning.feature_width(self.network.body(), self.config.model.image_size)
+        return self.dataset.splits["train"].x.shape[1]
+
     def workload(self, stage_index: int = -1) -> Workload:
         """A stage's model with the data in its form. The last stage's is the run's model."""
         network = self.network
@@ -129,6 +135,8 @@ class Experiment:
         )
         if on_features not in self._workloads:
             first = self._first_tensors  # Before the features, which may take hours.
+            if self.method.whitens and self.format_version > 1:
+                whitening.check_width(self._feature_width)
             network = network.as_pretrained() if network and on_features else network
             workload = workloads.make_workload(
                 self.dataset, network, self.hardware, self.method.whitens, self._extract

@@ -42,6 +42,7 @@ from fedjax_dp.privacy.plan import StagePlan
 from fedjax_dp.privacy.samplers import make_sampler
 
 BIAS_FEATURE = 0.1  # The constant that stands beside rows of length 1 for the bias.
+MOST_FEATURES = 4096
 NO_LOSS = float("nan")
 _LEAST_RIDGE = 0.1  # Times the mean eigenvalue.
 _MEAN_SHARE = 1 / 6  # The mean's part of the budget for whitening; the covariance gets the rest.
@@ -133,6 +134,15 @@ def check(config: MethodConfig) -> None:
         raise InputError(
             "For a whitened head, every user takes part in every round, or a Poisson cohort of "
             "head.cohort_size. Leave privacy.sampling and privacy.noise_cohort_size as they are."
+        )
+
+
+def check_width(width: int) -> None:
+    """The server decomposes a [d, d] matrix, which takes memory as d^2 and time as d^3."""
+    if width > MOST_FEATURES:
+        raise InputError(
+            f"A whitened head takes at most {MOST_FEATURES:,} features, and these are {width:,}. "
+            "Use algorithm=fedopt, a narrower backbone, or a projection chosen on public data."
         )
 
 

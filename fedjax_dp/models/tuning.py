@@ -112,10 +112,13 @@ def feature_extractor(
     return Model(frozen, params, apply)
 
 
+def feature_width(body: Model, image_size: int) -> int:
+    return jax.eval_shape(body.apply, body.frozen, body.params, blank_images(image_size)).shape[-1]
+
+
 def classifier(body: Model, image_size: int, num_classes: int, whitens: bool = False) -> Model:
     """A head on the `feature_extractor` body: normalised images [N, S, S, 3] -> logits [N, K]."""
-    width = jax.eval_shape(body.apply, body.frozen, body.params, blank_images(image_size)).shape[-1]
-    head = linear_head(width, num_classes, whitens)
+    head = linear_head(feature_width(body, image_size), num_classes, whitens)
 
     def apply(frozen: Params, params: Params, images: jax.Array) -> jax.Array:
         return head.apply(frozen, params, body.apply(frozen, params, images))

@@ -160,6 +160,12 @@ def _summary_tables(summary: Json) -> dict[str, Table]:
         ["seconds a round", f"{speed['seconds_per_round']:.3g}"],
         ["devices", some(summary["system"]["devices"])],
     ]
+    if secure := summary.get("secure_aggregation"):
+        costs += [
+            ["bits for each coordinate", secure["bits"]],
+            ["the most of a sum that wrapped around", f"{secure['wrapped_share']:.3%}"],
+            ["rounds that released nothing", secure["withheld_rounds"]],
+        ]
     personal = []
     if found := summary.get("personalized"):
         personal = [[f"{found['users']:,}", percent(found["before"]), percent(found["after"])]]

@@ -69,6 +69,8 @@ def test_predict_and_evaluate_agree_with_training(trained, tmp_path):
     assert loss == pytest.approx(summary["test"]["loss"], rel=1e-4)
     scores = fedjax_dp.evaluate(root / "run", root / "data", backbone=tiny.SPEC)
     assert (scores.pop("split"), scores.pop("examples")) == ("test", 4)
+    assert scores.pop("breakdown") == summary["breakdown"]["test"]
+    assert scores.pop("scored") == "all examples of the data's test split"
     assert scores == pytest.approx(summary["test"], rel=1e-5)
 
 

@@ -57,7 +57,7 @@ def test_the_basis_follows_the_noise_and_helps(config, tmp_path, capsys):
 
     config["head.public_data"].unlink()  # The model stands on its own.
     assert fedjax_dp.evaluate(few["runs"][0], config["data.path"])["accuracy"] == few["test_mean"]
-    assert len(fedjax_dp.report([tmp_path / "s", tmp_path / "r"], tmp_path / "both")) == 3
+    assert len(fedjax_dp.report(tmp_path / "s", tmp_path / "r", out=tmp_path / "both")) == 3
 
 
 def test_the_content_defines_the_run_and_the_path_does_not(config, tmp_path):

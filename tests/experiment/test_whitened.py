@@ -112,9 +112,10 @@ def test_each_stage_gets_the_noise_that_it_is_charged_for(head_config, tmp_path,
     found, release = [], Gaussian.finish
 
     def spy(*arguments):
-        mean, *rest = release(*arguments)
+        released = release(*arguments)
+        mean = released.vector
         jax.debug.callback(lambda x: found.append(np.std(x)), jax.tree.leaves(mean)[-1])
-        return jax.tree.map(jax.numpy.zeros_like, mean), *rest
+        return released._replace(vector=jax.tree.map(jax.numpy.zeros_like, mean))
 
     monkeypatch.setattr(Gaussian, "finish", spy)
     arrays = helpers.feature_arrays(width=600)
@@ -137,6 +138,13 @@ def test_the_covariance_gives_up_budget_where_the_noise_drowns_a_class(head_conf
     assert shares({}) == shares(scarce, format_version=1) == usual
     assert shares(scarce | {"privacy.population": 10**5}) == usual
     assert shares(scarce)[1] < 0.01 and sum(shares(scarce)) == pytest.approx(1)
+
+
+def test_too_many_features_are_refused_at_once(head_config, tmp_path):
+    data = helpers.save_npz(tmp_path / "a.npz", helpers.feature_arrays(width=4097))
+    with pytest.raises(InputError, match="at most 4,096 features"):
+        fedjax_dp.train(head_config | {"algorithm": "whitened", "data.path": data}, tmp_path / "r")
+    assert not (tmp_path / "r/run.json").exists()
 
 
 def test_many_rare_labels_do_not_favour_the_closed_form(head_config, tmp_path):

@@ -108,6 +108,18 @@ def test_short_runs_and_full_cohorts(rounds, cohort):
     assert plan.epsilon == pytest.approx(4, rel=1e-3)
 
 
+def test_a_correlation_is_optimised_once_and_again_if_its_file_is_damaged(cache, monkeypatch):
+    searches, found = [], ((0.5,), (0.25,))
+    monkeypatch.setattr(blt, "_search", lambda *shape: searches.append(shape) or found)
+    in_a_new_process = blt.optimised.__wrapped__
+    assert in_a_new_process(50, 5, 10) == in_a_new_process(50, 5, 10) == found
+    assert len(searches) == 1
+    (file,) = cache.glob("blt/*.json")
+    file.write_text("{")
+    assert in_a_new_process(50, 5, 10) == in_a_new_process(50, 10, 5) == found
+    assert searches == [(50, 5, 10), (50, 5, 10), (50, 10, 5)]
+
+
 def test_an_audit_finds_no_more_than_the_claim(head_config, tmp_path):
     config = head_config | {"privacy": TURNS | {"clip_quantile": 0}, "rounds": ROUNDS}
     found = fedjax_dp.audit(config | {"cohort_size": COHORT}, tmp_path)

@@ -91,7 +91,7 @@ def test_the_papers_tables_and_figures(tmp_path, monkeypatch, capsys):
     assert table(out, "by_model")[:3] == [
         ["cohort_size", "privacy.epsilon", "privacy", "resnet18 head", "resnet18 all"],
         ["10", "inf", "no privacy", "84.6", "90.8"],
-        ["10", "8.0", "epsilon 8 (formal, replace)", "50.0", ""],
+        ["10", "8.0", "epsilon 8 (formal, replace, central)", "50.0", ""],
     ]
     assert table(out, "overlap")[1] == [
         "resnet18",

@@ -105,6 +105,7 @@ def test_a_notebook_runs(name, tmp_path, resnet_file, monkeypatch):
     cell_with("WORKDIR = ", notebook).source += "\n" + small(name, resnet_file, tmp_path)
     shown = runtime.run(notebook)
     assert "Found 1 x cpu" in shown and "<svg" in shown
+    assert ("Users in the deployment" in shown) == ("forecast(" in code)
     assert (runtime.site / "fedjax_dp/__init__.py").exists()
     assert not [name for name in ("jax", "jaxlib", "numpy") if (runtime.site / name).exists()]
 

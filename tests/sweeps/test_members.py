@@ -43,6 +43,7 @@ FAMILIES = {  # Settings under which the others have an effect, and another valu
             "privacy.clip_quantile": 0.8,
             "privacy.clip_learning_rate": 2.0,
             "privacy.noise_cohort_size": 40,
+            "privacy.population": 200,
         },
     ),
     "head": (
@@ -53,7 +54,8 @@ FAMILIES = {  # Settings under which the others have an effect, and another valu
 
 
 def test_every_traced_setting_is_in_a_family():
-    traced = {key for key, setting in SETTINGS.items() if Role.TRACED in setting.role}
+    roles = {key: setting.role for key, setting in SETTINGS.items()}
+    traced = {k for k, role in roles.items() if Role.TRACED in role and Role.AFTERWARDS not in role}
     assert traced == {key for _, values in FAMILIES.values() for key in values}
 
 
