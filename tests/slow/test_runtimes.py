@@ -15,6 +15,7 @@ from PIL import Image
 
 import fedjax_dp
 import helpers
+import hub_folders
 import tiny
 from fedjax_dp import InputError
 from fedjax_dp.config.loading import resolve
@@ -183,6 +184,20 @@ def test_trained_heads_on_features(runtimes, head_config, tmp_path, algorithm, m
     x[0], x[1] = 0, 1e25 * x[1]
     for run in runtimes(tmp_path / "run", tmp_path / "out"):
         np.testing.assert_allclose(run(x), predicted(tmp_path / "run", x), atol=1e-4)
+
+
+def test_a_head_that_started_from_the_class_names(runtimes, tmp_path):
+    arrays = helpers.named(helpers.image_arrays(users=30), ["blue", "green", "red"])
+    config = {
+        "data.path": helpers.save_npz(tmp_path / "a.npz", arrays),
+        "model.backbone": str(hub_folders.siglip(tmp_path / "siglip")),
+        "model.image_size": 8,
+        "algorithm": "whitened",
+        "head.prompt": "a photo of {}",
+        "head.rounds": 2,
+    }
+    fedjax_dp.train(config, tmp_path / "run")
+    assert_agree(runtimes, tmp_path / "run", tmp_path)
 
 
 def test_models_of_format_1(runtimes, tmp_path):

@@ -75,7 +75,7 @@ def test_a_full_disk_loses_nothing(head_config, tmp_path, monkeypatch, capsys):
     for size, place in ((100, "run.json"), (3000, "checkpoints/4")):
         fails(size, place)
         assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["2"]
-    fails(8000, "report.html")
+    fails(12_000, "report.html")
     assert main(command) == 0
     assert "Resuming after round 6." in capsys.readouterr().err
     assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
