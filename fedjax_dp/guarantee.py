@@ -103,6 +103,7 @@ def warnings(privacy: Json) -> list[str]:
     if privacy["guarantee"] == "none":
         return [privacy["statement"]] if "earlier" in privacy else []
     lines = [privacy["statement"]] if "faults" in privacy else []
+    lines += privacy.get("caveats", ())
     if privacy["delta"] >= 1 / privacy.get("population", 1):
         lines.append(
             f"A delta of {privacy['delta']:g} is at least 1/population: it allows exposing a user."

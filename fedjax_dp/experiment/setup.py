@@ -254,7 +254,8 @@ class Experiment:
             layout = tuple(Shape(*s) for s in layouts[index]) if layouts else self._layouts[index]
             stages.append(RunnableStage(executor, users, layout, self.traffic(index).sent))
         if self.start and self.config.model.start:  # Its cohorts must not be the start's again.
-            seed = int(files.digest([seed, self.start.digest]), 16)
+            origin = self.start.digest, self.config.model.start_is_public
+            seed = int(files.digest([seed, *origin]), 16)
         return Job(stages, members, seed)
 
 

@@ -99,7 +99,7 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
     privacy = saved_privacy(file, description)
     if "search" in privacy:
         raise InputError(
-            "It is the choice of a random search, whose epsilon cannot be composed with further "
+            "It comes from a random search, whose epsilon cannot be composed with further "
             "rounds. If its users need no protection, set model.start_is_public."
         )
     with explained("Its guarantee is damaged", *DAMAGE, cause=repr):
@@ -121,7 +121,7 @@ def _check_fit(config: Config, dataset: Dataset, params: Params, description: Js
     whole = all((a in params) == (b in params) for a, b in (whitening.TENSORS, prompt.TENSORS))
     whole &= {"head/kernel", "head/bias"} <= params.keys()
     for name, value in params.items():
-        whole &= value.dtype == np.float32 and np.isfinite(value).all()
+        whole &= value.dtype == np.float32 and bool(np.isfinite(value).all())
         whole &= name not in _BY_CLASS or value.shape[-1:] == classes
     if not whole:
         raise InputError("Its tensors are damaged. The command that trained it restores it.")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import jax
 
-from fedjax_dp import __version__, guarantee
+from fedjax_dp import __version__, files, guarantee
 from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.schema import Config, non_default
 from fedjax_dp.data.dataset import rare_classes
@@ -23,6 +23,7 @@ from fedjax_dp.storage import format_1
 
 _BYTES = 4  # The server sends float32.
 _FEW_USERS = 5
+_FORM_USERS = ("num_clients", "alpha", "beta", "classes_per_client", "size_skew", "partition_seed")
 _HARMLESS_WRAPPING = 1e-3  # The scale allows for about a tenth of this share.
 _UNPROTECTED = (
     "val",
@@ -44,8 +45,11 @@ def privacy(experiment: Experiment, config: Config, plan: Plan) -> Json:
         "secret_seed": config.privacy.secret_seed,
     }
     if partition != "natural" and plan.guarantee != "none":
+        how = dataclasses.asdict(config.data)
+        summary["partition_id"] = files.digest([how[key] for key in _FORM_USERS])[:16]
         summary["statement"] += f" Its users are the simulated ones of the {partition} partition."
     if config.watches_validation and plan.guarantee != "none":
+        summary["watched_validation"] = True
         summary["statement"] += (
             " It is that of all the planned rounds. The validation users chose the round that "
             "was kept, and are not protected."
@@ -67,17 +71,26 @@ def _with_start(own: Json, earlier: Sequence[Json]) -> Json:
         return own | {"statement": own["statement"] + said}
     if own["guarantee"] == "none":
         return own
-    together = composed([*earlier, own], [None] * (len(earlier) + 1))
+    together, caveats = composed([*earlier, own], [None] * (len(earlier) + 1)), []
+    if len({(run.get("partition"), run.get("partition_id")) for run in [*earlier, own]}) > 1:
+        together["guarantee"] = "approximate"
+        caveats.append(
+            "The start grouped examples into users in another way, so if the two share examples, "
+            "neither epsilon holds."
+        )
+    if any(run.get("watched_validation") for run in earlier):
+        caveats.append(
+            "The start's validation users chose its round without noise, and are not protected "
+            "even if they train now."
+        )
+    if any("faults" in run for run in earlier):
+        caveats.append("The start has format 1, and its true epsilon may be many times its own.")
     said = (
-        " That counts its own rounds alone. A user who also took part in its start has "
+        "That counts its own rounds alone. A user who also took part in its start has "
         f"{guarantee.terms(together)}."
     )
-    if partitions := {run.get("partition") for run in earlier} - {own["partition"]}:
-        said += (
-            f" Its start grouped examples into users in another way ({some(partitions)}), so if "
-            "the two share examples, neither epsilon holds."
-        )
-    return own | {"composed": together, "statement": own["statement"] + said}
+    statement = " ".join([own["statement"], said, *caveats])
+    return own | {"composed": together, "caveats": caveats, "statement": statement}
 
 
 def warn_of_unread_settings(config: Config) -> None:

@@ -25,7 +25,8 @@ _MOST_BOLDNESS = 0.5
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
-    return whitening.stages_around("head", rounds(config, population), descent, config, population)
+    count, given = rounds(config, population), bool(config.head.rounds)
+    return whitening.stages_around("head", count, descent, config, population, keeps_rounds=given)
 
 
 def rounds(config: MethodConfig, population: int) -> int:

@@ -63,8 +63,12 @@ def stages_around(
     head: Callable[[Workload], Computation],
     config: MethodConfig,
     population: int,
+    keeps_rounds: bool = False,
 ) -> list[Stage]:
-    """All stages, for a `head` of that name and rounds. The shares up to the head add up to 1."""
+    """All stages, for a `head` of that name and rounds. The shares up to the head add up to 1.
+
+    With `keeps_rounds`, the head takes no more rounds under partial turnout.
+    """
     everyone, share = make_sampler("full", population, population), config.head.whitening_share
 
     def stage(
@@ -72,9 +76,8 @@ def stages_around(
     ) -> Stage:
         aggregator = aggregator_class(config.privacy).with_unit_bound(config.privacy)
         plan = StagePlan(name, rounds, everyone, aggregator, share)
-        given = build is head and rounds == config.head.rounds
         whole = Stage(plan, build, on_pretrained_features=True)
-        return turnout.in_cohorts(whole, config.head.cohort_size, keeps_rounds=given)
+        return turnout.in_cohorts(whole, config.head.cohort_size, keeps_rounds and build is head)
 
     if config.goes_on:
         stages = [stage(name, rounds, head, 1.0)] if config.tune == "head" else []

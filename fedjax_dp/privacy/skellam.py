@@ -17,6 +17,7 @@ from jax.flatten_util import ravel_pytree
 
 from fedjax_dp.aliases import Array, Json, PyTree, Scalar
 from fedjax_dp.config.schema import PrivacyConfig
+from fedjax_dp.errors import InputError
 from fedjax_dp.privacy import accounting, encoding
 from fedjax_dp.privacy.aggregators import (
     Aggregate,
@@ -31,6 +32,7 @@ from fedjax_dp.privacy.vectors import weighted_sum
 _DEVIATIONS = 4  # So many standard deviations of a summed coordinate fit into the bits.
 _LARGEST_SCALE = 2.0**24  # Beyond it, float32 has no finer integers to offer.
 _LARGEST_NOISE = 2.0**17  # NumPy's Poisson sampler loses digits at rates far above its square.
+_IMPOSSIBLE_NOISE = 2.0**20  # Even the smallest scale may leave more noise than that one.
 _ROUNDING_STREAM = 2**32 - 1  # Apart from the streams that a user's training takes from its key.
 _ROUNDING = 1 + 2.0**-20  # The variance is computed in float32, and must not come out too low.
 
@@ -89,6 +91,11 @@ class Skellam(Gaussian):
         most = min(_LARGEST_SCALE, _LARGEST_NOISE / max(noise, 1e-30) ** 0.5)
         scale = float(np.float32(max(min(fitting, most), d**0.5 / 4)))
         bound = max(encoding.rounded_bound(scale, d), accounting.LEAST_SKELLAM_BOUND)
+        if noise**0.5 * bound > _IMPOSSIBLE_NOISE:
+            raise InputError(
+                f"A noise multiplier of {z:.3g} is too large to draw exactly under "
+                "privacy.trust=distributed. Raise privacy.epsilon, or lower the noise multiplier."
+            )
         return dataclasses.replace(self, length=d, scale=scale, bound=float(np.float32(bound)))
 
     def applied(self, sampler: Sampler, z: float) -> Self:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from fedjax_dp import guarantee
+from fedjax_dp import files, guarantee
 from fedjax_dp.aliases import Json
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.reporting.runs import SavedRun
@@ -46,12 +46,27 @@ def _executed(run: SavedRun) -> Json:
 
 
 def _together(runs: Sequence[SavedRun]) -> Json:
-    """With the runs that they started from, each once, and by the seeds that drew the cohorts."""
-    claims = [run.summary["privacy"] for run in runs]
-    earlier = {each["model"]: each for claim in claims for each in claim.get("earlier", ())}
-    starts = list(earlier.values())
+    """With the runs that they started from, each once, and by what drew their cohorts.
+
+    That is a run's seed and the model that it started from. The seed of a start that is not among
+    `runs` is unknown, so it may have drawn the cohorts of any run that started where it did.
+    """
+    starts: dict[str, tuple[Json, str]] = {}  # By their models' digests.
+    for earlier in (run.summary["privacy"].get("earlier", []) for run in runs):
+        starts |= {each["model"]: (each, _origin(earlier[:i])) for i, each in enumerate(earlier)}
+    for run in runs if starts else ():
+        starts.pop(files.file_digest(run.path / "model.safetensors"), None)
     if len(runs) + len(starts) < 2:
         return {"trust": "central"} | _executed(runs[0]) if runs else {}
-    seeds = [None if run.settings["privacy.secret_seed"] else run.settings["seed"] for run in runs]
-    # A start's seed is not recorded, so any two may have shared their cohorts.
-    return composed([*claims, *starts], [*seeds, *["start"] * len(starts)])
+    unknown = {origin for claim, origin in starts.values() if not claim.get("secret_seed")}
+    draws = [(claim, origin, 0) for claim, origin in starts.values()]
+    for run in runs:
+        claim = run.summary["privacy"]
+        origin = _origin(claim.get("earlier", []))
+        draws.append((claim, origin, 0 if origin in unknown else run.settings["seed"]))
+    seeds = [None if claim.get("secret_seed") else (origin, seed) for claim, origin, seed in draws]
+    return composed([claim for claim, _, _ in draws], seeds)
+
+
+def _origin(earlier: Sequence[Json]) -> str:
+    return earlier[-1]["model"] if earlier else ""

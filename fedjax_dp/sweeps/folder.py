@@ -144,6 +144,8 @@ class SweepFolder:
         try:
             self._experiment(config).plan(config)
         except InputError as error:
+            if self._latest and self._latest[1].config is config:
+                self._latest = None  # The next members would get this one's stages.
             with grids.naming(point):
                 self.store(config)
                 if ":" in config.algorithm:

@@ -70,6 +70,11 @@ def forecast(
     # What ever more users tend to: the same clipping and rounds, and no noise.
     limit: Point = {_POPULATION: sizes[-1], "privacy.noise_multiplier": 0.0}
     members: list[Point] = [cell | {"seed": seed} for cell in [*cells, limit] for seed in repeats]
+    if folder.claims(members[:1], chooses=False)[0]["guarantee"] == "none":
+        raise InputError(
+            "model.start has no guarantee, so no deployment that starts from it has an epsilon. If "
+            "its data is public, set model.start_is_public."
+        )
     folder.check(members, chooses=False)
     with jax.default_device(folder.hardware.devices[0]):
         folder.train(members, wait=True)
@@ -143,7 +148,8 @@ def _row(path: Path, cell: Point, seeds: range, split: str) -> Json:
     for claim in (summary["privacy"] for summary in summaries[:1]):
         row |= {key: claim[key] for key in ("delta", "guarantee", "adjacency", "trust")}
         row["cohort_size"] = round(claim["stages"][-1]["sampling_rate"] * claim["population"])
-        row["executed_epsilon"] = float(claim.get("executed", claim)["epsilon"])
+        executed = claim.get("composed") or claim.get("executed", claim)
+        row["executed_epsilon"] = float(executed["epsilon"])
     return row
 
 

@@ -26,6 +26,7 @@ from fedjax_dp.sweeps.grid import Axes, Point
 from fedjax_dp.sweeps.selection import search_guarantee
 
 TRIALS, RELEASE = "trials", "release"
+_PLACES = ("algorithm", "model.backbone", "model.weights", "model.start", "head.public_data")
 _FIXED = ("seed", "privacy.secret_seed", "data.")
 
 
@@ -67,7 +68,10 @@ def search(
     best = max(finished, key=_rank)
     point = next(point for point in drawn if grids.folder_name(point) == best.path.name)
     with files.locked(folder / ".sweep"):
-        claim = _release(best.path, folder / RELEASE, terms, base.sweep.trials, point)
+        claim = _winner(best.summary["privacy"], terms, base.sweep.trials, point)
+        _save(best.path, folder / RELEASE, claim)
+        for run in finished:
+            _save(run.path, run.path, claim if run is best else _loser(run.summary["privacy"]))
         member = {"settings": point, "tuned_without": None, "privacy": claim}
         members = {f"{TRIALS}/{best.path.name}": member}
         definition = _definition(base, candidates)
@@ -114,13 +118,11 @@ def _begin(base: Config, candidates: list[Point], folder: Path) -> int:
     return read_secret(secret) if base.privacy.secret_seed else base.seed
 
 
-def _release(run: Path, folder: Path, terms: Json, trials: int, point: Point) -> Json:
-    """Saves the run's model with the search's guarantee in place of its own, and returns that.
+def _winner(own: Json, terms: Json, trials: int, point: Point) -> Json:
+    """The search's guarantee, for a run that has `own` alone.
 
     It has no `stages` of its own, from which an accountant would find too low an epsilon.
     """
-    params, description = export.load_model(run / "model.safetensors")
-    own = description["privacy"]
     statement = (
         f"This model is the best on validation data of a random number of runs, {trials:,} on "
         "average. Its epsilon includes that choice, while the other runs and their number stay "
@@ -128,10 +130,27 @@ def _release(run: Path, folder: Path, terms: Json, trials: int, point: Point) ->
     )
     if terms["guarantee"] != "formal":
         statement += f" {guarantee.STATEMENTS[terms['guarantee']]}"
+    statement += own["statement"].removeprefix(guarantee.STATEMENTS[own["guarantee"]])
     claim = terms | {key: own[key] for key in ("population", "partition", "secret_seed")}
-    settings = {key: value for key, value in point.items() if key != "seed"}
+    settings = {
+        key: Path(str(value)).name if key in _PLACES else value
+        for key, value in point.items()
+        if key != "seed"
+    }
     details = {"trials": trials, "settings": settings, "best_run": own}
-    claim |= {"statement": statement, "search": details}
+    return claim | {"statement": statement, "search": details}
+
+
+def _loser(own: Json) -> Json:
+    said = (
+        "This run lost a random search. Its epsilon leaves that out, and the search's holds only "
+        f"while it stays secret. Use the model in `{RELEASE}`."
+    )
+    return own | {"guarantee": "approximate", "statement": said, "caveats": [said], "search": {}}
+
+
+def _save(run: Path, folder: Path, claim: Json) -> None:
+    """The run's model, with this guarantee in place of its own."""
+    params, description = export.load_model(run / "model.safetensors")
     folder.mkdir(exist_ok=True)
     export.save_model(folder / "model.safetensors", params, description | {"privacy": claim})
-    return claim

@@ -9,11 +9,12 @@ import safetensors.numpy
 import fedjax_dp
 import helpers
 import tiny
-from fedjax_dp import InputError
+from fedjax_dp import InputError, guarantee
 from fedjax_dp.cli import main
 from fedjax_dp.storage import export
 
 STILL = {"server.learning_rate": 0, "rounds": 1}
+IID = {"data.partition": "iid", "data.num_clients": 40}
 RELEASED = helpers.ROOT / "tests/storage/format_1/trained"
 
 
@@ -46,7 +47,7 @@ def test_a_chain_of_runs_composes_and_draws_new_cohorts(head_config, tmp_path, c
     sizes = {tuple(r["unprotected"]["cohort_size"] for r in rows(tmp_path / n)) for n in "abc"}
     assert len(sizes) == 3
 
-    shown = f"epsilon {fedjax_dp.guarantee.rounded_up(claims[2]['composed']['epsilon']):g}"
+    shown = f"epsilon {guarantee.rounded_up(claims[2]['composed']['epsilon']):g}"
     flags = helpers.flags(config | {"model.start": tmp_path / "b"})
     assert main(["train", *flags, f"--workdir={tmp_path / 'c'}"]) == 0
     assert f"with its start, {shown}" in capsys.readouterr().out
@@ -87,6 +88,55 @@ def test_a_start_of_format_1_is_no_proven_bound(head_config, tmp_path):
     claim = fedjax_dp.train(config | {"model.start": tmp_path / "a"}, tmp_path / "b")["privacy"]
     assert claim["composed"]["guarantee"] == "approximate"
     assert claim["composed"]["epsilon"] > claim["epsilon"]
+    assert any("format 1" in line for line in guarantee.warnings(claim))
+
+
+@pytest.mark.parametrize(
+    ("first", "then", "label", "warning"),
+    [
+        (IID, IID, "formal", None),
+        (IID, IID | {"data.partition_seed": 1}, "approximate", "in another way"),
+        (IID, IID | {"data.num_clients": 41}, "approximate", "in another way"),
+        (IID, {}, "approximate", "in another way"),
+        ({"keep": "best", "data.val_clients": 5}, {}, "formal", "even if they train now"),
+    ],
+)
+def test_users_whom_the_composed_epsilon_misses(head_config, tmp_path, first, then, label, warning):
+    config = head_config | {"rounds": 1}
+    fedjax_dp.train(config | first, tmp_path / "a")
+    then = config | then | {"model.start": tmp_path / "a"}
+    claim = fedjax_dp.train(then, tmp_path / "b")["privacy"]
+    assert claim["composed"]["guarantee"] == label
+    assert len(claim["caveats"]) == bool(warning)
+    for line in claim["caveats"]:
+        assert warning in line and line in claim["statement"] and line in guarantee.warnings(claim)
+
+
+def test_releasing_runs_with_their_starts(head_config, tmp_path):
+    def train(name, changes):
+        config = head_config | {"privacy.epsilon": 2} | changes
+        return fedjax_dp.train(config, tmp_path / name)["privacy"]
+
+    def together(*names):
+        rows = fedjax_dp.report(*(tmp_path / name for name in names), out=tmp_path / "report")
+        return rows[0]["all_runs_epsilon"]
+
+    a, sibling = train("a", {}), train("sibling", {"server.learning_rate": 1})
+    b = train("b", {"model.start": tmp_path / "a", "seed": 1})
+    assert together("b") == together("a", "b") == by_pld(a, b)
+    # The start drew its sibling's cohorts, whether or not it is in the report.
+    assert together("sibling", "b") == pytest.approx(together("a", "sibling", "b"))
+    assert together("sibling", "b") > 1.1 * by_pld(a, sibling, b).expected
+
+
+def test_a_forecast_counts_its_start(head_config, tmp_path):
+    config = head_config | {"model.start": tmp_path / "a"}
+    first = fedjax_dp.train(head_config, tmp_path / "a")["privacy"]
+    (row,) = fedjax_dp.forecast(config, tmp_path / "f", [0], seeds=1)["rows"]
+    assert row["executed_epsilon"] == by_pld(first, first)
+    fedjax_dp.train(head_config | {"privacy.epsilon": "inf"}, tmp_path / "b")
+    with pytest.raises(InputError, match="start_is_public"):
+        fedjax_dp.forecast(config | {"model.start": tmp_path / "b"}, tmp_path / "g", [0])
 
 
 @pytest.mark.parametrize("then", ["fedopt", "mime_lite", "whitened"])

@@ -5,6 +5,7 @@ import pytest
 import fedjax_dp
 import helpers
 from fedjax_dp.engine.computation import Computation, Hyper
+from fedjax_dp.experiment import setup
 from fedjax_dp.methods import turnout
 
 
@@ -40,3 +41,10 @@ def test_cohorts_of_all_stages_are_under_one_accountant(head_config, tmp_path):
     sizes = [row["unprotected"]["cohort_size"] for row in helpers.metrics(tmp_path / "run")]
     assert np.mean(sizes) == pytest.approx(150, rel=0.1) and len(set(sizes)) > 4
     assert summary["test"]["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(("algorithm", "last"), [("closed_form", 3), ("whitened", 1)])
+def test_only_the_head_of_whitened_keeps_given_rounds(head_config, algorithm, last):
+    changes = {"algorithm": algorithm, "head.cohort_size": 20, "head.rounds": 1}
+    experiment = setup.Experiment(setup.checked_config(head_config | changes), helpers.hardware())
+    assert [stage.plan.rounds for stage in experiment.stages] == [3, 3, last]

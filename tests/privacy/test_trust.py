@@ -193,6 +193,7 @@ def test_dropout_thins_cohorts_rescales_the_mean_and_earns_no_epsilon(one_sum, t
         ({"privacy.trust": "distributed", "privacy.sampling": "fixed"}, "sees who takes part"),
         ({"privacy.trust": "local", "algorithm": "whitened", "head.cohort_size": 9}, "sees who"),
         ({"privacy.trust": "distributed", "privacy.noise": "blt"} | TURNS, "trusts none"),
+        (TURNS | {"privacy.trust": "distributed", "privacy.noise_multiplier": 1e9}, "too large"),
         ({"algorithm": "whitened", "head.cohort_size": 61}, "head.cohort_size is 61"),
     ],
 )

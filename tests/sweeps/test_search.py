@@ -102,6 +102,11 @@ def test_only_the_best_is_released_and_with_the_searchs_epsilon(config, tmp_path
     assert expected > summaries[best]["privacy"]["epsilon"]
     scores = fedjax_dp.evaluate(folder / "release", config["data.path"])
     assert scores["accuracy"] == pytest.approx(row["test_mean"])
+    for path in summaries:  # No copy of a model keeps the epsilon that it had before the choice.
+        saved = export.load_model(path / "model.safetensors")[1]["privacy"]
+        assert saved == description["privacy"] if path == best else saved["guarantee"] != "formal"
+        with pytest.raises(InputError, match="comes from a random search"):
+            fedjax_dp.train(config | {"model.start": path}, tmp_path / "more")
 
     assert [path.name for path in (folder / "release").iterdir()] == ["model.safetensors"]
     assert best.name.split("_")[0].removeprefix("seed=") not in json.dumps(description)
@@ -115,6 +120,17 @@ def test_only_the_best_is_released_and_with_the_searchs_epsilon(config, tmp_path
     capsys.readouterr()
     assert main(["report", str(folder)]) == 0
     assert "release/model.safetensors" in capsys.readouterr().out
+
+
+def test_the_release_keeps_its_runs_caveats_and_no_path(config, tmp_path):
+    config |= {"seed": seed_that_draws(lambda count: count == 1, 4), "model.start_is_public": True}
+    config |= {"data.partition": "iid", "data.num_clients": 50}
+    fedjax_dp.train(config | {"model.start_is_public": False}, tmp_path / "a")
+    grid = {"model.start": [str(tmp_path / "a"), str(tmp_path / "a/model.safetensors")]}
+    fedjax_dp.sweep(config, tmp_path / "s", grid)
+    claim = export.load_model(tmp_path / "s/release/model.safetensors")[1]["privacy"]
+    assert "simulated ones" in claim["statement"] and "declared public" in claim["statement"]
+    assert str(tmp_path) not in json.dumps(claim)
 
 
 def test_a_secret_search_resumes_and_cannot_be_changed(config, tmp_path, monkeypatch):

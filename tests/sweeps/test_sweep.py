@@ -208,6 +208,12 @@ def test_an_invalid_pair_is_skipped_with_its_reason(config, tmp_path, capsys):
         fedjax_dp.sweep(config, tmp_path / "t", {"data.path": [config["data.path"], "nowhere.npz"]})
 
 
+@pytest.mark.parametrize("key", ["privacy.population", "privacy.noise_cohort_size"])
+def test_an_invalid_first_member_does_not_spoil_the_next(config, tmp_path, key):
+    fedjax_dp.sweep(config, tmp_path / "s", {key: [10, 48]})
+    assert [each[key] for each in members(tmp_path / "s").values()] == [48]
+
+
 def test_an_invalid_duplicate_does_not_hide_a_valid_one():
     axes = {"algorithm": ["closed_form"], "server.momentum": [0.9, 0.0]}
     assert grid.points(resolve(None), axes) == [{"algorithm": "closed_form", "server.momentum": 0}]
