@@ -13,7 +13,7 @@ from fedjax_dp.data.reading import Reading
 from fedjax_dp.data.source import Columns, Source
 from fedjax_dp.errors import InputError, explained, strerror
 
-_CONVERTER_VERSION = 3  # Raise it when the same files would convert to something else.
+_CONVERTER_VERSION = 4  # Raise it when the same files would convert to something else.
 
 _TFF = "https://storage.googleapis.com/tff-datasets-public"
 _FLAIR = "https://docs-assets.developer.apple.com/ml-research/datasets/flair"

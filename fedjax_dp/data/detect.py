@@ -19,7 +19,7 @@ from fedjax_dp.data.readers import (
     tff,
 )
 from fedjax_dp.data.reading import Reading
-from fedjax_dp.data.source import Source
+from fedjax_dp.data.source import Source, hints_held_out
 from fedjax_dp.errors import InputError, some
 
 # A reader is given a scratch folder, which lasts until the conversion ends.
@@ -58,7 +58,8 @@ def detect(root: Path, paths: list[Path], reading: Reading) -> tuple[list[Path],
 def _note_unused(root: Path, paths: list[Path], used: list[Path], reading: Reading) -> None:
     """Warns of all that is not used in image folders, and elsewhere of what could be data."""
     unused, in_folders = sorted(set(paths) - set(used)), reading.found["format"] == folders.FORMAT
-    if alarming := unused if in_folders else _ending(unused, *_DATA_SUFFIXES, used[0].suffix):
+    suspect = set(_ending(unused, *_DATA_SUFFIXES, used[0].suffix))
+    if alarming := [p for p in unused if in_folders or p in suspect or hints_held_out(p.stem)]:
         source = "the image folders" if in_folders else used[0]
         reading.warn(f"The data is read from {source}, so these are not used: {some(alarming)}.")
     if unused:

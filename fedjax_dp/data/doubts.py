@@ -1,13 +1,23 @@
 """Warnings about data that can be trained on, but is unlikely to be what its owner meant."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fedjax_dp.data import spelling
+from fedjax_dp.data.source import hints_held_out
 from fedjax_dp.errors import some
 
 _DARK_16_BITS, _DARK_8_BITS = 2**14, 2**5
+
+
+def about_places(names: Iterable[str]) -> Iterator[str]:
+    """`names` are of files or folders that training rows come from, and that name no split."""
+    if doubtful := sorted(filter(hints_held_out, set(names))):
+        yield (
+            f"The rows from {some(map(repr, doubtful), 3)} train, although that is named like "
+            "held-out data. If it is, call the parts train, val and test, or add a split column."
+        )
 
 
 def about_users(rows: Mapping[str, int]) -> Iterator[str]:

@@ -16,6 +16,8 @@ _SPLIT_WORDS = {
     "val": ("val", "valid", "validation", "dev"),
     "test": ("test", "testing"),
 }
+_HELD_OUT_WORDS = {*_SPLIT_WORDS["val"], *_SPLIT_WORDS["test"], "eval", "evaluation", "holdout"}
+_GLUED_ON = re.compile("^(is|my)(?=.)|(?<=.)(set|data|split|labels|images)$")
 
 Cell = str | bytes | int | float  # One label or id, as the user's file holds it.
 Label = Cell | Sequence[Cell] | np.ndarray  # A class, a list of classes, or a 0/1 vector [K].
@@ -142,10 +144,39 @@ def splits_mentioned(name: str) -> set[str]:
 
 def split_in(path: Path, root: Path) -> str | None:
     """From a file's name or, failing that, from the nearest folder below `root`."""
-    for name in (path.stem, *reversed(path.relative_to(root).parts[:-1])):
-        if len(found := splits_mentioned(name)) == 1:
-            return found.pop()
-    return None
+    return _first_split(_names_in(path, root))
+
+
+def splits_in(paths: Sequence[Path], root: Path, format_1: bool) -> dict[Path, str | None]:
+    """`split_in` for the files of one data set.
+
+    Names such as "testdata" count only beside one for training, since a lone one is a sample.
+    """
+    strict = {path: split_in(path, root) for path in paths}
+    loose = {
+        path: strict[path] or _first_split(map(unglued, _names_in(path, root))) for path in paths
+    }
+    found = set(loose.values()) - {None}
+    return loose if "train" in found and len(found) > 1 and not format_1 else strict
+
+
+def _names_in(path: Path, root: Path) -> tuple[str, ...]:
+    return (path.stem, *reversed(path.relative_to(root).parts[:-1]))
+
+
+def _first_split(names: Iterable[str]) -> str | None:
+    return next((min(found) for found in map(splits_mentioned, names) if len(found) == 1), None)
+
+
+def unglued(name: str) -> str:
+    """Sets the split's word apart in a name such as "testset", "mytest" or "TestFiles"."""
+    words = words_of(re.sub("(?<=[a-z])(?=[A-Z])", " ", name))
+    return re.sub("h[oe]ld ?out", "holdout", " ".join(_GLUED_ON.sub("", word) for word in words))
+
+
+def hints_held_out(name: str) -> bool:
+    """Whether a name suggests rows that are not for training, even if it is no split's."""
+    return not _HELD_OUT_WORDS.isdisjoint(unglued(name).split())
 
 
 def names_no_labels(name: str) -> bool:

@@ -121,6 +121,7 @@ def warnings(store):
         ({"phase": marked("train_set", "dev")}, VALIDATED),
         ({"is_valid": marked(False, True)}, VALIDATED),
         ({"isTest": marked("no", "Yes")}, TESTED),
+        ({"istest": marked(0, 1)}, TESTED),
         ({"is_training_img": marked(1.0, 0.0)}, TESTED),
         ({"train": marked(1, 0), "val": marked(0, 1)}, VALIDATED),
         ({"fold": marked(0, 1), "vehicle": marked("bus", "train")}, ALL),
@@ -151,6 +152,64 @@ def test_a_doubtful_split_column_is_refused(table, columns, message):
 def test_a_column_that_may_be_the_split(table):
     store = table(part=marked("apprentissage", "test"), status=marked("invalid", "ok"))
     assert examples(store) == ALL and "with 'test' in the column 'part'" in warnings(store)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "value"),
+    [
+        ("subset", marked("tr", "te"), "te"),
+        ("stage", ["train"] * 4 + ["eval"] * 8, "eval"),
+        ("is_held_out", marked(0, 1), "1"),
+        ("is_test", marked("", "x"), "x"),
+        ("kfold", marked(0, 1), "1"),
+    ],
+)
+def test_a_column_that_hints_at_a_split(table, name, cells, value):
+    for others in ({}, {"split": ["train"] * 12}):
+        store = table(**{name: cells}, **others)
+        assert examples(store) == ALL and f"{value!r} in the column {name!r}" in warnings(store)
+
+
+def test_a_split_among_class_columns(table):
+    one_hot = {bird: [f"{int(label == bird)},0" for label in LABELS] for bird in BIRDS}
+    store = table(label=None, **one_hot, test=marked(0, 1))
+    assert (examples(store), labels(store)) == (TESTED, LABELS[:8])
+    assert "the column 'fold'" in warnings(table(label=None, **one_hot, fold=marked(0, 1)))
+
+
+def test_a_split_column_of_declared_classes(tmp_path):
+    path = embedded(tmp_path / "a.parquet", label=LABELS, part=marked(1, 0))
+    info = {"info": {"features": {"part": {"names": ["test", "train"]}}}}
+    metadata = {"huggingface": json.dumps(info)}
+    pq.write_table(pq.read_table(path).replace_schema_metadata(metadata), path)
+    assert examples(helpers.store_at(path)) == TESTED
+
+
+@pytest.mark.parametrize("name", ["{}set", "my{}", "{}Files"])
+def test_a_split_s_word_glued_to_another(tmp_path, name):
+    for split, rows in TESTED.items():
+        stem = name.format(split)
+        embedded(tmp_path / f"a/{stem}.parquet", rows, label=LABELS)
+        listing(tmp_path / f"b/{stem}.csv", rows, label=LABELS)
+        leaf_file(tmp_path / f"c/{stem}.json", rows)
+    in_folders(tmp_path / "d", name.format("{split}") + "/{bird}/{i}.png")
+    for folder in "abcd":
+        assert examples(helpers.store_at(tmp_path / folder)) == TESTED
+    assert examples(helpers.store_at(tmp_path / "a", format_1=True)) == ALL
+    assert examples(helpers.store_at(tmp_path / f"a/{stem}.parquet")) == {"train": TESTED["test"]}
+
+
+def test_rows_from_a_place_that_is_named_like_held_out_data(tmp_path):
+    for name, rows in zip(("data", "holdout"), TESTED.values(), strict=True):
+        embedded(tmp_path / f"a/{name}.parquet", rows, label=LABELS)
+        leaf_file(tmp_path / f"b/{name}.json", rows)
+        for i in rows:
+            put(tmp_path / f"c/{name}/{LABELS[i]}/{i}.png", picture(i))
+    listing(tmp_path / "d/a.csv", cell="holdout/{}.png", file="holdout/{}.png", label=LABELS)
+    put(listing(tmp_path / "e/a.csv", label=LABELS).with_name("holdout.txt"), b"8.png")
+    for folder in "abcde":
+        store = helpers.store_at(tmp_path / folder)
+        assert examples(store) == ALL and "holdout" in warnings(store)
 
 
 def test_a_flag_that_holds_out_most_rows(table):
@@ -484,7 +543,9 @@ def test_a_model_keeps_its_bit_depth(tmp_path):
 # Standard layouts.
 
 
-@pytest.mark.parametrize("names", [("{}_images", "{}_labels"), ("Features_{}", "targets_{}")])
+@pytest.mark.parametrize(
+    "names", [("{}_images", "{}_labels"), ("Features_{}", "targets_{}"), ("{}Data", "{}Targets")]
+)
 def test_other_names_for_arrays(tmp_path, names):
     arrays = helpers.image_arrays()
     renamed = {"train_user_ids": arrays["train_client"]}

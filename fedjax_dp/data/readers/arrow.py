@@ -86,13 +86,19 @@ def _few_values(tables: list[Table], name: str) -> dict[str, int]:
         dtype = table.schema.field(name).type
         if _is_image(dtype) or not _is_scalar(dtype):
             return {}
+        declared = _class_names(table.schema).get(name, [])
         for batch in table.batches([name]):
-            counts.update(map(text_of, batch[0].to_pylist()))
+            counts.update(map(text_of, _named(batch[0].to_pylist(), declared)))
             if len(counts) > split_columns.FEW_VALUES or any(
                 len(t) > _LONGEST_MARK for t in counts
             ):
                 return {}
     return counts
+
+
+def _named(cells: list[object], declared: list[str]) -> list[object]:
+    """A ClassLabel column holds numbers, even where they stand for the names of splits."""
+    return [declared[c] if isinstance(c, int) and 0 <= c < len(declared) else c for c in cells]
 
 
 def _check(part: _Part, default_split: str | None) -> None:
@@ -244,9 +250,10 @@ def _chunks(part: _Part, split: str | None) -> Iterator[Chunk]:
     small = [
         name for name in (*own.labels, *own.marks, own.client, heading.coarse) if name is not None
     ]
-    start = 0
+    start, declared = 0, _class_names(table.schema)
     for batch in table.batches([*{*small, *([] if table.inputs else [heading.input])}]):
         cells = {name: batch[name].to_pylist() for name in small}
+        cells |= {name: _named(cells[name], declared.get(name, [])) for name in own.marks}
         splits = [str(split)] * len(batch)
         if own.marks:
             marks, where = _texts(cells, list(own.marks)), rows_of(table.name, start)

@@ -5,7 +5,7 @@ import os
 import unicodedata
 from pathlib import Path
 
-from fedjax_dp.data import images, source, spelling
+from fedjax_dp.data import doubts, images, source, spelling
 from fedjax_dp.data.readers import companions
 from fedjax_dp.data.readers.companions import Places
 from fedjax_dp.data.reading import Reading
@@ -81,10 +81,18 @@ def _by_split(places: Places, reading: Reading) -> Places:
     """Each place with one of `SPLITS` in front."""
     tops = {parts[0] for parts in places.values() if parts}
     mentioned = {top: source.splits_mentioned(top) for top in tops}
+    loose = {top: source.splits_mentioned(source.unglued(top)) for top in tops}
+    # Folders such as "trainset" may be classes, so they count only as a whole set of splits.
+    whole = all(len(found) == 1 for found in loose.values()) and {"train"} < set().union(
+        *loose.values()
+    )
+    if whole and not reading.columns.format_1:
+        mentioned = loose
     named = {top: min(found) for top, found in mentioned.items() if len(found) == 1}
     # A "train" that holds its images directly, beside folders that name no split, is a class.
     nested = any(len(parts) > 1 and source.split_named(parts[0]) for parts in places.values())
     if len(named) < len(tops) and not nested:
+        reading.warnings += doubts.about_places(name for p in places.values() for name in p[:-1])
         return {path: ("train", *parts) for path, parts in places.items()}
     if bare := sorted(filter(source.names_no_labels, tops - named.keys())):
         reading.leave_out(some(map(repr, bare)), "it has no labels")

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_dp import placeholders
-from fedjax_dp.data import images
+from fedjax_dp.data import doubts, images
 from fedjax_dp.data.reading import Reading
-from fedjax_dp.data.source import Chunk, Source, rows_of, split_in
+from fedjax_dp.data.source import Chunk, Source, rows_of, split_in, splits_in
 from fedjax_dp.errors import InputError, explained, some
 
 MAX_BYTES = 2**30
@@ -27,8 +27,9 @@ def find(root: Path, paths: list[Path]) -> list[Path]:
         if p.parent in folders and (p.parent != root or split_in(p, root) or _is_leaf(p))
     ]
     # LEAF keeps the data from before its split beside train/ and test/.
-    found = [path for path in found if split_in(path, root)] or found
-    homes = {(split_in(path, root), path.parent) for path in found}
+    splits = splits_in(found, root, format_1=False)
+    found = [path for path in found if splits[path]] or found
+    homes = {(splits[path], path.parent) for path in found}
     if len(homes) > len(dict(homes)):
         raise InputError(f"data.path: {root} holds {some(sorted(folders))}. Name the one to use.")
     return found
@@ -46,9 +47,12 @@ def _is_leaf(path: Path) -> bool:
 
 def read(root: Path, paths: list[Path], reading: Reading) -> Source:
     reading.note(input="x", label="y", user="the keys of user_data")
-    if split_in(paths[0], root):
+    splits = splits_in(paths, root, format_1=False)
+    if any(splits.values()):
         reading.note(split="the names of the files or their folders")
-    chunks = (c for path in paths for c in _chunks(path, split_in(path, root) or "train", reading))
+    else:
+        reading.warnings += doubts.about_places(n for p in paths for n in p.relative_to(root).parts)
+    chunks = (c for path in paths for c in _chunks(path, splits[path] or "train", reading))
     return Source(str(root), chunks)
 
 

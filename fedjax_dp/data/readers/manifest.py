@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fedjax_dp.data import images, spelling
+from fedjax_dp.data import doubts, images, spelling
 from fedjax_dp.data.readers import csv_table, label_cells, roles, split_columns
 from fedjax_dp.data.readers.image_paths import ImagePaths
 from fedjax_dp.data.reading import Reading
-from fedjax_dp.data.source import Example, Label, Source, chunked, splits_mentioned
+from fedjax_dp.data.source import Example, Label, Source, chunked, splits_mentioned, unglued
 from fedjax_dp.errors import InputError, some
 
 # Each in order of preference.
@@ -84,6 +84,12 @@ def listed_in(tables: list[Listing], reading: Reading) -> Listed:
         if not any(table.split or own.marks for table, own in pairs):
             listed = _split_by_folder(listed, tables[0].root, reading)
         listed = _without_unlabelled_splits(listed, reading)
+    if "split" not in reading.found:
+        root = tables[0].root
+        inside = (
+            each.image.relative_to(root) for each in listed if each.image.is_relative_to(root)
+        )
+        reading.warnings += doubts.about_places(name for path in inside for name in path.parts)
     counts = collections.Counter(entry.image for entry in listed)
     if repeated := [entry.where for entry in listed if counts[entry.image] > 1]:
         reading.warn(f"An image is listed more than once, and used each time: {some(repeated)}.")
@@ -138,7 +144,7 @@ def _split_by_folder(listed: list[ListedImage], root: Path, reading: Reading) ->
         names = (
             folder.relative_to(root).parts if folder.is_relative_to(root) else folder.parts[:-3:-1]
         )
-        return next((min(s) for s in map(splits_mentioned, names) if len(s) == 1), "")
+        return next((min(s) for s in map(splits_mentioned, map(unglued, names)) if len(s) == 1), "")
 
     splits = [split_of(entry.image.parent) for entry in listed]
     if "" in splits or "train" not in splits or len(set(splits)) < 2:

@@ -11,7 +11,7 @@ from fedjax_dp.data.readers import csv_table, manifest, parquet, roles
 from fedjax_dp.data.readers.manifest import Listing
 from fedjax_dp.data.readers.table import plain
 from fedjax_dp.data.reading import Reading
-from fedjax_dp.data.source import Columns, rows_of, split_in, text_of
+from fedjax_dp.data.source import Columns, rows_of, splits_in, text_of
 from fedjax_dp.errors import InputError, explained, some
 
 CSV_SUFFIXES = (".csv", ".tsv")
@@ -21,20 +21,21 @@ SUFFIXES = (*CSV_SUFFIXES, ".jsonl", *parquet.SUFFIXES)
 def find(root: Path, tables: list[Path], how: Columns) -> dict[Path, Listing]:
     """`tables` are under the folder `root`, or just `root` itself."""
     on_top = [path for path in tables if root in (path, path.parent)]
+    split_of = splits_in(tables, root, how.format_1)
     found = {
-        path: listing
+        path: listing._replace(split=split_of[path])
         for path in on_top
         if path.suffix.lower() in CSV_SUFFIXES
         if (listing := _read(path, root, how, manifest.PATH_NAMES))
     }
     splits = {listing.split for listing in found.values()}
     if None not in splits and not how.format_1:
-        others = {path: split_in(path, root) for path in tables if path not in found}
+        others = {path: split_of[path] for path in tables if path not in found}
         found |= {
             path: listing
             for path, split in others.items()
             if split not in splits and (split or (path in on_top and not splits))
-            if (listing := _proven(path, root, how))
+            if (listing := _proven(path, split, root, how))
         }
     named = {path: listing for path, listing in found.items() if listing.split}
     if len(found) == 1 and (how.format_1 or root in found or not named):
@@ -50,12 +51,11 @@ def find(root: Path, tables: list[Path], how: Columns) -> dict[Path, Listing]:
     return usable
 
 
-def _proven(path: Path, root: Path, how: Columns) -> Listing | None:
+def _proven(path: Path, split: str | None, root: Path, how: Columns) -> Listing | None:
     """Any table but a CSV of paths at the top may well be about something else.
 
     It counts if its first row names an image and, unless it is for testing, it has labels.
     """
-    split = split_in(path, root)
     try:
         read = functools.partial(_read, path, root, how)
         listing = read(manifest.PATH_NAMES) or read(manifest.ID_NAMES)
@@ -69,6 +69,7 @@ def _proven(path: Path, root: Path, how: Columns) -> Listing | None:
         return None
     if not listing or not listing.image_paths().finds_first:
         return None
+    listing = listing._replace(split=split)
     try:
         if path != root and split not in ("val", "test"):
             roles.find([listing.heading()], Reading(how))
@@ -97,7 +98,7 @@ def _read(path: Path, root: Path, how: Columns, names: tuple[str, ...]) -> Listi
         rows = [(at, [text_of(row.get(key)) for key in header]) for at, row in records.items()]
     column = next(name for each in wanted for name in header if plain(name) == each)
     top = path.parent if root == path else root
-    return Listing(str(path), split_in(path, root), header, rows, column, path.parent, top)
+    return Listing(str(path), None, header, rows, column, path.parent, top)
 
 
 def _json_lines(path: Path, is_header: csv_table.IsHeader) -> dict[str, Mapping[str, object]]:

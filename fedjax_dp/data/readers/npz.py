@@ -132,7 +132,7 @@ def _by_split(
 
 def split_and_field(name: str) -> tuple[str, str] | None:
     """Those of a name such as "train_x", Keras's "X_train" or MedMNIST's "train_images"."""
-    words = re.split(r"[_-]", name.lower())
+    words = re.split(r"[_-]", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
     for word, rest in ((words[0], words[1:]), (words[-1], words[:-1])):
         for field, spellings in _FIELDS.items():
             if (split := split_named(word)) and "_".join(rest) in spellings:

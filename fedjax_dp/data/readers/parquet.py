@@ -10,9 +10,17 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from fedjax_dp.data import doubts
 from fedjax_dp.data.readers import arrow, parquet_sizes
 from fedjax_dp.data.reading import Reading
-from fedjax_dp.data.source import Source, names_no_labels, split_in, splits_mentioned
+from fedjax_dp.data.source import (
+    Source,
+    names_no_labels,
+    split_in,
+    splits_in,
+    splits_mentioned,
+    unglued,
+)
 from fedjax_dp.errors import InputError, some
 
 SUFFIXES = (".parquet", ".pq")
@@ -20,17 +28,21 @@ SUFFIXES = (".parquet", ".pq")
 
 def read(root: Path, paths: list[Path], reading: Reading) -> Source:
     """`paths` are the Parquet files under the folder `root`, or just `root` itself."""
-    if not reading.columns.format_1:
-        _check_one_data_set(root, paths)
+    format_1 = reading.columns.format_1
+    splits = splits_in(paths, root, format_1)
+    if not format_1:
+        _check_one_data_set(root, splits)
     _check_shards(paths, reading)
-    if any(split_in(path, root) for path in paths):
-        unnamed = (path for path in paths if not split_in(path, root))
+    if any(splits.values()):
+        unnamed = (path for path in paths if not splits[path])
         if bare := [path for path in unnamed if names_no_labels(str(path.relative_to(root)))]:
             reading.leave_out(some((repr(path.name) for path in bare), 3), "it has no labels")
             paths = [path for path in paths if path not in bare]
-    return arrow.read(
-        str(root), [table_at(path, root, reading.columns.format_1) for path in paths], reading
-    )
+    tables = [table_at(path, root, format_1)._replace(split=splits[path]) for path in paths]
+    source = arrow.read(str(root), tables, reading)
+    if "split" not in reading.found:
+        reading.warnings += doubts.about_places(n for p in paths for n in p.relative_to(root).parts)
+    return source
 
 
 def holds_inputs(path: Path) -> bool:
@@ -57,16 +69,16 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is not a complete Parquet file: {error}") from error
 
 
-def _check_one_data_set(root: Path, paths: list[Path]) -> None:
+def _check_one_data_set(root: Path, splits: dict[Path, str | None]) -> None:
     """Sub-folders that each have the same split are versions of a data set, such as its sizes.
 
     Folders inside a split's folder, and those named KEY=VALUE, are parts of one.
     """
     homes = collections.defaultdict(set)
-    for path in paths:
+    for path, split in splits.items():
         folders = [name for name in path.relative_to(root).parts[:-1] if "=" not in name]
-        outer = itertools.takewhile(lambda name: not splits_mentioned(name), folders)
-        homes[split_in(path, root)].add("/".join(outer) or ".")
+        outer = itertools.takewhile(lambda name: not splits_mentioned(unglued(name)), folders)
+        homes[split].add("/".join(outer) or ".")
     if any(len(found) > 1 for found in homes.values()):
         names = some(map(repr, sorted(set().union(*homes.values()))), 20)
         raise InputError(

@@ -8,6 +8,7 @@ from fedjax_dp.data.readers import split_columns
 from fedjax_dp.data.readers.split_columns import Marks, Values
 from fedjax_dp.data.readers.table import find_column
 from fedjax_dp.data.reading import Reading
+from fedjax_dp.data.source import split_named
 from fedjax_dp.errors import InputError, some
 
 _NO_FLAGS = ("", "t", "f", "y", "n", "yes", "no")  # These alone are more often notes than classes.
@@ -125,7 +126,10 @@ def _note(table: Heading, roles: Roles, reading: Reading) -> None:
             split_columns.truth(t) for t in rows if t[:1].isdigit()
         }:
             reading.warn(f"The column {name!r} is not a class, since it holds more than 0 and 1.")
-        if not origins and (value := split_columns.held_out_name(rows)):
+    # A class that is called "train" is common, and one that is called "fold" is not.
+    classes = [name for name in roles.labels if len(roles.labels) > 1 and not split_named(name)]
+    for name in unused + classes if _all_rows_train(table, roles) else ():
+        if (value := split_columns.doubtful_value(name, table.values(name))) is not None:
             reading.warn(
                 f"All rows train, also those with {value!r} in the column {name!r}. If that is "
                 "the split, write train, val or test in each of its cells, and start a new run."
@@ -137,6 +141,12 @@ def _note(table: Heading, roles: Roles, reading: Reading) -> None:
                 f"The column {name!r} puts most rows in the {roles.marks[name]} split. If it means "
                 "something else, rename it."
             )
+
+
+def _all_rows_train(table: Heading, roles: Roles) -> bool:
+    if roles.marks:
+        return all(split_named(text) == "train" for n in roles.marks for text in table.values(n))
+    return table.split is None
 
 
 def _listed(names: Sequence[str]) -> str:

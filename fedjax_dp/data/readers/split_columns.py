@@ -1,10 +1,16 @@
 """The columns that mark each row's split: one of split names, or flags such as is_valid."""
 
 import contextlib
-import re
 from collections.abc import Callable, Mapping, Sequence
 
-from fedjax_dp.data.source import SPLITS, require_split, split_named, words_of
+from fedjax_dp.data.source import (
+    SPLITS,
+    hints_held_out,
+    require_split,
+    split_named,
+    unglued,
+    words_of,
+)
 from fedjax_dp.errors import InputError, some
 
 FEW_VALUES = 12
@@ -15,11 +21,12 @@ Marks = dict[str, str | None]  # A column -> the split that it flags, or None if
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", ""), False)
 _FILLERS = {"is", "in", "for", "set", "split", "data", "img", "image", "flag", "public", "private"}
+_SPLIT_NAMES = {"split", "subset", "set", "fold", "kfold", "partition", "train", "training"}
 
 
 def truth(text: str) -> bool | None:
     with contextlib.suppress(ValueError):
-        return {0.0: False, 1.0: True}.get(float(text))
+        return {0.0: False, 1.0: True}.get(float(text.replace(",", ".")))
     return _TRUTH.get(text.lower())
 
 
@@ -33,7 +40,7 @@ def find(table: str, names: Sequence[str], values: Values, bare_flags: bool) -> 
             )
         return {named[0]: None}
     bare_flags |= sum(bool(split_named(name)) for name in names) > 1
-    flags = {name: _meant(name) for name in names if bare_flags or not split_named(name)}
+    flags = {name: _meant(name) for name in names if bare_flags or name.lower() != "train"}
     return {
         name: split
         for name, split in flags.items()
@@ -43,9 +50,7 @@ def find(table: str, names: Sequence[str], values: Values, bare_flags: bool) -> 
 
 def _meant(text: str) -> str | None:
     """The split in a text such as "is_valid", "Training set" or "PublicTest"."""
-    words = [
-        word for word in words_of(re.sub("(?<=[a-z])(?=[A-Z])", " ", text)) if word not in _FILLERS
-    ]
+    words = [word for word in unglued(text).split() if word not in _FILLERS]
     return split_named(words[0]) if len(words) == 1 else None
 
 
@@ -57,9 +62,12 @@ def holds_splits(rows: Mapping[str, int]) -> bool:
     return only_splits or len(set(splits.values())) > 1 or 2 * training > sum(rows.values())
 
 
-def held_out_name(rows: Mapping[str, int]) -> str | None:
-    """A value such as "test" among those of a column."""
-    return next((text for text in rows if _meant(text) in ("val", "test")), None)
+def doubtful_value(name: str, rows: Mapping[str, int]) -> str | None:
+    """A value that may mark held-out rows, by its own words or by its column's name."""
+    if found := next(filter(hints_held_out, rows), None):
+        return found
+    named = hints_held_out(name) or not _SPLIT_NAMES.isdisjoint(words_of(name))
+    return min(rows, key=rows.__getitem__) if named and len(rows) > 1 else None
 
 
 def split_of(marks: Marks, cells: Sequence[str], where: str) -> str:
