@@ -10,6 +10,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import partitions, spelling, users
+from fedjax_dp.data.reading import sentences
 from fedjax_dp.data.source import split_named
 from fedjax_dp.data.store import ClientData, Split, Store
 from fedjax_dp.errors import InputError, log, some
@@ -180,11 +181,14 @@ def _owners(store: Store, how: DataConfig) -> np.ndarray:
     rows = train.x.shape[0]
     if how.partition == "natural":
         if train.client is None:
-            raise InputError(
+            read = sentences(store.account) if store.account else []
+            problem = (
                 "data.partition=natural needs a user id for each training example, and the data "
-                "has none. Add them (train_client in an .npz, or a client column), or simulate "
-                "users with --config.data.partition=iid --config.data.num_clients=N."
+                "has none. Name their column with data.client_column, add them (train_client in an "
+                ".npz), or simulate users with --config.data.partition=iid "
+                "--config.data.num_clients=N."
             )
+            raise InputError(" ".join([problem, *read]))
         if how.size_skew:
             raise InputError("data.size_skew is for simulated users, not data.partition=natural.")
         return train.client

@@ -27,6 +27,11 @@ def about_users(rows: Mapping[str, int]) -> Iterator[str]:
             f"These user ids count as different users: {_pairs(twins)}. If they are one person, "
             "spell them alike: epsilon holds for each id, and not for a person who has two."
         )
+    if rounded := [*filter(spelling.is_rounded, rows)]:
+        yield (
+            f"The user ids {some(map(repr, rounded), 3)} look like long numbers that were rounded, "
+            "which mixes people up and gives some a second id. Export the ids again, as text."
+        )
     for name in filter(spelling.means_nothing, rows):
         yield (
             f"The user id {name!r} looks like a missing value. Its {rows[name]:,} training rows "

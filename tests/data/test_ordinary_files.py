@@ -18,8 +18,9 @@ import layouts
 import tiny
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import convert, images
-from fedjax_dp.data.dataset import for_scoring
+from fedjax_dp.data.dataset import federate, for_scoring
 from fedjax_dp.data.memory import store_from
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.unlabelled import read_inputs
@@ -327,6 +328,34 @@ def test_near_twins_stay_apart_with_a_warning(tmp_path, role, twin):
     store = helpers.store_at(path)
     assert len(set(labels(store) if role == "label" else owners(store))) == 4
     assert "'owl'" in warnings(store) and repr(twin) in warnings(store)
+
+
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ("user_7", "user007"),
+        ("p7", "p7.0"),
+        ("7", "7,0"),
+        ("1007", "1,007"),
+        ("ann", "b'ann'"),
+        ("7", "tensor(7)"),
+        ("007", '="007"'),
+        ("12345678-1234-1234-1234-123456789abc", "12345678123412341234123456789ABC"),
+    ],
+)
+def test_one_id_as_two_programs_write_it(table, ids):
+    assert f"different users: {ids[0]!r} and {ids[1]!r}" in warnings(table(user=marked(*ids)))
+
+
+@pytest.mark.parametrize("rounded", ["1.23457E+12", "1,23457E+12", "1.2345678901234568e+16"])
+def test_ids_that_were_rounded(table, rounded):
+    store = table(user=marked("12345678901234568", rounded))
+    assert owners(store) == marked(0, 1) and f"{rounded!r} look like long" in warnings(store)
+
+
+def test_data_without_users_says_how_it_was_read(table):
+    with pytest.raises(InputError, match=r"data\.client_column.*Left out: the column 'patient'"):
+        federate(table(patient=USERS), DataConfig(partition="natural"))
 
 
 def test_names_that_only_look_alike_get_no_warning(table):
