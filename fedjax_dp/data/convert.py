@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import shutil
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -33,6 +34,10 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
             bar.update(len(chunk.y))
     if not writers:
         raise InputError(f"{source.name} holds no examples with labels.")
+    for split in () if reading.columns.format_1 else collector.drop_unlabelled():
+        reading.leave_out_unlabelled(split)
+        del writers[split]
+        shutil.rmtree(folder / split)
     classes, y = collector.finish()
     splits = {name: writers[name].finish(y[name]) for name in SPLITS if name in writers}
     kinds = {name: _input_kind(info) for name, info in splits.items()}

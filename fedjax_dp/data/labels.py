@@ -134,6 +134,25 @@ class LabelCollector:
                 names[i] = self._declared[int(value)]
         return names
 
+    def drop_unlabelled(self) -> list[str]:
+        """Forgets the held-out splits with no labels, or only with new ones such as "unknown"."""
+        seen = list(self._numbering.index)
+        used = {
+            split: set(np.unique(np.concatenate([part.labels for part in parts])).tolist())
+            for split, parts in self._pairs.items()
+        }
+        trained = used.get("train", set())
+        bare = [
+            split
+            for split, own in used.items()
+            if trained and not own & trained and all(spelling.means_nothing(seen[i]) for i in own)
+        ]
+        for split in bare:
+            del self._pairs[split], self._sizes[split], used[split]
+        kept = set().union(*used.values())
+        self._first_seen = {i: at for i, at in self._first_seen.items() if i in kept}
+        return bare
+
     def finish(self) -> tuple[Labels, dict[str, np.ndarray]]:
         """The classes, and each split's y: indices [N], or multi-hot bits [N, ceil(K / 8)]."""
         pairs = {
@@ -144,9 +163,9 @@ class LabelCollector:
         trained = set(np.unique(pairs["train"].labels)) if "train" in pairs else set()
         first_seen = self._first_seen.items()
         untrained = [f"{seen[i]!r} ({at})" for i, at in first_seen if i not in trained]
-        names = self._declared or _sorted_names(seen)
+        names = self._declared or _sorted_names([seen[i] for i in self._first_seen])
         position = {name: i for i, name in enumerate(names)}
-        class_of = np.array([position[name] for name in seen], np.int32)
+        class_of = np.array([position.get(name, -1) for name in seen], np.int32)
         # A matrix with one 1 in each row is the one-hot form of single labels.
         multi_label = self._has_lists or any(
             not np.array_equal(p.rows, np.arange(self._sizes[split])) for split, p in pairs.items()

@@ -267,6 +267,23 @@ def test_a_split_without_labels_is_left_out(table, blank):
     assert "no labels: the test split" in warnings(store)
 
 
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"label": LABELS[:8] + ["unknown"] * 4}, LABELS[:8]),
+        ({"label": [BIRDS] * 8 + [[]] * 4}, [BIRDS] * 8),
+        (
+            {"label": None} | {b: [int(b == x) for x in LABELS[:8]] + [0] * 4 for b in BIRDS},
+            LABELS[:8],
+        ),
+    ],
+)
+def test_other_stand_ins_for_a_split_s_labels(table, columns, expected):
+    store = table(**columns, split=marked("train", "test"))
+    assert (list(store.splits), labels(store), store.labels.names) == (["train"], expected, BIRDS)
+    assert "no labels: the test split" in warnings(store)
+
+
 def test_other_splits_without_labels(tmp_path):
     embedded(tmp_path / "a/train.parquet", range(8), label=LABELS)
     embedded(tmp_path / "a/test.parquet", range(8, 12))
@@ -385,6 +402,8 @@ LISTS = [BIRDS[i % 3 :][: i % 4] for i in ROWS]
         lambda names: str(tuple(names)),
         lambda names: np.array2string(np.array(names), max_line_width=8),
         json.dumps,
+        lambda names: str([name.encode() for name in names]),
+        lambda names: str(set(names)),
         lambda names: "{" + ",".join(names) + "}",
     ],
 )
@@ -395,8 +414,9 @@ def test_printed_lists(table, printed):
 def test_printed_lists_of_numbers_and_of_odd_names(table):
     numbers = [np.array([5 * BIRDS.index(name) for name in names], float) for names in LISTS]
     assert labels(table(label=[*map(str, numbers)])) == [[f"{n:g}" for n in ns] for ns in numbers]
-    vectors = [str(np.isin(BIRDS, names).astype(float)) for names in LISTS]
-    assert labels(table(label=vectors)) == [[str(BIRDS.index(n)) for n in ns] for ns in LISTS]
+    for dtype in (float, bool):
+        vectors = [str(np.isin(BIRDS, names).astype(dtype)) for names in LISTS]
+        assert labels(table(label=vectors)) == [[str(BIRDS.index(n)) for n in ns] for ns in LISTS]
     odd = ["Cetti's warbler", "tit, blue"]
     assert labels(table(label=[str(odd), str(odd[:1])] * 6)) == [odd, odd[:1]] * 6
     assert labels(table(label=[json.dumps(["é", "🦉"])] * 12)) == [["é", "🦉"]] * 12
@@ -409,6 +429,14 @@ def test_tags_with_another_separator(table, separator):
     cells = [*map(separator.join, lists)]
     assert f"data.label_separators to {separator!r}" in warnings(table(label=cells))
     assert labels(table({"separators": separator}, label=cells)) == lists
+
+
+def test_few_combinations_get_a_warning_too(table, tmp_path):
+    cells = ["[kite owl]", "[wren]"] * 6
+    assert "data.label_separators to ' '" in warnings(table(label=cells))
+    assert labels(table({"separators": " "}, label=cells)) == [BIRDS[:2], BIRDS[2:]] * 6
+    path = embedded(tmp_path / "a.parquet", label=["kite|owl", "wren"] * 6)
+    assert "data.label_separators to '|'" in warnings(helpers.store_at(path))
 
 
 def test_a_column_for_each_class(table):

@@ -10,9 +10,9 @@ from fedjax_dp.data.reading import Reading
 
 # [...], (...) and {...}; NumPy's array([...], dtype=...), PyTorch's tensor([...]) and R's c(...).
 _BRACKETED = re.compile(
-    r"(?:array|tensor)\(\[(.*)\](?:,[^\]]*)?\)|\[(.*)\]|\{(.*)\}|c?\((.*)\)", re.S
+    r"(?:array|tensor)\(\[(.*)\](?:,[^\]]*)?\)|\[(.*)\]|\{(.*)\}|(?:c|set)?\((.*)\)", re.S
 )
-_QUOTED = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
+_QUOTED = re.compile(r"""[bu]?'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)\"""")
 _ESCAPE = re.compile(r"""\\(x[0-9a-f]{2}|u[0-9a-fA-F]{4}|[nrt'"\\])""")
 _NUMPY_SCALAR = re.compile(r"""np\.\w+\(('[^']*'|"[^"]*"|[^()]*)\)""")
 _LIKELY_SEPARATORS = " |;,+/&"
@@ -46,7 +46,8 @@ def parse(cells: Iterable[str], separators: str, reading: Reading) -> Parsed:
         how = f"with several in a cell such as {several[:60]!r} (see data.label_separators)"
         reading.note(label=f"{reading.found['label']}, {how}")
         return Parsed({**lists})
-    _warn_of_combinations({name for names in lists.values() for name in names}, reading)
+    unquoted = all(is_list(cell) and not _QUOTED.search(cell) for cell in distinct if cell)
+    _warn_of_combinations({name for names in lists.values() for name in names}, unquoted, reading)
     return Parsed({cell: "".join(names) for cell, names in lists.items()})
 
 
@@ -56,6 +57,8 @@ def _labels(cell: str, separators: str, all_lists: bool) -> list[str]:
         if not _QUOTED.sub("", inside).strip(f" \n,;{separators}"):
             names = (single or double for single, double in _QUOTED.findall(inside))
             return [_unescaped(name) for name in names if name]
+        if len(flags := _split(inside.lower(), " \n,")) > 1 and {*flags} <= {"true", "false"}:
+            return [str(int(flag == "true")) for flag in flags]
         if re.fullmatch(r"[\d\s.,;|-]+", inside):
             return _split(inside, " \n,;|")
         if all_lists or re.match(r"\[\s*['\"\d]", cell):  # Otherwise a name, such as "(none)".
@@ -80,14 +83,21 @@ def _as_in_format_1(cell: str, separators: str) -> list[str]:
     return [name for part in parts if (name := part.strip(" '\"" if bracketed else None))]
 
 
-def _warn_of_combinations(classes: Collection[str], reading: Reading) -> None:
-    """Names like "sea lion" bring words of their own. Combinations reuse the same few."""
+def _warn_of_combinations(classes: Collection[str], in_lists: bool, reading: Reading) -> None:
+    """Names like "sea lion" bring words of their own. Combinations reuse the same few.
+
+    Less evidence is needed for a bar, or if the classes came `in_lists` without quotes.
+    """
     for separator in _LIKELY_SEPARATORS:
         parts = {name: _split(name, separator) for name in sorted(classes)}
         joined = [name for name in parts if len(parts[name]) > 1]
         of_classes = [name for name in joined if all(part in classes for part in parts[name])]
         words = {part for name in joined for part in parts[name]}
-        if of_classes or 1 < len(words) <= len(joined):
+        if (
+            of_classes
+            or 1 < len(words) <= len(joined)
+            or (joined and (in_lists or separator == "|"))
+        ):
             reading.warn(
                 f"Labels such as {(of_classes or joined)[0]!r} look like several, and each "
                 f"combination counts as a class. To split them, set data.label_separators to "
