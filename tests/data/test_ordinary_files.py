@@ -479,6 +479,24 @@ def test_parts_of_a_data_set_are_merged(tmp_path, name):
     assert examples(helpers.store_at(tmp_path / "d")) == ALL
 
 
+@pytest.mark.parametrize(
+    ("names", "doubtful"),
+    [
+        (("160px-train", "320px-train"), True),
+        (("train/160px/0", "train/320px/0"), True),
+        (("train_small", "train_full"), True),
+        (("train-00000-of-00001-ab12", "train-00000-of-00001-cd34"), True),
+        (("train-00000-of-00002-5f0e6a77c1d2b3a4", "train-00001-of-00002-0b9c8d7e6f5a4b3c"), False),
+        (("train/site=a/9", "train/site=b/10"), False),
+    ],
+)
+def test_files_of_one_split_that_may_be_versions(tmp_path, names, doubtful):
+    for name, rows in zip(names, TESTED.values(), strict=True):
+        embedded(tmp_path / f"d/{name}.parquet", rows, label=LABELS)
+    store = helpers.store_at(tmp_path / "d")
+    assert (examples(store), "versions of one" in warnings(store)) == (ALL, doubtful)
+
+
 def test_versions_of_image_folders_and_a_lone_shard(tmp_path):
     in_folders(tmp_path / "d", "big/{split}/{bird}/{i}.png", "small/{split}/{bird}/{i}.png")
     with pytest.raises(InputError, match="sub-folders 'big', 'small'"):
@@ -495,6 +513,9 @@ def test_versions_of_image_folders_and_a_lone_shard(tmp_path):
         (["{split}/{bird}/img/{i}.png", "{split}/{bird}/depth/{i}.png"], TESTED),
         (["Images/{bird}/{i}.png", "Annotations/{bird}/{i}.png"], ALL),
         (["{bird}/{i}.png", "{bird}/{i}_mask.png", "{bird}/masks/{i}.png"], ALL),
+        (["{bird}/scans/{i}.png", "{bird}/masks/{i}.png"], ALL),
+        (["{bird}/{i}.png", "{bird}/mask_{i}.png"], ALL),
+        (["{bird}/{i}_img.png", "{bird}/{i}_mask.png"], ALL),
         (["{split}/{split}/{bird}/{i}.png"], TESTED),
     ],
 )
@@ -514,11 +535,36 @@ def test_classes_that_are_named_like_masks(tmp_path, names):
     assert bool(warnings(store)) == ("masks" in names)
 
 
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [
+        (["{bird}/rgb/{i}.png", "{bird}/depth/{i}.png"], "'depth', 'rgb' count as classes"),
+        (["{user}/bare/{i}.png", "{user}/mask/{i}.png"], "'bare', 'mask' count as classes"),
+        (["{bird}/{i}.png", "{bird} GT/{i}.png"], "'kite GT' counts as a class"),
+        (["64x64/{bird}/{i}.png", "160px/{bird}/{i}.png"], "'160px', '64x64' count as users"),
+    ],
+)
+def test_folders_that_may_hold_copies(tmp_path, patterns, message):
+    assert message in warnings(helpers.store_at(in_folders(tmp_path / "d", *patterns)))
+
+
+def test_images_and_masks_are_never_the_classes(tmp_path):
+    patterns = ("{bird}/images/{i}.png", "{bird}/masks/{i}.png", "{bird}/drawn/on_{i}.png")
+    with pytest.raises(InputError, match="'drawn', 'images', 'masks' would be the classes"):
+        helpers.store_at(in_folders(tmp_path / "d", *patterns))
+
+
+def test_users_who_each_count_their_files_from_1(tmp_path):
+    root = in_folders(tmp_path / "d", "{user}/mask/1.png", "{user}/bare/1.png")
+    store = helpers.store_at(root)
+    assert (store.labels.names, warnings(store)) == (["bare", "mask"], "")
+
+
 def test_stray_files_in_the_formats_of_data(tmp_path):
     root = in_folders(tmp_path / "d", "{split}/{user}/{bird}/{i}.png")
     with h5py.File(root / "best.h5", "w") as file:
         file["layers/dense"] = [1.0]
-    np.savez(root / "stats.npz", mean=[0.5])
+    np.savez(root / "stats.npz", mean=[0.5], val_labels=[1])
     sqlite3.connect(root / "runs.sqlite").execute("CREATE TABLE runs (id)").connection.close()
     write_table(root / "history.parquet", {"epoch": [1], "loss": [0.5]})
     layouts.tar(root / "backup.tar.bz2", {"a.png": picture(0)}, "w:bz2")
@@ -634,7 +680,7 @@ def test_leaf(tmp_path):
     store = helpers.store_at(tmp_path / "d")
     assert (examples(store), labels(store)) == (TESTED, list("01201201"))
     assert (store.splits["train"].x.shape, owners(store)) == ((8, 28, 28, 1), [0, 1, 2, 3] * 2)
-    assert "all_data/" in warnings(store)
+    assert "all_data/" in warnings(store) and "'u0' is in several train files" in warnings(store)
     features = helpers.store_at(leaf_file(tmp_path / "synthetic.json", ROWS, 60))
     assert features.splits["train"].x.shape == (12, 60)
     shard.write_bytes(shard.read_bytes()[:30])

@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import unicodedata
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from fedjax_dp.errors import InputError, log, some
 
 FORMAT = "image folders"
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+_SIZE = re.compile(r"\d ?px$|(^|\D)(\d{2,4})x\2$")
+_NO_CLASS = re.compile(r"(?i)^(masks|labels|annotations)$|(^|[ _-])(gt|ground[ _]?truth)$")
 _LAYOUT_RULE = "all images of a split must lie in SPLIT/CLASS/file or SPLIT/USER/CLASS/file"
 
 
@@ -49,6 +52,8 @@ def read(root: Path, paths: list[Path], reading: Reading) -> source.Source:
     places = _by_split(places, reading)
     if not reading.columns.format_1:
         places = _without_unlabelled_splits(places, reading)
+    if not reading.columns.format_1:
+        _refuse_masks_as_a_class({parts[-1] for parts in places.values()}, root)
     depths = collections.Counter((parts[0], len(parts)) for parts in places.values())
     for path, parts in places.items():
         if len(parts) != max((2, 3), key=lambda depth: depths[parts[0], depth]):
@@ -126,17 +131,31 @@ def _without_unlabelled_splits(places: Places, reading: Reading) -> Places:
     return {path: parts for path, parts in places.items() if parts[0] not in bare}
 
 
+def _refuse_masks_as_a_class(classes: set[str], root: Path) -> None:
+    if {"images", "masks"} <= {name.lower() for name in classes}:
+        raise InputError(
+            f"data.path: in {root}, the folders {some(map(repr, sorted(classes)))} would be the "
+            "classes. Keep only the images, as SPLIT/CLASS/file, or list them in a manifest."
+        )
+
+
 def _note(places: Places, reading: Reading) -> None:
     classes = {parts[-1] for parts in places.values()}
     reading.note(input="the images", label=_folders(classes))
     if users := {parts[1] for parts in places.values() if len(parts) == 3}:
         reading.note(user=_folders(users))
+    if len(sizes := sorted(filter(_SIZE.search, users))) > 1:
+        reading.warn(
+            f"The folders {some(map(repr, sizes), 3)} count as users. If they are versions of one "
+            "data set, name one of them as data.path."
+        )
+    if views := companions.parallel_folders(places):
+        reading.warn(
+            f"The folders {some(map(repr, views), 3)} count as classes, but hold files of the same "
+            "names. If they show the same examples, call the one to use 'images'."
+        )
     # A lone "mask" is as often a class.
-    if doubtful := sorted(
-        name
-        for name in classes
-        if name.lower() in ("masks", "labels", "annotations", "gt", "ground_truth")
-    ):
+    if doubtful := sorted(filter(_NO_CLASS.search, classes)):
         reading.warn(
             f"The folder {doubtful[0]!r} counts as a class. If it holds masks of the other "
             "folders' images, remove it, and put the images in SPLIT/CLASS/file."

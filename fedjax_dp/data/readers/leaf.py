@@ -1,5 +1,6 @@
 """LEAF's JSON (Caldas et al. 2018): files with "users", and "user_data" with each one's x and y."""
 
+import collections
 import contextlib
 import json
 import mmap
@@ -53,7 +54,21 @@ def read(root: Path, paths: list[Path], reading: Reading) -> Source:
     else:
         reading.warnings += doubts.about_places(n for p in paths for n in p.relative_to(root).parts)
     chunks = (c for path in paths for c in _chunks(path, splits[path] or "train", reading))
-    return Source(str(root), chunks)
+    return Source(str(root), _watched(chunks, reading))
+
+
+def _watched(chunks: Iterator[Chunk], reading: Reading) -> Iterator[Chunk]:
+    """LEAF puts each user in one file, and a second run of it leaves the first's files there."""
+    users: collections.Counter[str] = collections.Counter()
+    for chunk in chunks:
+        if chunk.split == "train" and chunk.client is not None:
+            users[str(chunk.client[0])] += 1
+        yield chunk
+    if repeated := [user for user, count in users.items() if count > 1]:
+        reading.warn(
+            f"The user {repeated[0]!r} is in several train files, which are joined. If they come "
+            "from different runs of LEAF's scripts, keep one run's, or test rows may train."
+        )
 
 
 def _chunks(path: Path, split: str, reading: Reading) -> Iterator[Chunk]:

@@ -40,7 +40,8 @@ def read(path: Path, reading: Reading) -> Source:
 
 def holds_splits(path: Path) -> bool:
     with explained(f"{path} is not a complete .npz file", Exception), zipfile.ZipFile(path) as file:
-        return any(split_and_field(name.removesuffix(".npy")) for name in file.namelist())
+        meanings = (split_and_field(name.removesuffix(".npy")) for name in file.namelist())
+        return any(meaning[1] == "x" for meaning in meanings if meaning)
 
 
 def from_arrays(name: str, arrays: Mapping[str, object], reading: Reading) -> Source:

@@ -24,6 +24,8 @@ from fedjax_dp.data.source import (
 from fedjax_dp.errors import InputError, some
 
 SUFFIXES = (".parquet", ".pq")
+# A count of shards and a size in pixels tell versions apart, so they are kept.
+_PART_NUMBER = re.compile(r"(-of-\d+|\d+px)|=[^/]*|[0-9a-f][0-9a-f-]{15,}|\d+")
 
 
 def read(root: Path, paths: list[Path], reading: Reading) -> Source:
@@ -40,6 +42,7 @@ def read(root: Path, paths: list[Path], reading: Reading) -> Source:
             paths = [path for path in paths if path not in bare]
     tables = [table_at(path, root, format_1)._replace(split=splits[path]) for path in paths]
     source = arrow.read(str(root), tables, reading)
+    _warn_of_versions(root, {path: split for path, split in splits.items() if split}, reading)
     if "split" not in reading.found:
         reading.warnings += doubts.about_places(n for p in paths for n in p.relative_to(root).parts)
     return source
@@ -85,6 +88,20 @@ def _check_one_data_set(root: Path, splits: dict[Path, str | None]) -> None:
             f"data.path: {root} holds a data set in each of the sub-folders {names}. Name the one "
             "to use. If they are parts of one, move them into a folder called train."
         )
+
+
+def _warn_of_versions(root: Path, splits: dict[Path, str], reading: Reading) -> None:
+    """The parts of a split have names that differ only in a number or a hash."""
+    kinds: dict[str, dict[str, Path]] = collections.defaultdict(dict)
+    for path, split in splits.items():
+        kinds[split].setdefault(_PART_NUMBER.sub(r"\1", path.relative_to(root).as_posix()), path)
+    for split, found in kinds.items():
+        if len(found) > 1:
+            names = some((repr(str(path.relative_to(root))) for path in found.values()), 3)
+            reading.warn(
+                f"The {split} split joins {names}. If they are versions of one data set, keep "
+                "one, or its examples count several times."
+            )
 
 
 def _check_shards(paths: list[Path], reading: Reading) -> None:
