@@ -1,13 +1,23 @@
 """Warnings about data that can be trained on, but is unlikely to be what its owner meant."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from fedjax_dp.data import spelling
+from fedjax_dp.data.source import hints_held_out
 from fedjax_dp.errors import some
 
 _DARK_16_BITS, _DARK_8_BITS = 2**14, 2**5
+
+
+def about_places(names: Iterable[str]) -> Iterator[str]:
+    """`names` are of files or folders that training rows come from, and that name no split."""
+    if doubtful := sorted(filter(hints_held_out, set(names))):
+        yield (
+            f"The rows from {some(map(repr, doubtful), 3)} train, although that is named like "
+            "held-out data. If it is, call the parts train, val and test, or add a split column."
+        )
 
 
 def about_users(rows: Mapping[str, int]) -> Iterator[str]:
@@ -16,6 +26,11 @@ def about_users(rows: Mapping[str, int]) -> Iterator[str]:
         yield (
             f"These user ids count as different users: {_pairs(twins)}. If they are one person, "
             "spell them alike: epsilon holds for each id, and not for a person who has two."
+        )
+    if rounded := [*filter(spelling.is_rounded, rows)]:
+        yield (
+            f"The user ids {some(map(repr, rounded), 3)} look like long numbers that were rounded, "
+            "which mixes people up and gives some a second id. Export the ids again, as text."
         )
     for name in filter(spelling.means_nothing, rows):
         yield (

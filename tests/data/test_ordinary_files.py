@@ -18,8 +18,9 @@ import layouts
 import tiny
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import convert, images
-from fedjax_dp.data.dataset import for_scoring
+from fedjax_dp.data.dataset import federate, for_scoring
 from fedjax_dp.data.memory import store_from
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.unlabelled import read_inputs
@@ -121,6 +122,7 @@ def warnings(store):
         ({"phase": marked("train_set", "dev")}, VALIDATED),
         ({"is_valid": marked(False, True)}, VALIDATED),
         ({"isTest": marked("no", "Yes")}, TESTED),
+        ({"istest": marked(0, 1)}, TESTED),
         ({"is_training_img": marked(1.0, 0.0)}, TESTED),
         ({"train": marked(1, 0), "val": marked(0, 1)}, VALIDATED),
         ({"fold": marked(0, 1), "vehicle": marked("bus", "train")}, ALL),
@@ -151,6 +153,64 @@ def test_a_doubtful_split_column_is_refused(table, columns, message):
 def test_a_column_that_may_be_the_split(table):
     store = table(part=marked("apprentissage", "test"), status=marked("invalid", "ok"))
     assert examples(store) == ALL and "with 'test' in the column 'part'" in warnings(store)
+
+
+@pytest.mark.parametrize(
+    ("name", "cells", "value"),
+    [
+        ("subset", marked("tr", "te"), "te"),
+        ("stage", ["train"] * 4 + ["eval"] * 8, "eval"),
+        ("is_held_out", marked(0, 1), "1"),
+        ("is_test", marked("", "x"), "x"),
+        ("kfold", marked(0, 1), "1"),
+    ],
+)
+def test_a_column_that_hints_at_a_split(table, name, cells, value):
+    for others in ({}, {"split": ["train"] * 12}):
+        store = table(**{name: cells}, **others)
+        assert examples(store) == ALL and f"{value!r} in the column {name!r}" in warnings(store)
+
+
+def test_a_split_among_class_columns(table):
+    one_hot = {bird: [f"{int(label == bird)},0" for label in LABELS] for bird in BIRDS}
+    store = table(label=None, **one_hot, test=marked(0, 1))
+    assert (examples(store), labels(store)) == (TESTED, LABELS[:8])
+    assert "the column 'fold'" in warnings(table(label=None, **one_hot, fold=marked(0, 1)))
+
+
+def test_a_split_column_of_declared_classes(tmp_path):
+    path = embedded(tmp_path / "a.parquet", label=LABELS, part=marked(1, 0))
+    info = {"info": {"features": {"part": {"names": ["test", "train"]}}}}
+    metadata = {"huggingface": json.dumps(info)}
+    pq.write_table(pq.read_table(path).replace_schema_metadata(metadata), path)
+    assert examples(helpers.store_at(path)) == TESTED
+
+
+@pytest.mark.parametrize("name", ["{}set", "my{}", "{}Files"])
+def test_a_split_s_word_glued_to_another(tmp_path, name):
+    for split, rows in TESTED.items():
+        stem = name.format(split)
+        embedded(tmp_path / f"a/{stem}.parquet", rows, label=LABELS)
+        listing(tmp_path / f"b/{stem}.csv", rows, label=LABELS)
+        leaf_file(tmp_path / f"c/{stem}.json", rows)
+    in_folders(tmp_path / "d", name.format("{split}") + "/{bird}/{i}.png")
+    for folder in "abcd":
+        assert examples(helpers.store_at(tmp_path / folder)) == TESTED
+    assert examples(helpers.store_at(tmp_path / "a", format_1=True)) == ALL
+    assert examples(helpers.store_at(tmp_path / f"a/{stem}.parquet")) == {"train": TESTED["test"]}
+
+
+def test_rows_from_a_place_that_is_named_like_held_out_data(tmp_path):
+    for name, rows in zip(("data", "holdout"), TESTED.values(), strict=True):
+        embedded(tmp_path / f"a/{name}.parquet", rows, label=LABELS)
+        leaf_file(tmp_path / f"b/{name}.json", rows)
+        for i in rows:
+            put(tmp_path / f"c/{name}/{LABELS[i]}/{i}.png", picture(i))
+    listing(tmp_path / "d/a.csv", cell="holdout/{}.png", file="holdout/{}.png", label=LABELS)
+    put(listing(tmp_path / "e/a.csv", label=LABELS).with_name("holdout.txt"), b"8.png")
+    for folder in "abcde":
+        store = helpers.store_at(tmp_path / folder)
+        assert examples(store) == ALL and "holdout" in warnings(store)
 
 
 def test_a_flag_that_holds_out_most_rows(table):
@@ -204,6 +264,23 @@ def test_the_split_in_the_folders_of_listed_images_or_below_the_classes(tmp_path
 def test_a_split_without_labels_is_left_out(table, blank):
     store = table(label=[0, 1] * 4 + [blank] * 4, split=marked("train", "test"))
     assert (examples(store), store.labels.names) == ({"train": TESTED["train"]}, ["0", "1"])
+    assert "no labels: the test split" in warnings(store)
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"label": LABELS[:8] + ["unknown"] * 4}, LABELS[:8]),
+        ({"label": [BIRDS] * 8 + [[]] * 4}, [BIRDS] * 8),
+        (
+            {"label": None} | {b: [int(b == x) for x in LABELS[:8]] + [0] * 4 for b in BIRDS},
+            LABELS[:8],
+        ),
+    ],
+)
+def test_other_stand_ins_for_a_split_s_labels(table, columns, expected):
+    store = table(**columns, split=marked("train", "test"))
+    assert (list(store.splits), labels(store), store.labels.names) == (["train"], expected, BIRDS)
     assert "no labels: the test split" in warnings(store)
 
 
@@ -270,6 +347,34 @@ def test_near_twins_stay_apart_with_a_warning(tmp_path, role, twin):
     assert "'owl'" in warnings(store) and repr(twin) in warnings(store)
 
 
+@pytest.mark.parametrize(
+    "ids",
+    [
+        ("user_7", "user007"),
+        ("p7", "p7.0"),
+        ("7", "7,0"),
+        ("1007", "1,007"),
+        ("ann", "b'ann'"),
+        ("7", "tensor(7)"),
+        ("007", '="007"'),
+        ("12345678-1234-1234-1234-123456789abc", "12345678123412341234123456789ABC"),
+    ],
+)
+def test_one_id_as_two_programs_write_it(table, ids):
+    assert f"different users: {ids[0]!r} and {ids[1]!r}" in warnings(table(user=marked(*ids)))
+
+
+@pytest.mark.parametrize("rounded", ["1.23457E+12", "1,23457E+12", "1.2345678901234568e+16"])
+def test_ids_that_were_rounded(table, rounded):
+    store = table(user=marked("12345678901234568", rounded))
+    assert owners(store) == marked(0, 1) and f"{rounded!r} look like long" in warnings(store)
+
+
+def test_data_without_users_says_how_it_was_read(table):
+    with pytest.raises(InputError, match=r"data\.client_column.*Left out: the column 'patient'"):
+        federate(table(patient=USERS), DataConfig(partition="natural"))
+
+
 def test_names_that_only_look_alike_get_no_warning(table):
     names = ["A+", "A-", "1", "-1", "C", "C++", "sea lion", "lion", "hot dog", "dog", "11", "1-1"]
     assert not warnings(table(label=names, user=[name.replace("-1", "x") for name in names]))
@@ -297,6 +402,8 @@ LISTS = [BIRDS[i % 3 :][: i % 4] for i in ROWS]
         lambda names: str(tuple(names)),
         lambda names: np.array2string(np.array(names), max_line_width=8),
         json.dumps,
+        lambda names: str([name.encode() for name in names]),
+        lambda names: str(set(names)),
         lambda names: "{" + ",".join(names) + "}",
     ],
 )
@@ -307,8 +414,9 @@ def test_printed_lists(table, printed):
 def test_printed_lists_of_numbers_and_of_odd_names(table):
     numbers = [np.array([5 * BIRDS.index(name) for name in names], float) for names in LISTS]
     assert labels(table(label=[*map(str, numbers)])) == [[f"{n:g}" for n in ns] for ns in numbers]
-    vectors = [str(np.isin(BIRDS, names).astype(float)) for names in LISTS]
-    assert labels(table(label=vectors)) == [[str(BIRDS.index(n)) for n in ns] for ns in LISTS]
+    for dtype in (float, bool):
+        vectors = [str(np.isin(BIRDS, names).astype(dtype)) for names in LISTS]
+        assert labels(table(label=vectors)) == [[str(BIRDS.index(n)) for n in ns] for ns in LISTS]
     odd = ["Cetti's warbler", "tit, blue"]
     assert labels(table(label=[str(odd), str(odd[:1])] * 6)) == [odd, odd[:1]] * 6
     assert labels(table(label=[json.dumps(["é", "🦉"])] * 12)) == [["é", "🦉"]] * 12
@@ -321,6 +429,14 @@ def test_tags_with_another_separator(table, separator):
     cells = [*map(separator.join, lists)]
     assert f"data.label_separators to {separator!r}" in warnings(table(label=cells))
     assert labels(table({"separators": separator}, label=cells)) == lists
+
+
+def test_few_combinations_get_a_warning_too(table, tmp_path):
+    cells = ["[kite owl]", "[wren]"] * 6
+    assert "data.label_separators to ' '" in warnings(table(label=cells))
+    assert labels(table({"separators": " "}, label=cells)) == [BIRDS[:2], BIRDS[2:]] * 6
+    path = embedded(tmp_path / "a.parquet", label=["kite|owl", "wren"] * 6)
+    assert "data.label_separators to '|'" in warnings(helpers.store_at(path))
 
 
 def test_a_column_for_each_class(table):
@@ -363,6 +479,24 @@ def test_parts_of_a_data_set_are_merged(tmp_path, name):
     assert examples(helpers.store_at(tmp_path / "d")) == ALL
 
 
+@pytest.mark.parametrize(
+    ("names", "doubtful"),
+    [
+        (("160px-train", "320px-train"), True),
+        (("train/160px/0", "train/320px/0"), True),
+        (("train_small", "train_full"), True),
+        (("train-00000-of-00001-ab12", "train-00000-of-00001-cd34"), True),
+        (("train-00000-of-00002-5f0e6a77c1d2b3a4", "train-00001-of-00002-0b9c8d7e6f5a4b3c"), False),
+        (("train/site=a/9", "train/site=b/10"), False),
+    ],
+)
+def test_files_of_one_split_that_may_be_versions(tmp_path, names, doubtful):
+    for name, rows in zip(names, TESTED.values(), strict=True):
+        embedded(tmp_path / f"d/{name}.parquet", rows, label=LABELS)
+    store = helpers.store_at(tmp_path / "d")
+    assert (examples(store), "versions of one" in warnings(store)) == (ALL, doubtful)
+
+
 def test_versions_of_image_folders_and_a_lone_shard(tmp_path):
     in_folders(tmp_path / "d", "big/{split}/{bird}/{i}.png", "small/{split}/{bird}/{i}.png")
     with pytest.raises(InputError, match="sub-folders 'big', 'small'"):
@@ -379,6 +513,9 @@ def test_versions_of_image_folders_and_a_lone_shard(tmp_path):
         (["{split}/{bird}/img/{i}.png", "{split}/{bird}/depth/{i}.png"], TESTED),
         (["Images/{bird}/{i}.png", "Annotations/{bird}/{i}.png"], ALL),
         (["{bird}/{i}.png", "{bird}/{i}_mask.png", "{bird}/masks/{i}.png"], ALL),
+        (["{bird}/scans/{i}.png", "{bird}/masks/{i}.png"], ALL),
+        (["{bird}/{i}.png", "{bird}/mask_{i}.png"], ALL),
+        (["{bird}/{i}_img.png", "{bird}/{i}_mask.png"], ALL),
         (["{split}/{split}/{bird}/{i}.png"], TESTED),
     ],
 )
@@ -398,11 +535,36 @@ def test_classes_that_are_named_like_masks(tmp_path, names):
     assert bool(warnings(store)) == ("masks" in names)
 
 
+@pytest.mark.parametrize(
+    ("patterns", "message"),
+    [
+        (["{bird}/rgb/{i}.png", "{bird}/depth/{i}.png"], "'depth', 'rgb' count as classes"),
+        (["{user}/bare/{i}.png", "{user}/mask/{i}.png"], "'bare', 'mask' count as classes"),
+        (["{bird}/{i}.png", "{bird} GT/{i}.png"], "'kite GT' counts as a class"),
+        (["64x64/{bird}/{i}.png", "160px/{bird}/{i}.png"], "'160px', '64x64' count as users"),
+    ],
+)
+def test_folders_that_may_hold_copies(tmp_path, patterns, message):
+    assert message in warnings(helpers.store_at(in_folders(tmp_path / "d", *patterns)))
+
+
+def test_images_and_masks_are_never_the_classes(tmp_path):
+    patterns = ("{bird}/images/{i}.png", "{bird}/masks/{i}.png", "{bird}/drawn/on_{i}.png")
+    with pytest.raises(InputError, match="'drawn', 'images', 'masks' would be the classes"):
+        helpers.store_at(in_folders(tmp_path / "d", *patterns))
+
+
+def test_users_who_each_count_their_files_from_1(tmp_path):
+    root = in_folders(tmp_path / "d", "{user}/mask/1.png", "{user}/bare/1.png")
+    store = helpers.store_at(root)
+    assert (store.labels.names, warnings(store)) == (["bare", "mask"], "")
+
+
 def test_stray_files_in_the_formats_of_data(tmp_path):
     root = in_folders(tmp_path / "d", "{split}/{user}/{bird}/{i}.png")
     with h5py.File(root / "best.h5", "w") as file:
         file["layers/dense"] = [1.0]
-    np.savez(root / "stats.npz", mean=[0.5])
+    np.savez(root / "stats.npz", mean=[0.5], val_labels=[1])
     sqlite3.connect(root / "runs.sqlite").execute("CREATE TABLE runs (id)").connection.close()
     write_table(root / "history.parquet", {"epoch": [1], "loss": [0.5]})
     layouts.tar(root / "backup.tar.bz2", {"a.png": picture(0)}, "w:bz2")
@@ -484,7 +646,9 @@ def test_a_model_keeps_its_bit_depth(tmp_path):
 # Standard layouts.
 
 
-@pytest.mark.parametrize("names", [("{}_images", "{}_labels"), ("Features_{}", "targets_{}")])
+@pytest.mark.parametrize(
+    "names", [("{}_images", "{}_labels"), ("Features_{}", "targets_{}"), ("{}Data", "{}Targets")]
+)
 def test_other_names_for_arrays(tmp_path, names):
     arrays = helpers.image_arrays()
     renamed = {"train_user_ids": arrays["train_client"]}
@@ -516,7 +680,7 @@ def test_leaf(tmp_path):
     store = helpers.store_at(tmp_path / "d")
     assert (examples(store), labels(store)) == (TESTED, list("01201201"))
     assert (store.splits["train"].x.shape, owners(store)) == ((8, 28, 28, 1), [0, 1, 2, 3] * 2)
-    assert "all_data/" in warnings(store)
+    assert "all_data/" in warnings(store) and "'u0' is in several train files" in warnings(store)
     features = helpers.store_at(leaf_file(tmp_path / "synthetic.json", ROWS, 60))
     assert features.splits["train"].x.shape == (12, 60)
     shard.write_bytes(shard.read_bytes()[:30])

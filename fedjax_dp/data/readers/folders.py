@@ -2,10 +2,11 @@
 
 import collections
 import os
+import re
 import unicodedata
 from pathlib import Path
 
-from fedjax_dp.data import images, source, spelling
+from fedjax_dp.data import doubts, images, source, spelling
 from fedjax_dp.data.readers import companions
 from fedjax_dp.data.readers.companions import Places
 from fedjax_dp.data.reading import Reading
@@ -13,6 +14,8 @@ from fedjax_dp.errors import InputError, log, some
 
 FORMAT = "image folders"
 _SYSTEM_NAMES = {"thumbs.db", "ehthumbs.db", "desktop.ini", "__macosx", "@eadir", "icon\r"}
+_SIZE = re.compile(r"\d ?px$|(^|\D)(\d{2,4})x\2$")
+_NO_CLASS = re.compile(r"(?i)^(masks|labels|annotations)$|(^|[ _-])(gt|ground[ _]?truth)$")
 _LAYOUT_RULE = "all images of a split must lie in SPLIT/CLASS/file or SPLIT/USER/CLASS/file"
 
 
@@ -49,6 +52,8 @@ def read(root: Path, paths: list[Path], reading: Reading) -> source.Source:
     places = _by_split(places, reading)
     if not reading.columns.format_1:
         places = _without_unlabelled_splits(places, reading)
+    if not reading.columns.format_1:
+        _refuse_masks_as_a_class({parts[-1] for parts in places.values()}, root)
     depths = collections.Counter((parts[0], len(parts)) for parts in places.values())
     for path, parts in places.items():
         if len(parts) != max((2, 3), key=lambda depth: depths[parts[0], depth]):
@@ -81,10 +86,18 @@ def _by_split(places: Places, reading: Reading) -> Places:
     """Each place with one of `SPLITS` in front."""
     tops = {parts[0] for parts in places.values() if parts}
     mentioned = {top: source.splits_mentioned(top) for top in tops}
+    loose = {top: source.splits_mentioned(source.unglued(top)) for top in tops}
+    # Folders such as "trainset" may be classes, so they count only as a whole set of splits.
+    whole = all(len(found) == 1 for found in loose.values()) and {"train"} < set().union(
+        *loose.values()
+    )
+    if whole and not reading.columns.format_1:
+        mentioned = loose
     named = {top: min(found) for top, found in mentioned.items() if len(found) == 1}
     # A "train" that holds its images directly, beside folders that name no split, is a class.
     nested = any(len(parts) > 1 and source.split_named(parts[0]) for parts in places.values())
     if len(named) < len(tops) and not nested:
+        reading.warnings += doubts.about_places(name for p in places.values() for name in p[:-1])
         return {path: ("train", *parts) for path, parts in places.items()}
     if bare := sorted(filter(source.names_no_labels, tops - named.keys())):
         reading.leave_out(some(map(repr, bare)), "it has no labels")
@@ -118,17 +131,31 @@ def _without_unlabelled_splits(places: Places, reading: Reading) -> Places:
     return {path: parts for path, parts in places.items() if parts[0] not in bare}
 
 
+def _refuse_masks_as_a_class(classes: set[str], root: Path) -> None:
+    if {"images", "masks"} <= {name.lower() for name in classes}:
+        raise InputError(
+            f"data.path: in {root}, the folders {some(map(repr, sorted(classes)))} would be the "
+            "classes. Keep only the images, as SPLIT/CLASS/file, or list them in a manifest."
+        )
+
+
 def _note(places: Places, reading: Reading) -> None:
     classes = {parts[-1] for parts in places.values()}
     reading.note(input="the images", label=_folders(classes))
     if users := {parts[1] for parts in places.values() if len(parts) == 3}:
         reading.note(user=_folders(users))
+    if len(sizes := sorted(filter(_SIZE.search, users))) > 1:
+        reading.warn(
+            f"The folders {some(map(repr, sizes), 3)} count as users. If they are versions of one "
+            "data set, name one of them as data.path."
+        )
+    if views := companions.parallel_folders(places):
+        reading.warn(
+            f"The folders {some(map(repr, views), 3)} count as classes, but hold files of the same "
+            "names. If they show the same examples, call the one to use 'images'."
+        )
     # A lone "mask" is as often a class.
-    if doubtful := sorted(
-        name
-        for name in classes
-        if name.lower() in ("masks", "labels", "annotations", "gt", "ground_truth")
-    ):
+    if doubtful := sorted(filter(_NO_CLASS.search, classes)):
         reading.warn(
             f"The folder {doubtful[0]!r} counts as a class. If it holds masks of the other "
             "folders' images, remove it, and put the images in SPLIT/CLASS/file."

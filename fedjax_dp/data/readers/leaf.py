@@ -1,5 +1,6 @@
 """LEAF's JSON (Caldas et al. 2018): files with "users", and "user_data" with each one's x and y."""
 
+import collections
 import contextlib
 import json
 import mmap
@@ -9,9 +10,9 @@ from pathlib import Path
 import numpy as np
 
 from fedjax_dp import placeholders
-from fedjax_dp.data import images
+from fedjax_dp.data import doubts, images
 from fedjax_dp.data.reading import Reading
-from fedjax_dp.data.source import Chunk, Source, rows_of, split_in
+from fedjax_dp.data.source import Chunk, Source, rows_of, split_in, splits_in
 from fedjax_dp.errors import InputError, explained, some
 
 MAX_BYTES = 2**30
@@ -27,8 +28,9 @@ def find(root: Path, paths: list[Path]) -> list[Path]:
         if p.parent in folders and (p.parent != root or split_in(p, root) or _is_leaf(p))
     ]
     # LEAF keeps the data from before its split beside train/ and test/.
-    found = [path for path in found if split_in(path, root)] or found
-    homes = {(split_in(path, root), path.parent) for path in found}
+    splits = splits_in(found, root, format_1=False)
+    found = [path for path in found if splits[path]] or found
+    homes = {(splits[path], path.parent) for path in found}
     if len(homes) > len(dict(homes)):
         raise InputError(f"data.path: {root} holds {some(sorted(folders))}. Name the one to use.")
     return found
@@ -46,10 +48,27 @@ def _is_leaf(path: Path) -> bool:
 
 def read(root: Path, paths: list[Path], reading: Reading) -> Source:
     reading.note(input="x", label="y", user="the keys of user_data")
-    if split_in(paths[0], root):
+    splits = splits_in(paths, root, format_1=False)
+    if any(splits.values()):
         reading.note(split="the names of the files or their folders")
-    chunks = (c for path in paths for c in _chunks(path, split_in(path, root) or "train", reading))
-    return Source(str(root), chunks)
+    else:
+        reading.warnings += doubts.about_places(n for p in paths for n in p.relative_to(root).parts)
+    chunks = (c for path in paths for c in _chunks(path, splits[path] or "train", reading))
+    return Source(str(root), _watched(chunks, reading))
+
+
+def _watched(chunks: Iterator[Chunk], reading: Reading) -> Iterator[Chunk]:
+    """LEAF puts each user in one file, and a second run of it leaves the first's files there."""
+    users: collections.Counter[str] = collections.Counter()
+    for chunk in chunks:
+        if chunk.split == "train" and chunk.client is not None:
+            users[str(chunk.client[0])] += 1
+        yield chunk
+    if repeated := [user for user, count in users.items() if count > 1]:
+        reading.warn(
+            f"The user {repeated[0]!r} is in several train files, which are joined. If they come "
+            "from different runs of LEAF's scripts, keep one run's, or test rows may train."
+        )
 
 
 def _chunks(path: Path, split: str, reading: Reading) -> Iterator[Chunk]:

@@ -40,7 +40,8 @@ def read(path: Path, reading: Reading) -> Source:
 
 def holds_splits(path: Path) -> bool:
     with explained(f"{path} is not a complete .npz file", Exception), zipfile.ZipFile(path) as file:
-        return any(split_and_field(name.removesuffix(".npy")) for name in file.namelist())
+        meanings = (split_and_field(name.removesuffix(".npy")) for name in file.namelist())
+        return any(meaning[1] == "x" for meaning in meanings if meaning)
 
 
 def from_arrays(name: str, arrays: Mapping[str, object], reading: Reading) -> Source:
@@ -132,7 +133,7 @@ def _by_split(
 
 def split_and_field(name: str) -> tuple[str, str] | None:
     """Those of a name such as "train_x", Keras's "X_train" or MedMNIST's "train_images"."""
-    words = re.split(r"[_-]", name.lower())
+    words = re.split(r"[_-]", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
     for word, rest in ((words[0], words[1:]), (words[-1], words[:-1])):
         for field, spellings in _FIELDS.items():
             if (split := split_named(word)) and "_".join(rest) in spellings:
