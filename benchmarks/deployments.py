@@ -15,9 +15,12 @@ import fedjax_dp
 
 SKELLAM = {"privacy.trust": "distributed"}
 LOCAL_STEPS = {"rounds": 40, "client.batch_size": 50, "data.val_clients": 50, "eval_every": 0}
-# Each algorithm gets six candidates, of which held-out users choose one.
-FEDADAM = {"server.learning_rate": [0.003, 0.01, 0.03], "client.learning_rate": [0.01, 0.1]}
-MIME = {"client.learning_rate": [0.003, 0.01, 0.03], "server.eps": [0.001, 0.03]}
+# Each algorithm gets 15 candidates, of which held-out users choose one.
+FEDADAM = {
+    "server.learning_rate": [0.001, 0.003, 0.01, 0.03, 0.1],
+    "client.learning_rate": [0.01, 0.1, 1],
+}
+MIME = {"client.learning_rate": [0.003, 0.01, 0.03, 0.1, 0.3], "server.eps": [1e-5, 1e-4, 1e-3]}
 ROWS: list[tuple[int, str, Settings, Settings]] = [  # Users, name, settings and a grid.
     (500, "Central", {}, {}),
     (500, "Central, 30% drop out", {"client.dropout": 0.3}, {}),

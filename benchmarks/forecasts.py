@@ -16,7 +16,11 @@ EPSILONS = [1, 8]
 
 
 def pilot(arrays: Arrays, users: int, share: int) -> Arrays:
-    kept = np.isin(arrays["train_client"], np.random.default_rng(0).permutation(users)[::share])
+    """The first random choice of users that holds every class, as training needs."""
+    rng, y = np.random.default_rng(0), arrays["train_y"]
+    kept = np.zeros(len(y), bool)
+    while set(y[kept]) != set(y):
+        kept = np.isin(arrays["train_client"], rng.permutation(users)[::share])
     return {key: value[kept] if key.startswith("train") else value for key, value in arrays.items()}
 
 

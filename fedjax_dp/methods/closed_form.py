@@ -9,7 +9,11 @@ from fedjax_dp.errors import InputError
 from fedjax_dp.methods import whitening
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
 from fedjax_dp.methods.whitening import BIAS_FEATURE
+from fedjax_dp.models import prompt
 from fedjax_dp.models.whitening import unit, whitened
+
+# This head is overconfident, and would drown the class names. Chosen on held-out CIFAR-100 users.
+_BESIDE_A_PROMPT = 0.1
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
@@ -28,6 +32,7 @@ def check(config: MethodConfig) -> None:
 def class_statistics(workload: Workload) -> Computation:
     """The head is solved for as if the whitened features' covariance were I / d."""
     (width, classes), multi_label = workload.model.params["head/kernel"].shape, workload.multi_label
+    trust = _BESIDE_A_PROMPT if prompt.KERNEL in workload.model.frozen else 1.0
 
     def client(
         frozen: Params, params: Params, hyper: Hyper, user: User
@@ -45,7 +50,7 @@ def class_statistics(workload: Workload) -> Computation:
         kernel, bias = solve(
             mean["head/kernel"], mean["head/bias"] / BIAS_FEATURE, hyper.noise_on_mean
         )
-        return params | {"head/kernel": kernel, "head/bias": bias}, state
+        return params | {"head/kernel": trust * kernel, "head/bias": trust * bias}, state
 
     traffic = Traffic((width + 1) * (classes + multi_label), 0, whitening.download(workload))
     return Computation(client, update, traffic=traffic, padding=SharedPadding(boundary=width))
