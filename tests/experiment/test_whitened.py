@@ -108,13 +108,13 @@ def test_what_does_not_apply_is_refused(head_config, tmp_path, change, message):
 
 
 def test_each_stage_gets_the_noise_that_it_is_charged_for(head_config, tmp_path, monkeypatch):
-    """Features of zero leave only the noise in each stage's release."""
+    """Features of zero leave only the noise in each release, and the mean's last coordinate."""
     found, release = [], Gaussian.finish
 
     def spy(*arguments):
         released = release(*arguments)
         mean = released.vector
-        jax.debug.callback(lambda x: found.append(np.std(x)), jax.tree.leaves(mean)[-1])
+        jax.debug.callback(lambda x: found.append(np.std(x)), jax.tree.leaves(mean)[-1][:-1])
         return released._replace(vector=jax.tree.map(jax.numpy.zeros_like, mean))
 
     monkeypatch.setattr(Gaussian, "finish", spy)
