@@ -5,7 +5,6 @@ import os
 import shutil
 import signal
 import tempfile
-from pathlib import Path
 
 # Most of the tests' time would go to optimising tiny programs. OPTIMIZE=1 compiles them as users'
 # programs are. XLA aborts on a flag that it does not know, so the newer one goes by version.
@@ -23,7 +22,6 @@ if "PYTEST_XDIST_WORKER" not in os.environ:  # Workers share the programs that m
 gc.set_threshold(50_000)  # As the command line does.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 
-import jax
 import pytest
 import safetensors.numpy
 
@@ -35,15 +33,6 @@ from oracles import resnet
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDJAX_DP_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
-
-
-@pytest.fixture(autouse=True, scope="module")
-def room_for_programs():
-    """Each compiled program keeps memory maps, and XLA crashes at Linux's limit of 65,530."""
-    maps = Path("/proc/self/maps")
-    if maps.exists() and maps.read_bytes().count(b"\n") > 35_000:
-        jax.clear_caches()
-        gc.collect()
 
 
 @pytest.fixture(scope="session")

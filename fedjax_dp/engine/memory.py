@@ -6,7 +6,9 @@ the estimates miss.
 
 import collections
 import contextlib
+import gc
 from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
 
 import jax
 
@@ -24,6 +26,18 @@ CALLS_IN_FLIGHT = 2
 _SMALL_BLOCK_BYTES = 2**20  # Inputs of this size are never worth dividing.
 _LANE_COPIES = 4  # A lane holds the trained tensors as delta, parameters, gradient and scratch.
 _PROBE_ROWS = 13  # No layer is this wide, so arrays with this leading axis are activations.
+_MOST_MAPS = 30_000  # Linux allows a process 65,530.
+
+
+def release_old_programs() -> None:
+    """Empties JAX's caches before XLA runs out of memory maps, and crashes.
+
+    `pmap` keeps every program that it has compiled, and those of a run take hundreds of maps.
+    """
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > _MOST_MAPS:
+        jax.clear_caches()
+        gc.collect()
 
 
 def activation_bytes(

@@ -25,7 +25,7 @@ from fedjax_dp.data.dataset import Dataset, federate
 from fedjax_dp.data.memory import InMemory, store_from
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.store import ClientData, Store
-from fedjax_dp.engine import hosts
+from fedjax_dp.engine import hosts, memory
 from fedjax_dp.engine.computation import Computation, Hyper, Traffic
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
@@ -72,6 +72,7 @@ class Experiment:
         extract: workloads.Extract = features.cached_features,
         store: Store | None = None,
     ) -> None:
+        memory.release_old_programs()
         self.config, self.hardware, self.format_version = config, hardware, format_version
         self._backbone, self._extract, self._store = backbone, extract, store
         self.method = method_of(config)

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import jax
 import numpy as np
 import pytest
@@ -149,3 +151,16 @@ def test_a_slurm_job_or_a_container_limits_the_hosts_memory(line, file, tmp_path
     monkeypatch.setattr(hardware, "_CGROUPS", tmp_path)
     monkeypatch.setattr(hardware, "_OWN_CGROUPS", tmp_path / "own")
     assert hardware._host_memory.__wrapped__() == 12345678
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="The limit is Linux's.")
+def test_many_runs_in_one_process_do_not_use_up_its_memory_maps(head_config, tmp_path, monkeypatch):
+    def maps():
+        return Path("/proc/self/maps").read_bytes().count(b"\n")
+
+    fedjax_dp.train(head_config, tmp_path / "run")
+    before = maps()
+    monkeypatch.setattr(memory, "_MOST_MAPS", before // 2)
+    setup.Experiment(setup.checked_config(head_config), helpers.hardware())
+    assert maps() < before - 50

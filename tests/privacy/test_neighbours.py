@@ -20,6 +20,7 @@ from fedjax_dp.engine import packing
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.resident import ResidentFeatures
 from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.experiment import sensitivity
 from fedjax_dp.models import transformer, vit
 from fedjax_dp.privacy import low_rank
 
@@ -145,6 +146,13 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
 PATHS |= {f"{name}, vmapped": PATHS[name] for name in ("both heads", "whitened", "film")}
 PATHS["film on two devices"] = (FILM | {"engine.num_devices": 2}, *PATHS["film"][1:])
 QUICK = ("small head", "film")
+THOROUGH = (*QUICK, "both heads", "both heads, vmapped", "dropout")
+
+
+def three_neighbours(*arguments, real=sensitivity.neighbours):
+    """A move, the removal of the largest user and the largest addition. Each is a compilation."""
+    moved, removed, *_, added = real(*arguments)
+    return moved, removed, added
 
 
 def audited(tmp_path, changes, row, sizes, count):
@@ -165,6 +173,8 @@ def test_no_neighbour_moves_the_sum_past_the_bound(tmp_path, monkeypatch, path):
     *data, backbone = PATHS[path]
     if path.endswith("vmapped"):
         helpers.only_vmapped(monkeypatch)
+    if path not in THOROUGH:
+        monkeypatch.setattr(sensitivity, "neighbours", three_neighbours)
     config = audited(tmp_path, *data)
     hub_folders.siglip(tmp_path / "siglip")
     if "model.start" in config:
