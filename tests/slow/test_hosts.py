@@ -68,8 +68,9 @@ def test_when_one_is_killed_the_other_fails_and_the_run_resumes(head_config, tmp
         errors = [process.communicate(timeout=120)[1] for process in pair]
         assert all(process.returncode for process in pair)
         if victim:  # When the coordinator goes, JAX may abort the other before it can speak.
-            assert pair[0].returncode == 2 and "Traceback" not in errors[0]
-            assert "Lost the connection to another process" in errors[0].splitlines()[-1]
+            noticed = pair[0].returncode == 2  # If Gloo hangs, JAX misses the heartbeat and aborts.
+            said = "Lost the connection to another process" if noticed else "another task died"
+            assert said in errors[0] and "Traceback" not in errors[0]
     errors = [helpers.finish(process)[1] for process in launch_pair(config, tmp_path / "run")]
     assert "Resuming after round" in errors[0]
     assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")

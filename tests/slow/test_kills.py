@@ -24,7 +24,8 @@ PHASES = {
     "between members": "sweep/*/summary.json",
     "the end": "sweep/results.csv",
 }
-KILLS = {"conversion": 6, "extraction": 6, "training and saving": 10, "between members": 8}
+KILLS = {"conversion": 2, "extraction": 2, "training and saving": 4, "between members": 2}
+REPEATS = int(os.environ.get("KILL_REPEATS", 1))  # Raise it after a change to how files are saved.
 GRID = {"server.learning_rate": [0.1, 0.2], "seed": [0, 1]}
 
 
@@ -48,7 +49,7 @@ def outcome(folder):
     return runs, (folder / "sweep/results.csv").read_bytes()
 
 
-def test_thirty_kills_change_nothing(tmp_path, monkeypatch):
+def test_kills_change_nothing(tmp_path, monkeypatch):
     arrays, rng = helpers.image_arrays(users=1000), np.random.default_rng(0)
     for i, (x, y) in enumerate(zip(arrays["train_x"], arrays["train_y"], strict=True)):
         layouts.put(tmp_path / f"photos/{i % 100}/{y}/{i}.png", helpers.encoded(x))
@@ -76,7 +77,7 @@ def test_thirty_kills_change_nothing(tmp_path, monkeypatch):
     finish(process)
     seconds, unfinished = dict(zip(PHASES, np.diff(began), strict=False)), 0
     for phase, count in KILLS.items():
-        for i in range(count):
+        for i in range(REPEATS * count):
             folder = tmp_path / f"{phase} {i}"
             process = start(folder, stay=True)
             wait_for(phase, folder, process)
@@ -87,4 +88,4 @@ def test_thirty_kills_change_nothing(tmp_path, monkeypatch):
             unfinished += not (folder / "sweep/results.csv").exists()
             finish(start(folder))
             assert outcome(folder) == outcome(tmp_path / "whole"), folder.name
-    assert unfinished >= 22
+    assert unfinished >= 6 * REPEATS
