@@ -49,7 +49,7 @@ def predict(
         for a multi-label model, "labels" (those with a probability above 0.5).
     """
     machine = hardware.find()
-    saved = load_saved(model, weights, backbone, machine)
+    saved = load_saved(model, weights, backbone, machine).in_float32()
     names, x = read_inputs(inputs, saved.bit_depth)
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     classes = len(saved.class_names)

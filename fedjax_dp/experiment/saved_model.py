@@ -37,6 +37,10 @@ class SavedModel(NamedTuple):
     def whitens(self) -> bool:
         return whitening.MATRIX in self.params
 
+    def in_float32(self) -> "SavedModel":
+        """Each runtime rounds to bfloat16 in other places, which changes about 2% of the labels."""
+        return self._replace(network=self.network and self.network._replace(dtype="float32"))
+
 
 def model_file(model: PathLike) -> Path:
     path = files.user_path(model)

@@ -50,7 +50,8 @@ def export(
             "pip install -e '.[export]'"
         )
     writer = importlib.import_module(f"fedjax_dp.exporting.to_{format}")
-    saved = load_saved(model, weights, backbone, _OtherRuntime(hardware.find().devices))
+    runtime = _OtherRuntime(hardware.find().devices)
+    saved = load_saved(model, weights, backbone, runtime).in_float32()
     graph = _graph(saved)
     description = describe(saved, graph.input.shape[1:])
     contents = writer.write(graph, description)

@@ -72,6 +72,9 @@ def test_a_run_resumes_and_predicts_after_its_folder_has_moved(tmp_path, monkeyp
         ("siglip", "film"),
         ("siglip", "all"),
         ("dinov2", "head"),
+        ("bit", "all"),
+        ("dinov2", "lora"),
+        ("dinov2", "all"),
     ],
 )
 def test_training_lowers_the_loss_and_moves_what_it_trains(tmp_path, family, tune):

@@ -193,18 +193,15 @@ def test_bit(torch, bit, file, options):
     [
         ("bit_r50", "head", 0),
         ("bit_r50", "film", 11_648),
-        ("bit_r50", "all", 23_500_352),
         ("vit_b16", "head", 0),
         ("vit_b16", "film", 38_400),
         ("vit_b16", "lora", 12 * 4 * 2 * 768 * 4),
-        ("vit_b16", "all", 85_798_656 - 192 * 768),  # Positions for 4 patches, not 196.
         ("dinov2_s", "head", 0),
         ("dinov2_s", "film", 19_200),
-        ("dinov2_s", "lora", 12 * 4 * 2 * 384 * 4),
-        ("dinov2_s", "all", 22_056_192 - 1365 * 384),
     ],
 )
-def test_every_backbone_trains_in_every_mode(request, tmp_path, backbone, tune, adapter):
+def test_full_size_backbones_train(request, tmp_path, backbone, tune, adapter):
+    """All takes minutes at this size, so test_hub_backbones.py has it on small models."""
     weights = (
         request.getfixturevalue("bit")[1] / "timm.safetensors" if backbone == "bit_r50" else ""
     )

@@ -143,10 +143,10 @@ def test_each_family_and_tuning_mode(runtimes, torch, tmp_path, family, tune):
         assert tmp_path.name.encode() not in path.read_bytes()
 
 
-def test_bfloat16_differs_by_its_rounding(runtimes, torch, tmp_path):
+def test_a_model_trained_in_bfloat16_agrees_as_closely(runtimes, torch, tmp_path):
     backbone = small_checkpoint(torch, tmp_path / "hub", "vit")
     model = random_model(tmp_path, {"backbone": backbone, "tune": "lora", "dtype": "bfloat16"})
-    assert_agree(runtimes, model, tmp_path, tolerance=0.2)
+    assert_agree(runtimes, model, tmp_path)
 
 
 class Odd(nn.Module):
