@@ -88,6 +88,7 @@ class Wide(nn.Module):
         return x
 
 
+@pytest.mark.slow
 def test_company_in_a_shared_batch_changes_no_users_vector(tmp_path):
     """Local SGD is unstable here, so other rounding for another cohort would show."""
     rng, owners = np.random.default_rng(0), np.repeat(np.arange(43), [64] * 12 + [200] + [3] * 30)
@@ -156,6 +157,7 @@ def test_features_that_do_not_fit_are_streamed(head_config, tmp_path, monkeypatc
     assert '"VmappedUsers"' in (tmp_path / "run.json").read_text()
 
 
+@pytest.mark.slow
 def test_the_schedule_is_counted_from_the_rounds_and_survives_a_resume(
     config, tmp_path, monkeypatch
 ):

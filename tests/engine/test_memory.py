@@ -84,6 +84,7 @@ def exhausted():
 
 
 @pytest.mark.parametrize("kind", [ResidentFeatures, VmappedUsers, SharedBatches])
+@pytest.mark.slow
 def test_a_block_that_does_not_fit_is_halved(kind, head_config, tmp_path, monkeypatch, capsys):
     config = head_config | {"rounds": 8, "checkpoint_every": 3}
     if kind is SharedBatches:

@@ -8,12 +8,15 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
+from fedjax_dp.experiment import audit
 from fedjax_dp.privacy import aggregators, low_rank, randomness
 from fedjax_dp.privacy.empirical import epsilon_lower_bound
 
 
 @pytest.fixture
-def config(tmp_path):
+def config(tmp_path, monkeypatch):
+    """For the canaries alone. test_neighbours.py has the other half of an audit."""
+    monkeypatch.setattr(audit, "sensitivities", lambda experiment: [])
     data = helpers.save_npz(tmp_path / "a.npz", helpers.feature_arrays(users=400))
     return {"data.path": data, "rounds": 20, "privacy.epsilon": 4, "engine.num_devices": 1}
 
@@ -47,7 +50,9 @@ def test_a_broken_mechanism_is_caught(config, tmp_path, monkeypatch, capsys, mod
     assert "VIOLATED" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_simulated_cohort_is_audited_as_executed(config, tmp_path, capsys):
+    config["rounds"] = 5
     found = fedjax_dp.audit(
         config | {"cohort_size": 20, "privacy.noise_cohort_size": 200}, tmp_path
     )

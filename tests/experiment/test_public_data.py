@@ -37,6 +37,7 @@ def experiment_of(config):
     return setup.Experiment(setup.checked_config(config), hardware.find())
 
 
+@pytest.mark.slow
 def test_the_basis_follows_the_noise_and_helps(config, tmp_path, capsys):
     few, many = fedjax_dp.sweep(config, tmp_path / "s", {"privacy.epsilon": [1, 50]})
     plain = fedjax_dp.train(config | {"head.public_data": "", "privacy.epsilon": 1}, tmp_path / "r")

@@ -50,6 +50,7 @@ def test_a_folder_is_searched_and_a_missing_file_is_not_taken_for_a_hub_id(resne
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_downloading_from_a_hub(resnet_file, tmp_path):
     body = resnet_file.read_bytes()
     headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": "a" * 40}

@@ -37,6 +37,7 @@ def config_for(folder, data, tune):
     }
 
 
+@pytest.mark.slow
 def test_a_run_resumes_and_predicts_after_its_folder_has_moved(tmp_path, monkeypatch):
     folder, data = hub_folders.siglip(tmp_path / "siglip"), tmp_path / "data"
     monkeypatch.chdir(tmp_path)

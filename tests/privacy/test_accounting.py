@@ -114,6 +114,7 @@ def test_enormous_noise_has_an_answer():
 
 @pytest.mark.parametrize("epsilon", [0.01, 2, 100])
 @pytest.mark.parametrize("cohort_size", [1, 100_000])
+@pytest.mark.slow
 def test_extreme_budgets_and_rates(epsilon, cohort_size):
     tracemalloc.start()
     answer = plan_privacy(population=100_000, cohort_size=cohort_size, rounds=1000, epsilon=epsilon)

@@ -120,6 +120,7 @@ def test_a_correlation_is_optimised_once_and_again_if_its_file_is_damaged(cache,
     assert searches == [(50, 5, 10), (50, 5, 10), (50, 10, 5)]
 
 
+@pytest.mark.slow
 def test_an_audit_finds_no_more_than_the_claim(head_config, tmp_path):
     config = head_config | {"privacy": TURNS | {"clip_quantile": 0}, "rounds": ROUNDS}
     found = fedjax_dp.audit(config | {"cohort_size": COHORT}, tmp_path)

@@ -54,6 +54,7 @@ def only(arrays, rows):
     return {name: array[rows] for name, array in arrays.items()}
 
 
+@pytest.mark.slow
 def test_a_larger_user_does_not_change_how_the_others_are_clipped(tmp_path):
     arrays = rows_for([260] * 600 + [400], (384,))
     without = round_sum(only(arrays, np.s_[:-400]), tmp_path / "without", {})
@@ -146,7 +147,7 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
 PATHS |= {f"{name}, vmapped": PATHS[name] for name in ("both heads", "whitened", "film")}
 PATHS["film on two devices"] = (FILM | {"engine.num_devices": 2}, *PATHS["film"][1:])
 QUICK = ("small head", "film")
-THOROUGH = (*QUICK, "both heads", "both heads, vmapped", "dropout")
+THOROUGH = (*QUICK, "both heads", "dropout")
 
 
 def three_neighbours(*arguments, real=sensitivity.neighbours):

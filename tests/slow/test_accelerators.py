@@ -121,6 +121,7 @@ def test_norms_sums_whitening_and_the_gram_path_are_at_full_precision(changes, h
     assert set(rounded) <= ({logits, loss} if changes.get("algorithm") == "whitened" else set())
 
 
+@pytest.mark.thorough
 def test_the_accelerator_benchmark_at_its_small_size():
     command = [sys.executable, helpers.ROOT / "benchmarks/accelerator.py", "--small"]
     offline = os.environ | {"XLA_FLAGS": helpers.XLA_FLAGS, "HF_HUB_OFFLINE": "1"}

@@ -57,6 +57,7 @@ def test_two_processes_match_one_and_only_the_first_writes(tmp_path, cache):
     np.testing.assert_allclose(two, one, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_when_one_is_killed_the_other_fails_and_the_run_resumes(head_config, tmp_path):
     config = head_config | {"rounds": 150, "checkpoint_every": 5}
     for process in launch_pair(config, tmp_path / "whole"):

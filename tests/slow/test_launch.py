@@ -43,6 +43,7 @@ def test_local_processes_share_a_run(head_config, tmp_path):
     np.testing.assert_allclose(one, two, atol=1e-5)
 
 
+@pytest.mark.thorough
 def test_local_processes_share_a_sweep(head_config, tmp_path):
     command = ["--processes=2", "sweep", *helpers.flags(head_config), f"--workdir={tmp_path}/s"]
     done = launcher("local", *command, "--json", "--grid", "seed=0,1,2,3")

@@ -110,6 +110,7 @@ def test_a_notebook_runs(name, tmp_path, resnet_file, monkeypatch):
     assert not [name for name in ("jax", "jaxlib", "numpy") if (runtime.site / name).exists()]
 
 
+@pytest.mark.thorough
 def test_one_restart_and_then_a_run_on_drive_outlasts_the_runtime(
     head_config, tmp_path, monkeypatch
 ):

@@ -200,6 +200,7 @@ def test_bit(torch, bit, file, options):
         ("dinov2_s", "film", 19_200),
     ],
 )
+@pytest.mark.thorough
 def test_full_size_backbones_train(request, tmp_path, backbone, tune, adapter):
     """All takes minutes at this size, so test_hub_backbones.py has it on small models."""
     weights = (

@@ -63,6 +63,7 @@ def test_a_second_writer_is_refused(head_config, tmp_path):
         first.communicate()
 
 
+@pytest.mark.thorough
 def test_compiled_programs_are_kept_and_give_the_same_bits(head_config, tmp_path, cache):
     def train(name, **environment):
         command = ["train", *helpers.flags(head_config), f"--workdir={tmp_path / name}"]
@@ -97,6 +98,7 @@ for seed in range(3):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.thorough
 def test_memory_stays_flat_over_rounds_and_runs(tmp_path):
     data = helpers.save_npz(tmp_path / "a.npz", helpers.feature_arrays(400, 512, 30))
     out = subprocess.check_output([sys.executable, "-c", MEMORY, data, tmp_path], cwd=helpers.ROOT)

@@ -21,4 +21,5 @@ def main():
         words += [f"--config.engine.coordinator={real['coordinator']}"]
         words += ["--config.engine.num_processes=2", "--config.engine.num_devices=0"]
         words += [f"--config.engine.process_id={1 - int(Path.home().name)}"]
-    os.execve(real["python"], [real["python"], "-m", "fedjax_dp", *words], real["environment"])
+    environment = real["environment"] | {"HOME": str(Path.home())}
+    os.execve(real["python"], [real["python"], "-m", "fedjax_dp", *words], environment)
