@@ -16,6 +16,18 @@ KINDS = ["fedopt", "blt", "secret_seed", "whitened", "own_algorithm", "film"]
 
 
 @pytest.fixture(autouse=True)
+def first_weights(monkeypatch):
+    """The stored runs' backbone draws its kernel, and a newer JAX draws other last bits."""
+
+    def with_kernel(module, variables, *more, real=fedjax_dp.Backbone, **options):
+        kernel = np.load(helpers.ROOT / "tests/storage/format_1/kernel.npy")
+        variables["params"]["mix"]["kernel"] = kernel
+        return real(module, variables, *more, **options)
+
+    monkeypatch.setattr(fedjax_dp, "Backbone", with_kernel)
+
+
+@pytest.fixture(autouse=True)
 def in_a_copy(tmp_path, monkeypatch):
     monkeypatch.chdir(
         shutil.copytree(Path(__file__).parent / "format_1/trained", tmp_path / "copy")
