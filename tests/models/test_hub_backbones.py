@@ -88,7 +88,8 @@ def test_training_lowers_the_loss_and_moves_what_it_trains(tmp_path, family, tun
     model = ModelConfig(str(folder), image_size=8, tune=tune)
     start = load_network(model, AugmentConfig(), helpers.hardware()).body().params
     trained = helpers.tensors(tmp_path / "run")
-    moved = [(trained[name] != value).any() for name, value in start.items()]
+    # The gradient of lora_a is a multiple of lora_b, which is still too small to show in float32.
+    moved = [(trained[k] != value).any() for k, value in start.items() if not k.endswith("lora_a")]
     assert np.mean(moved) > 0.9 if start else tune == "head"  # A key's bias has no gradient.
 
 
