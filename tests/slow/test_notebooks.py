@@ -58,7 +58,8 @@ class Runtime:
         leave = shutil.ignore_patterns(".*", "build", "runs", "*.egg-info", "__pycache__")
         shutil.copytree(helpers.ROOT, root / "checkout", ignore=leave)
         monkeypatch.setenv("JUPYTER_PATH", str(root / "env"))
-        monkeypatch.setenv("XLA_FLAGS", helpers.XLA_FLAGS)
+        # Our flags suit this JAX, and another one aborts on any that it does not know.
+        monkeypatch.setenv("XLA_FLAGS", helpers.XLA_FLAGS if lender == sys.executable else "")
         monkeypatch.setenv("MY_DRIVE", str(root / "my drive"))
         monkeypatch.delenv("PYTHONPATH", raising=False)
 
