@@ -45,10 +45,7 @@ def export(
     if format not in ("onnx", "torch"):
         raise InputError(f"The format must be onnx or torch, not {format!r}.")
     if format == "onnx" and importlib.util.find_spec("onnx") is None:
-        raise InputError(
-            "Exporting to ONNX needs the package onnx. In this project's folder, run: "
-            "pip install -e '.[export]'"
-        )
+        raise InputError("Exporting to ONNX needs an extra: pip install onnx.")
     writer = importlib.import_module(f"fedjax_dp.exporting.to_{format}")
     runtime = _OtherRuntime(hardware.find().devices)
     saved = load_saved(model, weights, backbone, runtime).in_float32()

@@ -144,7 +144,7 @@ def test_mistakes_name_their_cause(tmp_path, monkeypatch, capsys):
         export(model, tmp_path / "m.safetensors")
     monkeypatch.setitem(sys.modules, "onnx", None)
     assert cli.main(["export", str(model), "--format=onnx", f"--out={out}"]) == 2
-    assert "'.[export]'" in capsys.readouterr().err and not out.exists()
+    assert "pip install onnx" in capsys.readouterr().err and not out.exists()
 
 
 @pytest.mark.parametrize(
