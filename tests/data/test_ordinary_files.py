@@ -22,6 +22,7 @@ from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import convert, images
 from fedjax_dp.data.dataset import federate, for_scoring
 from fedjax_dp.data.memory import store_from
+from fedjax_dp.data.readers import split_columns
 from fedjax_dp.data.source import Columns
 from fedjax_dp.data.unlabelled import read_inputs
 from layouts import csv_text, put
@@ -169,6 +170,15 @@ def test_a_column_that_hints_at_a_split(table, name, cells, value):
     for others in ({}, {"split": ["train"] * 12}):
         store = table(**{name: cells}, **others)
         assert examples(store) == ALL and f"{value!r} in the column {name!r}" in warnings(store)
+
+
+def test_a_column_of_many_folds(table, monkeypatch):
+    monkeypatch.setattr(split_columns, "FEW_VALUES", 5)
+    store = table(cv_fold=list(ROWS), test_score=list(ROWS))
+    assert examples(store) == ALL and "whatever they have in the column 'cv_fold'" in warnings(
+        store
+    )
+    assert "test_score" not in warnings(store)
 
 
 def test_a_split_among_class_columns(table):

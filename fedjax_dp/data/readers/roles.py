@@ -129,9 +129,9 @@ def _note(table: Heading, roles: Roles, reading: Reading) -> None:
     # A class that is called "train" is common, and one that is called "fold" is not.
     classes = [name for name in roles.labels if len(roles.labels) > 1 and not split_named(name)]
     for name in unused + classes if _all_rows_train(table, roles) else ():
-        if (value := split_columns.doubtful_value(name, table.values(name))) is not None:
+        if which := split_columns.doubtful_rows(name, table.values(name)):
             reading.warn(
-                f"All rows train, also those with {value!r} in the column {name!r}. If that is "
+                f"All rows train, {which} in the column {name!r}. If that is "
                 "the split, write train, val or test in each of its cells, and start a new run."
             )
     for name in (name for name, split in roles.marks.items() if split in ("val", "test")):

@@ -21,7 +21,8 @@ Marks = dict[str, str | None]  # A column -> the split that it flags, or None if
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", ""), False)
 _FILLERS = {"is", "in", "for", "set", "split", "data", "img", "image", "flag", "public", "private"}
-_SPLIT_NAMES = {"split", "subset", "set", "fold", "kfold", "partition", "train", "training"}
+_PART_NAMES = {"split", "subset", "fold", "kfold", "partition"}
+_SPLIT_NAMES = {*_PART_NAMES, "set", "train", "training"}
 
 
 def truth(text: str) -> bool | None:
@@ -62,12 +63,15 @@ def holds_splits(rows: Mapping[str, int]) -> bool:
     return only_splits or len(set(splits.values())) > 1 or 2 * training > sum(rows.values())
 
 
-def doubtful_value(name: str, rows: Mapping[str, int]) -> str | None:
-    """A value that may mark held-out rows, by its own words or by its column's name."""
+def doubtful_rows(name: str, rows: Mapping[str, int]) -> str | None:
+    """In words, the rows that may be held out, by their value or by their column's name."""
     if found := next(filter(hints_held_out, rows), None):
-        return found
+        return f"also those with {found!r}"
+    if not rows:  # Many values, as in "test_score", are a split's only under a plainer name.
+        return None if _PART_NAMES.isdisjoint(words_of(name)) else "whatever they have"
     named = hints_held_out(name) or not _SPLIT_NAMES.isdisjoint(words_of(name))
-    return min(rows, key=rows.__getitem__) if named and len(rows) > 1 else None
+    rarest = min(rows, key=rows.__getitem__)
+    return f"also those with {rarest!r}" if named and len(rows) > 1 else None
 
 
 def split_of(marks: Marks, cells: Sequence[str], where: str) -> str:
