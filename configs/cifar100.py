@@ -22,4 +22,5 @@ def get_config() -> ConfigDict:
     config.model.backbone = "dinov2_s"
     config.model.image_size = 140
     config.model.resize = "whole"
+    config.privacy.paper_delta = True
     return config

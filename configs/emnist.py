@@ -21,4 +21,5 @@ def get_config() -> ConfigDict:
 
     config.client.batch_size = 100
     config.server.schedule = "linear"
+    config.privacy.paper_delta = True
     return config

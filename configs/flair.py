@@ -17,4 +17,5 @@ def get_config() -> ConfigDict:
     config.data.name = "flair"
     config.model.backbone = "dinov2_s"
     config.privacy.epsilon = 2.0
+    config.privacy.paper_delta = True
     return config

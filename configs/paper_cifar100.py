@@ -37,6 +37,7 @@ def get_config() -> ConfigDict:
     config.privacy.sampling = "fixed_as_poisson"
     config.privacy.noise_cohort_size = 100
     config.privacy.calibration = "published"
+    config.privacy.paper_delta = True
 
     config.sweep.grid = (
         "model.backbone=resnet18,bit_r50,vit_b16 model.tune=head,film,all "

@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from fedjax_dp.tools.planning import plan_privacy as plan_privacy
     from fedjax_dp.tools.statement import statement as statement
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # Imported on first use, since JAX and the accountant take seconds to load.
 _HOMES = {

@@ -98,13 +98,18 @@ class Guarantee:
         noise_on_mean: the last stage's noise on a round's mean, over the clip bound.
         executed: under the label `simulated`, that of the run as it was trained.
         declared_population: whether `population` is a declared figure, and not the true count.
-        declared_classes: whether the class names are those of `data.classes`, and not the data's.
+        public_population: whether the true count is a setting, or the adjacency holds it fixed.
+        count_epsilon: if `population` is a noisy count, its part of `epsilon`. The rest is that of
+            the `stages`.
+        declared_classes: whether the user or the data's format declared the class names.
+        screened: whether the data passed the checks that keep single users out of the model file.
         secret_seed: None for a plan, which has no seed yet.
         partition_id: names the settings that formed the simulated users.
         watched_validation: whether validation scores chose the round that was kept.
         anonymous_validation: whether validation data without user ids chose the model.
         public_data, public_start: whether `head.public_data`, or a start that was declared public,
             reached the model without noise.
+        public_overlap: whether some of the `public_data` is in the training data too.
         at_sites: whether nodes at real sites trained it, and not the simulator.
         earlier: those of the runs behind `model.start`, oldest first, each with its `model` digest.
         composed: that of this run and the `earlier` ones together.
@@ -123,7 +128,10 @@ class Guarantee:
     stages: tuple[Stage, ...] = ()
     executed: "Guarantee | None" = None
     declared_population: bool = False
+    public_population: bool = False
+    count_epsilon: float = 0.0
     declared_classes: bool = False
+    screened: bool = False
     secret_seed: bool | None = None
     partition: str | None = None
     partition_id: str = ""
@@ -131,6 +139,7 @@ class Guarantee:
     anonymous_validation: bool = False
     public_data: bool = False
     public_start: bool = False
+    public_overlap: bool = False
     at_sites: bool = False
     earlier: tuple["Guarantee", ...] = ()
     model: str = ""
@@ -147,7 +156,7 @@ class Guarantee:
         ):
             raise ValueError(f"unknown terms: {self.label}, {self.adjacency}, {self.trust}")
 
-    # To and from JSON. `compat.claims.read` takes that of older formats too.
+    # To and from JSON.
 
     @classmethod
     def from_row(cls, row: Json, prefix: str = "") -> "Guarantee":
@@ -182,6 +191,7 @@ class Guarantee:
         claim = self.to_row()
         if self.stages or self.search:
             claim |= {"statement": self.statement, "caveats": self.caveats}
+            claim |= {"fit_for_release": self.fit_for_release, "unfit": self.unfit}
         if self.stages:
             claim["noise_on_mean"] = self.noise_on_mean
         given = (
@@ -207,8 +217,27 @@ class Guarantee:
 
     @property
     def states_the_count(self) -> bool:
-        """Says whether the model file has the true number of users, of this run or of its start."""
-        return not all(run.declared_population for run in (self, *self.earlier))
+        """Says whether the model file gives away a private number of users, here or in its start."""
+        return not all(
+            run.declared_population or run.public_population or run.count_epsilon
+            for run in (self, *self.earlier)
+        )
+
+    @property
+    def fit_for_release(self) -> bool:
+        return not self.unfit
+
+    @property
+    def unfit(self) -> list[str]:
+        """Lists the reasons not to release the model as private. This is the one test of that."""
+        reasons = []
+        if self.label != "formal":
+            reasons.append(f"Its guarantee is {self.label}, not formal. {self.meaning}")
+        elif self.overall.label != "formal":
+            reasons.append(f"With its start, its guarantee is {self.overall.label}, not formal.")
+        if self.private:
+            reasons += self._leaks()
+        return reasons
 
     @property
     def rounds(self) -> int:
@@ -297,12 +326,13 @@ class Guarantee:
                 f"makes no outcome more than {factor_text} times as likely, plus {claim.delta:.3g}"
             )
         right = rounded_up(100 * best_guess, 5 if best_guess > 0.99 else 3)
-        count = (
-            " The model file also states the number of users, and whoever knows how many others "
-            "there are can tell from that for certain."
-        )
-        count *= claim.adjacency == "add_or_remove" and self.states_the_count
-        excluded = outside + " or for the choice of settings" * (not self.search)
+        count = ""
+        if claim.adjacency == "add_or_remove" and self.states_the_count:
+            count = (
+                " The model file also states the number of users, and whoever knows how many "
+                "others there are can tell from that for certain."
+            )
+        excluded = outside if self.search else f"{outside} or for the choice of settings"
         return (
             f"{scope} {change} {effect}. Whoever has the trained weights and everyone else's data, "
             "but not the seed, and guesses at even odds whether that was done, is right at most "
@@ -315,9 +345,16 @@ class Guarantee:
         yield self.meaning
         if not self.private:
             return
-        users = "number of users" if self.states_the_count else "declared population"
-        silos = ", the number of silos" * (self.trust == "silo")
-        yield f"The {users}{silos}, the class names and the settings count as public."
+        public = ["the class names"]
+        if self.trust == "silo":
+            public.insert(0, "the number of silos")
+        if self.count_epsilon:
+            cost = rounded_up(self.count_epsilon)
+            yield f"The number of users is a noisy count, which took {cost:g} of the epsilon."
+        else:
+            declared = self.declared_population and not self.states_the_count
+            public.insert(0, "the declared population" if declared else "the number of users")
+        yield f"{', '.join(public).capitalize()} and the settings count as public."
         if self.search and self.search.best_run:
             yield (
                 "This model is the best on validation data of a random number of runs, "
@@ -344,7 +381,48 @@ class Guarantee:
         """Lists what could undo the guarantee, in one line each, to be shown as warnings."""
         if not all(run.as_executed.private for run in self.earlier):
             return ["The start has no guarantee. If its data is public, set model.start_is_public."]
-        return [*self._own_caveats(), *self._caveats_of_the_start()] if self.private else []
+        if not self.private:
+            return []
+        return [*self._own_caveats(), *self._caveats_of_the_start(), *self._leaks()]
+
+    def _leaks(self) -> Iterator[str]:
+        """Yields the ways in which the model gives away more than its epsilon says."""
+        chain = (self, *self.earlier)
+        if self.secret_seed is False:
+            yield (
+                "This run is an experiment: its seed is public, so anyone can repeat it and remove "
+                "the noise. Leave seed unset for a model that you will release."
+            )
+        if any(run.secret_seed is False for run in self.earlier):
+            yield "The start's seed is public, and whoever knows it can remove its noise."
+        if self.delta > _LARGE_DELTA or self.delta * self.population >= 1:
+            yield (
+                f"A delta of {self.delta:.3g} is large: it allows exposing each user outright with "
+                f"that chance. Set privacy.delta well below {_LARGE_DELTA} and 1/population."
+            )
+        if any(run.anonymous_validation for run in chain):
+            yield (
+                "The validation data chose the model without noise, and has no user ids. A "
+                "training user with examples in it is not protected. Set data.val_clients instead."
+            )
+        if any(run.public_overlap for run in chain):
+            yield (
+                "Some inputs in head.public_data are also in the training data, or nearly so, and "
+                "reached the model without noise. Remove them from head.public_data."
+            )
+        if not all(run.secret_seed for run in chain):
+            return  # An experiment is known to take the facts below from the data.
+        if self.states_the_count and self.label == "formal":
+            yield (
+                "The model file states the true number of users, which tells whether one more took "
+                "part. Train it again in a new folder, which takes a noisy count."
+            )
+        unscreened = [run for run in chain if not run.screened]
+        if any(not run.declared_classes or run.trust == "silo" for run in unscreened):
+            yield (
+                "The model file took its classes or its number of silos from the data unchecked, "
+                "and they may give a user away. Train it again in a new folder."
+            )
 
     def _own_caveats(self) -> Iterator[str]:
         if self.faults:
@@ -358,16 +436,6 @@ class Guarantee:
                 "This run lost a random search. Its epsilon leaves that out, and the search's "
                 "holds only while it stays secret. Use the model in `release`."
             )
-        if self.delta > _LARGE_DELTA or self.delta * self.population >= 1:
-            yield (
-                f"A delta of {self.delta:.3g} is large: it allows exposing each user outright with "
-                f"that chance. Set privacy.delta well below {_LARGE_DELTA} and 1/population."
-            )
-        if self.anonymous_validation:
-            yield (
-                "The validation data chose the model without noise, and has no user ids. A "
-                "training user with examples in it is not protected. Set data.val_clients instead."
-            )
         if any(run.public_data for run in (self, *self.earlier)):
             yield (
                 "The inputs in head.public_data reached the model without noise. They are not "
@@ -379,11 +447,6 @@ class Guarantee:
                 "the nodes ran the exported app, and that whether and when a node answers does not "
                 "depend on its data. A node of one user hides that user's data, but not that it "
                 "took part. A stated number of silos is the planned one."
-            )
-        if self.secret_seed is False:
-            yield (
-                "The seed is public, and whoever knows it can remove the noise: set "
-                "privacy.secret_seed for a model that you will release."
             )
 
     def _caveats_of_the_start(self) -> Iterator[str]:
@@ -402,8 +465,6 @@ class Guarantee:
                 f"The start has an older format, in which {', and '.join(faults)}. Its true "
                 "epsilon may be many times its own."
             )
-        if any(run.secret_seed is False for run in self.earlier):
-            yield "The start's seed is public, and whoever knows it can remove its noise."
 
 
 def _fact_fields() -> tuple[dataclasses.Field[object], ...]:

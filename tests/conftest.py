@@ -54,6 +54,7 @@ def head_config(tmp_path):
     return {
         "data.path": helpers.save_npz(tmp_path / "features.npz", helpers.feature_arrays()),
         "model.backbone": "none",
+        "seed": 0,
         "rounds": 6,
         "cohort_size": 20,
         "server.learning_rate": 0.1,

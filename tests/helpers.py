@@ -20,7 +20,6 @@ from PIL import Image
 from scipy import special
 
 import fedjax_dp
-from fedjax_dp.compat import datasets
 from fedjax_dp.config.schema import ClientConfig, DataConfig, PrivacyConfig, ServerConfig
 from fedjax_dp.data.dataset import Dataset, federate
 from fedjax_dp.data.store import ClientData
@@ -29,6 +28,7 @@ from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
 from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.ingest.loading import load_store
 from fedjax_dp.methods import fedopt
 from fedjax_dp.privacy.calibration import make_plan
 from fedjax_dp.privacy.plan import configured_stage
@@ -90,12 +90,12 @@ def encoded(pixels, kind="PNG", **options):
     return buffer.getvalue()
 
 
-def store_at(path, data=None, format_version=rundir.FORMAT_VERSION, **settings):
+def store_at(path, data=None, **settings):
     """`settings` are those of `data`, with "label" for "label_column" and so on."""
     keys = {role: f"{role}_column" for role in ("input", "label", "client", "split")}
     keys["separators"] = "label_separators"
     config = DataConfig(path=str(path), **{keys.get(k, k): v for k, v in settings.items()})
-    return datasets.load_store(config, data, format_version)
+    return load_store(config, data)
 
 
 def store_of(data, **settings):
@@ -144,9 +144,9 @@ def job_of(setup, *changes):
     return build.make_job(setup, build.load_inputs(setup), members, 0)
 
 
-def plan_of(config, **version):
+def plan_of(config):
     loaded = settings.checked_config(config)
-    return build.make_plan(loaded, build.load_data(loaded, **version))
+    return build.make_plan(loaded, build.load_data(loaded))
 
 
 def head_hyper(learning_rate=0.3, batch_size=4, **client):

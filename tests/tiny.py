@@ -24,6 +24,7 @@ def make(weights="", image_size=8, gain=1.0):
 SPEC = f"{__file__}:make"
 CONFIG = {
     "model": {"backbone": SPEC, "image_size": 8},
+    "seed": 0,
     "rounds": 25,
     "server.learning_rate": 0.1,
     "privacy": {"sampling": "full", "noise_multiplier": 0.01},

@@ -122,7 +122,8 @@ class HeadConfig:
 @dataclasses.dataclass(frozen=True)
 class PrivacyConfig:
     epsilon: float = setting(8.0, rules.EPSILON, "The user-level epsilon of the whole run. `inf` trains without privacy.", Role.TRACED)
-    delta: float | None = setting(None, rules.DELTA, "The delta that goes with epsilon. Unset: N^-1.1 for N training users.", Role.TRACED)
+    delta: float | None = setting(None, rules.DELTA, "The delta that goes with epsilon. Unset: the smaller of 1e-5 and N^-1.1, for N training users.", Role.TRACED)
+    paper_delta: bool = setting(False, rules.FLAG, "Take N^-1.1 for an unset delta even where that is above 1e-5, as the paper does.", Role.TRACED)
     noise_multiplier: float | None = setting(None, rules.between(0, 1e9), "The noise's standard deviation over the clip bound. When it is set, epsilon is derived from it.", Role.TRACED)
     calibration: str = setting("correct", rules.one_of(("correct", "published")), "How the noise is found from epsilon. `published` adds as much as the paper's released code, which is more than epsilon needs.", Role.TRACED)
     clip: float = setting(0.1, rules.between(1e-12, 1e12), "The bound on the L2 norm of a user's update. With adaptive clipping, it is the bound in the first round.", Role.TRACED | Role.TUNED)
@@ -131,11 +132,12 @@ class PrivacyConfig:
     sampling: str = setting("poisson", rules.one_of(registry.SAMPLERS), "How cohorts are drawn and accounted.")
     noise_cohort_size: int = setting(0, rules.integer(0), "A larger cohort size, whose noise level the run simulates. 0: no simulation.", Role.TRACED)
     population: int = setting(0, rules.integer(0, 10**10), "Train with the noise that a deployment of this many users would have. 0: the data's own.", Role.TRACED)
-    declared_population: int = setting(0, rules.integer(0, 10**10), "A public figure that stands for the number of training users in the sampling rate, the default delta, the divisor and the model file. 0: the true count.")
+    declared_population: int = setting(0, rules.integer(0, 10**10), "A public figure that stands for the number of training users in the sampling rate, the default delta, the divisor and the model file. 0: a noisy count, or in an experiment the true one.")
+    declared_silos: int = setting(0, rules.integer(0, 10**6), "The public number of silos under `privacy.trust=silo`, each of which adds noise even if it has no users. 0: the data's own, which only an experiment may use.")
     noise: str = setting("independent", rules.one_of(registry.AGGREGATORS), "Whether the Gaussian noise is drawn afresh in each round, or correlated over the rounds as in DP-FTRL (`blt`).")
     trust: str = setting("central", rules.one_of(("central", *registry.WITHOUT_A_TRUSTED_SERVER)), "Who adds the noise: the server, each silo in full, the users in shares under secure aggregation, or each user in full.")
     bits: int = setting(16, rules.integer(2, 32), "The bits for each coordinate that a user sends, under `privacy.trust=distributed`.")
-    secret_seed: bool = setting(False, rules.FLAG, "Use 256 bits from the operating system in place of `seed`. Set it for a model that you will release.")
+    secret_seed: bool | None = setting(None, rules.FLAG, "Whether to draw a secret of 256 bits in place of `seed`. Unset: yes, unless `seed` is given. `false` without a seed is seed 0.")
 
     @property
     def enabled(self) -> bool:
@@ -173,7 +175,7 @@ class EngineConfig:
 
 @dataclasses.dataclass(frozen=True)
 class Config:
-    seed: int = setting(0, rules.SEED, "Seeds the cohorts, the local shuffling and the noise.", Role.TRACED)
+    seed: int | None = setting(None, rules.SEED, "Seeds the cohorts, the local shuffling and the noise, for a reproducible experiment that is never fit for release. Unset: a secret is drawn.", Role.TRACED)
     rounds: int = setting(100, rules.integer(1, 10**6), "The number of training rounds.")
     cohort_size: int = setting(100, rules.integer(1), "The number of users in a round. Under Poisson sampling, it is the expected number.")
     algorithm: str = setting("fedopt", rules.or_own_code(rules.one_of(registry.METHODS), "NAME"), "The training method: local SGD with a server optimiser (`fedopt`), a private head on whitened features (`closed_form`, `whitened`), MimeLite, SCAFFOLD, or your own.")
@@ -217,6 +219,8 @@ class Config:
         settings = {key: value for key, value in self.flat().items() if known(key).defining}
         if self.watches_validation:
             settings["eval_every"] = self.eval_every
+        settings["seed"] = self.seed if self.secret else self.seed or 0
+        settings["privacy.secret_seed"] = self.secret
         algorithm = "custom" if ":" in self.algorithm else self.algorithm
         return settings | {"algorithm": algorithm, "model.backbone": self.model.backbone_name}
 
@@ -224,6 +228,16 @@ class Config:
         """Returns the `defining` settings, less those that only pick or score a round's model."""
         later = Role.AFTERWARDS | Role.INCIDENTAL
         return {k: v for k, v in self.defining().items() if not known(k).role & later}
+
+    @property
+    def secret(self) -> bool:
+        """Says whether the seed is a secret. If not, the run is an experiment."""
+        return self.seed is None if self.privacy.secret_seed is None else self.privacy.secret_seed
+
+    @property
+    def for_release(self) -> bool:
+        """Says whether the run must keep private facts out of its model, or be refused."""
+        return self.secret and self.privacy.enabled
 
     @property
     def watches_validation(self) -> bool:
@@ -268,7 +282,10 @@ def keys_of(*prefixes: str) -> frozenset[str]:
 
 
 def non_default(settings: Mapping[str, Value]) -> dict[str, Value]:
-    return {key: value for key, value in settings.items() if value != known(key).default}
+    changed = {key: value for key, value in settings.items() if value != known(key).default}
+    if settings.get("privacy.secret_seed") == (settings.get("seed") is None):
+        del changed["privacy.secret_seed"]  # That is what leaving it unset means.
+    return changed
 
 
 def is_tuned(key: str) -> bool:
@@ -282,4 +299,5 @@ NEED_PRIVACY = keys_of("privacy.") - {
     "privacy.epsilon",
     "privacy.sampling",
     "privacy.declared_population",
+    "privacy.secret_seed",
 }

@@ -12,6 +12,7 @@ from fedjax_dp.privacy.aggregators import Correlation
 from fedjax_dp.privacy.plan import Plan, StagePlan
 
 MIN_DELTA = 1e-12  # Below this, the accountant's own rounding would matter.
+_MAX_DEFAULT_DELTA = 1e-5
 
 
 class SavedNoise(NamedTuple):
@@ -23,13 +24,17 @@ class SavedNoise(NamedTuple):
 
 def delta_for(privacy: PrivacyConfig, population: int) -> float:
     """Returns `privacy.delta`, or its default for so many users."""
-    return privacy.delta or max(population**-1.1, MIN_DELTA)
+    papers = max(population**-1.1, MIN_DELTA)
+    return privacy.delta or (papers if privacy.paper_delta else min(papers, _MAX_DEFAULT_DELTA))
 
 
 def make_plan(
-    stages: Sequence[StagePlan], privacy: PrivacyConfig, saved: SavedNoise | None = None
+    stages: Sequence[StagePlan],
+    privacy: PrivacyConfig,
+    saved: SavedNoise | None = None,
+    count_epsilon: float = 0.0,
 ) -> Plan:
-    """Gives the stages the noise that `privacy` asks for.
+    """Gives the stages the noise that `privacy` asks for, less what a noisy count has cost.
 
     A `privacy.noise_multiplier` is the last stage's. The others' follow from their shares.
     """
@@ -38,7 +43,7 @@ def make_plan(
     if not privacy.enabled:
         return Plan(tuple(stages), delta)
     if delta >= 1:
-        raise InputError("With one user, the default delta is 1. Add users or set privacy.delta.")
+        raise InputError("With one user, the paper's delta is 1. Add users or set privacy.delta.")
     correlation = saved.correlation if saved else None
     fitted = (
         dataclasses.replace(
@@ -46,7 +51,7 @@ def make_plan(
         )
         for s in stages
     )
-    plan = Plan(tuple(fitted), delta)
+    plan = Plan(tuple(fitted), delta, count_epsilon=count_epsilon)
     if saved:
         return plan.with_noise(saved.multipliers)
     z = _calibrated(plan, privacy) if privacy.noise_multiplier is None else privacy.noise_multiplier
@@ -88,12 +93,15 @@ def _noise_for_share(stage: StagePlan, single: float, share: float) -> float:
 
 def _calibrated(plan: Plan, privacy: PrivacyConfig) -> float:
     """Finds the last stage's noise multiplier for `privacy.epsilon`."""
-    if privacy.calibration == "correct":
-        z = accounting.calibrate(lambda z: _with_last_noise(plan, z).epsilon, privacy.epsilon)
+    budget = privacy.epsilon - plan.count_epsilon
+    if budget <= 0:
+        z = math.inf
+    elif privacy.calibration == "correct":
+        z = accounting.calibrate(lambda z: _with_last_noise(plan, z).epsilon_of_rounds, budget)
     elif len(plan.stages) == 1 and plan.adjacency == accounting.ADD_OR_REMOVE:
         sampler, rounds = plan.stages[0].accounted_sampler, plan.rounds
         z = accounting.calibrate_as_published(
-            sampler.population, sampler.cohort_size, rounds, privacy.epsilon, plan.delta
+            sampler.population, sampler.cohort_size, rounds, budget, plan.delta
         )
     else:
         raise InputError(

@@ -133,11 +133,13 @@ class Plan:
 
     Training without privacy has a Plan too, whose epsilon is infinite. So is that of a run that
     `start_is_unprotected`: from a model that holds users' data without a guarantee.
+    `count_epsilon` is what the noisy count of the users cost, before the first round.
     """
 
     stages: tuple[StagePlan, ...]
     delta: float
     start_is_unprotected: bool = False
+    count_epsilon: float = 0.0
 
     @property
     def population(self) -> int:
@@ -166,10 +168,14 @@ class Plan:
         labels = (stage.sampler.guarantee for stage in self.stages)
         return next((label for label in labels if label != "formal"), "formal")
 
-    @functools.cached_property
+    @property
     def epsilon(self) -> float:
         if self.start_is_unprotected:
             return math.inf
+        return self.count_epsilon + self.epsilon_of_rounds
+
+    @functools.cached_property
+    def epsilon_of_rounds(self) -> float:
         return accounting.epsilon(
             self.releases(self.rounds), self.delta, self.adjacency, rough=False
         )
@@ -186,7 +192,7 @@ class Plan:
             )
             for s in self.stages
         )
-        return Plan(stages, self.delta)
+        return dataclasses.replace(self, stages=stages)
 
     @property
     def noise_multipliers(self) -> list[float]:
@@ -199,7 +205,8 @@ class Plan:
 
     def with_noise(self, multipliers: Sequence[float]) -> "Plan":
         pairs = zip(self.stages, multipliers, strict=True)
-        return Plan(tuple(dataclasses.replace(s, noise_multiplier=z) for s, z in pairs), self.delta)
+        stages = tuple(dataclasses.replace(stage, noise_multiplier=z) for stage, z in pairs)
+        return dataclasses.replace(self, stages=stages)
 
     def stage_index(self, round_index: int) -> int:
         ends = list(itertools.accumulate(stage.rounds for stage in self.stages))
@@ -234,7 +241,7 @@ class Plan:
         if self.start_is_unprotected:
             return math.inf
         grid, spent = self._spending
-        return spent[bisect.bisect_left(grid, rounds)]
+        return self.count_epsilon + spent[bisect.bisect_left(grid, rounds)]
 
     @functools.cached_property
     def _spending(self) -> tuple[list[int], list[float]]:
@@ -260,6 +267,8 @@ class Plan:
             self._terms(),
             noise_on_mean=None if self.correlation else self.stages[-1].noise_on_mean,
             stages=tuple(map(self._described, self.stages)),
+            count_epsilon=self.count_epsilon,
+            public_population=self.adjacency != accounting.ADD_OR_REMOVE,
         )
         simulated = claim.label == "simulated"
         return dataclasses.replace(claim, executed=self.executed._terms() if simulated else None)

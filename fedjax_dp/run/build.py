@@ -13,6 +13,7 @@ refused. `train.py` takes the job through its rounds.
 """
 
 import dataclasses
+import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -20,11 +21,9 @@ import jax
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
-from fedjax_dp.compat import datasets, whitened_1
-from fedjax_dp.compat import runs as stored_runs
 from fedjax_dp.config import own_settings
 from fedjax_dp.config.schema import Config
-from fedjax_dp.data.dataset import Dataset
+from fedjax_dp.data.dataset import Dataset, federate
 from fedjax_dp.data.store import Store
 from fedjax_dp.engine import memory, user_states
 from fedjax_dp.engine.computation import Computation, Hyper, Traffic
@@ -37,16 +36,14 @@ from fedjax_dp.engine.rounds import Executor, Job, Member, RunnableStage
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import correction
-from fedjax_dp.methods.method import Method, Stage, Workload, vector_shapes
+from fedjax_dp.methods.method import Stage, Workload, vector_shapes
 from fedjax_dp.models import prompt, tuning
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.privacy import calibration
+from fedjax_dp.privacy import accounting, calibration, count
 from fedjax_dp.privacy.plan import Plan
-from fedjax_dp.privacy.randomness import SecretSeed
 from fedjax_dp.run import settings
 from fedjax_dp.run.model import features, public_data, start, workloads
 from fedjax_dp.run.model.network import Network, load_network
-from fedjax_dp.storage.rundir import FORMAT_VERSION
 
 # 1. The data.
 
@@ -59,22 +56,35 @@ class Data(NamedTuple):
         dataset: their training users, and any validation and test data.
         public: the unlabelled inputs of `head.public_data`.
         start: the earlier model or the class names that the run starts from, if not from zero.
-        format_version: of the run's folder. A stored run goes on by the rules of its own format.
+        count: the noisy number of training users, if the true one is private.
     """
 
     store: Store
     dataset: Dataset
     public: public_data.PublicInputs | None
     start: start.Start | None
-    format_version: int
+    count: count.Count | None = None
 
 
 def load_data(
-    config: Config, store: Store | None = None, format_version: int = FORMAT_VERSION
+    config: Config,
+    store: Store | None = None,
+    *,
+    secret: int | None = None,
+    count_epsilon: float | None = None,
+    record: Json | None = None,
 ) -> Data:
-    """Reads the data that the config names, unless a `store` has it already, and forms users."""
-    store = store or settings.store_of(config, format_version=format_version)
-    dataset = datasets.federate(store, config.data, format_version)
+    """Reads the data, forms its users, and counts them.
+
+    Args:
+        config: of the run.
+        store: the data, if it is converted already.
+        secret: keys the noise of the count. By default, a new one is drawn.
+        count_epsilon: what the count may cost, if not the config's own share. A sweep shares one.
+        record: the run.json of a run that resumes, which keeps its count or its lack of one.
+    """
+    store = store or settings.store_of(config)
+    dataset = federate(store, config.data)
     if dataset.holds_images and config.model.backbone == "none":
         raise InputError("The data holds images, so it needs a model.backbone other than none.")
     if not dataset.holds_images and config.model.backbone != "none":
@@ -89,7 +99,20 @@ def load_data(
         )
     uses_public = config.head.public_data and "head.public_data" in settings.keys_read(config)
     public = public_data.read(config.head.public_data) if uses_public else None
-    return Data(store, dataset, public, start.find(config, dataset), format_version)
+    data = Data(store, dataset, public, start.find(config, dataset))
+    if record:
+        stored = record.get("count")
+        return data._replace(count=count.Count(*stored) if stored else None)
+    epsilon = count.count_epsilon(config.privacy) if count_epsilon is None else count_epsilon
+    if not (config.secret and epsilon) or has_public_population(config, data):
+        return data
+    users, secret = dataset.splits["train"].num_clients, secret or secrets.randbits(256)
+    return data._replace(count=count.draw_count(users, epsilon, secret, dataset.digests))
+
+
+def has_public_population(config: Config, data: Data) -> bool:
+    """Says whether the true number of users is known without the data."""
+    return config.data.partition != "natural" or getattr(data.store, "built_in", False)
 
 
 # 2. The model.
@@ -122,11 +145,10 @@ def load_model(
         hardware,
         config.engine.remat,
         own=backbone,
-        format_version=data.format_version,
         trained_on=trained_on,
     )
     first = data.start.tensors(network) if data.start else {}
-    method, width = method_for(config, data), workloads.feature_width(data.dataset, network)
+    method, width = settings.method_of(config), workloads.feature_width(data.dataset, network)
     method.check_model(width, first if config.model.start else None)
 
     head = workloads.on_features(data.dataset, width, method.whitens)
@@ -200,35 +222,54 @@ def _state_bytes(config: Config, computation: Computation, workload: Workload) -
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
-def method_for(config: Config, data: Data) -> Method:
-    """Returns the method that `algorithm` names, as it was when the run's folder was begun."""
-    return whitened_1.as_stored(settings.method_of(config), config.algorithm, data.format_version)
+def used_count(config: Config, data: Data) -> count.Count | None:
+    """Returns the noisy count, if the run needs it to hide the number of its users.
+
+    It does not if that number is declared or the adjacency holds it fixed. Nor does a run whose
+    guarantee is not formal, which is never fit for release.
+    """
+    privacy, users = config.privacy, data.dataset.splits["train"].num_clients
+    if not data.count or privacy.declared_population:
+        return None
+    if privacy.enabled and (privacy.population or privacy.noise_cohort_size):
+        return None
+    plan = Plan(tuple(stage.plan for stage in _stages_for(config, data, users)), delta=0)
+    by_coins = all(stage.sampler.independent_users for stage in plan.stages)
+    if plan.adjacency != accounting.ADD_OR_REMOVE or not by_coins:
+        return None
+    fewest = config.cohort_size if "cohort_size" in settings.keys_read(config) else 1
+    return data.count._replace(users=max(data.count.users, fewest))  # No rate may exceed 1.
 
 
 def _method_stages(config: Config, data: Data) -> list[Stage]:
     """Asks the method for its stages, which have no executor, data or calibrated noise yet.
 
-    Each stage's own plan is fitted here to the dropout, the silos and any declared population.
+    Each stage's own plan is fitted here to the dropout, the silos and the public population.
     Under `privacy.population` it is that of the larger deployment, run on the users at hand.
     """
-    declared, train = config.privacy.declared_population, data.dataset.splits["train"]
-    users = declared or train.num_clients
+    counted, true_users = used_count(config, data), data.dataset.splits["train"].num_clients
+    stated = counted.users if counted else config.privacy.declared_population
+    users = stated or true_users
     population = (config.privacy.enabled and config.privacy.population) or users
     if population < users:
         raise InputError(
             f"privacy.population is {population:,}, and the data has {users:,} training users. "
             "It simulates a larger deployment: raise it, or set it to 0."
         )
+    stages = []
+    for stage in _stages_for(config, data, population):
+        plan = stage.plan.on_fewer_users(users).with_dropout(config.client.dropout)
+        plan = plan.in_silos(config.privacy.declared_silos or len(data.dataset.silos))
+        plan = plan.drawing_from(true_users) if stated else plan
+        stages.append(stage._replace(plan=plan))
+    return stages
+
+
+def _stages_for(config: Config, data: Data, population: int) -> list[Stage]:
     method_config = settings.method_config(config)._replace(
         classes=len(data.dataset.class_names), earlier=data.start.earlier if data.start else ()
     )
-    stages = []
-    for stage in method_for(config, data).stages(method_config, population):
-        plan = stage.plan.on_fewer_users(users).with_dropout(config.client.dropout)
-        plan = plan.in_silos(len(data.dataset.silos))
-        plan = plan.drawing_from(train.num_clients) if declared else plan
-        stages.append(stage._replace(plan=plan))
-    return stages
+    return settings.method_of(config).stages(method_config, population)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -274,17 +315,16 @@ def make_plan(
         plans = [dataclasses.replace(each, rounds=rounds) for each, rounds in pairs]
         correlation = tuple(map(tuple, record.get("correlation", ())))
         saved = calibration.SavedNoise(record["noise_multipliers"], correlation)
-    plan = calibration.make_plan(plans, config.privacy, saved)
+    counted = used_count(config, data)
+    plan = calibration.make_plan(plans, config.privacy, saved, counted.epsilon if counted else 0.0)
     if stages and plan.stages[0].aggregator.needs_length:  # Secure aggregation encodes the vectors.
         lengths = (_vector_length(config, stage, stages[-1].workload) for stage in stages)
         sized = (each.sized(length) for each, length in zip(plan.stages, lengths, strict=True))
-        plan = Plan(tuple(sized), plan.delta)
+        plan = dataclasses.replace(plan, stages=tuple(sized))
     earlier = data.start.earlier if data.start else ()
     if all(guarantee.as_executed.private for guarantee in earlier):
         return plan
-    return dataclasses.replace(
-        plan, start_is_unprotected=True
-    )  # Its start was trained without privacy.
+    return dataclasses.replace(plan, start_is_unprotected=True)
 
 
 def _vector_length(config: Config, stage: BuiltStage, whole: Workload) -> int:
@@ -360,6 +400,4 @@ def make_job(
     config, data = setup.config, setup.data
     if config.model.start and data.start:  # Its cohorts must not be those of the start again.
         seed = int(files.digest([seed, data.start.digest, config.model.start_is_public]), 16)
-    if config.privacy.secret_seed and stored_runs.draws_securely(data.format_version):
-        seed = SecretSeed(seed)
     return Job(stages, members, seed)

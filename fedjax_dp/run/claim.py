@@ -5,8 +5,6 @@ import dataclasses
 import numpy as np
 
 from fedjax_dp import files
-from fedjax_dp.compat import claims
-from fedjax_dp.compat import runs as stored_runs
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.errors import InputError
@@ -14,7 +12,7 @@ from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run import personalization
-from fedjax_dp.run.build import Data
+from fedjax_dp.run.build import Data, has_public_population
 from fedjax_dp.run.model.start import Start
 
 _FIND_USERS = ("client_column", "layout")
@@ -24,12 +22,15 @@ _FORM_USERS = ("num_clients", "alpha", "beta", "classes_per_client", "size_skew"
 def guarantee_of(config: Config, plan: Plan, data: Data) -> Guarantee:
     """Returns what the run claims in its summary and its model file."""
     partition = config.data.partition
+    claim = plan.claim()
     claim = dataclasses.replace(
-        plan.claim(),
+        claim,
+        public_population=claim.public_population or has_public_population(config, data),
+        screened=config.for_release,
         partition=partition,
         declared_population=config.privacy.declared_population > 0,
         declared_classes=bool(config.data.classes),
-        secret_seed=config.privacy.secret_seed,
+        secret_seed=config.secret,
     )
     if claim.private:
         keys = _FIND_USERS if partition == "natural" else _FORM_USERS
@@ -43,8 +44,7 @@ def guarantee_of(config: Config, plan: Plan, data: Data) -> Guarantee:
         )
     if config.model.start and data.start:
         claim = _with_start(claim, data.start)
-    record = {"format_version": data.format_version, "settings": config.defining()}
-    return claims.corrected(claim, record)
+    return claim
 
 
 def _with_start(own: Guarantee, start: Start) -> Guarantee:
@@ -65,6 +65,24 @@ def validates_anonymously(dataset: Dataset) -> bool:
     return "val" in dataset.splits and not dataset.splits["val"].num_clients
 
 
+def check_safe(config: Config, data: Data) -> None:
+    """Refuses a run for release whose model file would hold a fact about single users."""
+    privacy, silos = config.privacy, len(data.dataset.silos)
+    if privacy.trust == "silo" and 0 < privacy.declared_silos < silos:
+        raise InputError(
+            f"privacy.declared_silos is {privacy.declared_silos:,}, and the data has {silos:,} "
+            "silos. Declare every silo that could take part."
+        )
+    if not config.for_release:
+        return
+    if privacy.trust == "silo" and not privacy.declared_silos:
+        raise InputError(
+            "The model file states the number of silos, which could give away a silo's only user. "
+            "Declare how many could take part, as in "
+            f"--config.privacy.declared_silos={silos}. An experiment with a seed need not."
+        )
+
+
 def check_held_out(config: Config, data: Data) -> None:
     """Refuses settings that need held-out data which is not there, or is not held out."""
     if config.watches_validation and "val" not in data.dataset.splits:
@@ -78,7 +96,7 @@ def check_held_out(config: Config, data: Data) -> None:
 def require_separate_validation(data: Data, chooser: str) -> None:
     """Refuses training users who also validate, since the setting `chooser` adds no noise."""
     shared = np.isin(data.dataset.splits["val"].ids, data.dataset.splits["train"].ids).sum()
-    if shared and not stored_runs.allows_shared_validation_users(data.format_version):
+    if shared:
         raise InputError(
             f"{shared:,} of the training users also have examples in the validation split. Under "
             f"{chooser} those choose the model without noise, so no epsilon would hold for them. "

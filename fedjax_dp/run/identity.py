@@ -6,12 +6,12 @@ import jax
 
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json
-from fedjax_dp.compat import stored
 from fedjax_dp.config.schema import Config, non_default
+from fedjax_dp.errors import log
 from fedjax_dp.plugins import Code
 from fedjax_dp.privacy.plan import Plan
-from fedjax_dp.run.build import Setup, method_for
-from fedjax_dp.run.settings import method_config
+from fedjax_dp.run.build import Setup
+from fedjax_dp.run.settings import method_config, method_of
 
 _ONLY_SCORED = ("the val data", "the test data")
 _BACKBONE, _ALGORITHM = "the backbone's code", "the algorithm's code"
@@ -33,7 +33,7 @@ def contents(setup: Setup, record: Json) -> dict[str, str]:
         found["the public data"] = data.public.digest
     if data.start:
         found["the start"] = data.start.digest
-    if revision := method_for(setup.config, data).revision(method_config(setup.config)):
+    if revision := method_of(setup.config).revision(method_config(setup.config)):
         found["the method"] = revision
     for name, code in _own_code(setup).items():
         earlier = record.get("contents", {}).get(name) or code.lowered
@@ -65,8 +65,9 @@ def _own_code(setup: Setup) -> dict[str, Code]:
 
 
 def _is_unedited(name: str, code: Code, earlier: Json | None) -> bool:
-    if earlier is None:
-        return stored.assume_unedited(name)
+    if earlier is None:  # The guarantee holds for any code.
+        log.warning("This run's folder cannot show that %s is unedited. Going on as if so.", name)
+        return True
     if earlier["lowered_by"] == _toolchain_digest():
         return earlier["lowered"] == code.lowered
     return earlier["written"] == code.written

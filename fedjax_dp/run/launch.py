@@ -7,6 +7,7 @@ All that has to do with locks, hosts and what a folder holds already is here, ar
 import contextlib
 import dataclasses
 import functools
+import secrets
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -14,7 +15,6 @@ import jax
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PathLike
-from fedjax_dp.compat import runs as stored_runs
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import describe, federate
@@ -32,7 +32,7 @@ from fedjax_dp.run import build, claim, effects, identity, settings, summary
 from fedjax_dp.run.build import Inputs, Setup
 from fedjax_dp.run.journal import Callback, Journal
 from fedjax_dp.run.train import Cadence, finish, restore, train_rounds, validation_scores
-from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir, open_run
+from fedjax_dp.storage.rundir import RunDir, open_run
 
 
 class Run(NamedTuple):
@@ -90,16 +90,28 @@ def train(
             if folder:
                 folder.require_same("settings", loaded.defining())
         record = hosts.broadcast(folder.record if folder else {})
-        version = record.get("format_version", FORMAT_VERSION)
         with hosts.share_errors():
-            read = build.load_data(loaded, settings.store_of(loaded, data, version), version)
+            seed = _seed(loaded, folder)
+        seed = hosts.broadcast(seed)
+        with hosts.share_errors():
+            store = settings.store_of(loaded, data)
+            read = build.load_data(loaded, store, secret=seed, record=record)
             setup = build.set_up(
                 loaded, read, with_stored_devices(machine, loaded, record), backbone
             )
-        train_together(setup, [loaded], [folder], callback)
+        train_together(setup, [loaded], [folder], seed, callback)
         if folder and folder.diverged:
             raise DivergedError(folder.diverged)
         return hosts.broadcast(folder.summary() if folder else {})
+
+
+def _seed(config: Config, folder: RunDir | None) -> int:
+    """Returns the given seed, the secret of a run that resumes, or a new secret."""
+    if not config.secret:
+        return config.seed or 0
+    if folder and folder.record and not folder.finished:
+        return folder.secret_seed()
+    return secrets.randbits(256)
 
 
 def with_stored_devices(machine: Hardware, config: Config, record: Json) -> Hardware:
@@ -113,6 +125,7 @@ def train_together(
     setup: Setup,
     configs: Sequence[Config],
     folders: Sequence[RunDir | None],
+    seed: int,
     callback: Callback | None = None,
     load_inputs: Callable[[Setup], Inputs] = build.load_inputs,
 ) -> None:
@@ -130,7 +143,7 @@ def train_together(
         summary.suggest_bfloat16(setup.model)
     with hosts.share_errors():
         inputs = load_inputs(setup)
-    job = _job(setup, inputs, runs, folders[0], runs[min(wanted, default=0)].record)
+    job = _job(setup, inputs, runs, seed, runs[min(wanted, default=0)].record)
     params, shared = setup.model.whole.model.params, setup.config
     validates = "val" in setup.data.dataset.splits
     cadence = Cadence(runs[0].plan.rounds, shared.eval_every, shared.checkpoint_every, validates)
@@ -146,6 +159,8 @@ def train_together(
     with contextlib.ExitStack() as stack:
         journals = {}
         for i, folder in wanted.items():
+            if configs[i].secret and not folder.record:
+                files.write_atomically(folder.path / "secret_seed", b"%064x" % seed, 0o600)
             folder.begin(dataclasses.asdict(configs[i]), record_of(setup, runs[i], job))
             journal = Journal(folder, runs[i].plan, configs[i], callback)
             journals[i] = stack.enter_context(contextlib.closing(journal))
@@ -184,21 +199,23 @@ def _checked_runs(
     with hosts.share_errors():
         for config, folder, record in zip(configs, folders, records, strict=True):
             claim.check_held_out(config, setup.data)
+            if not record:
+                claim.check_safe(config, setup.data)
             plan = build.make_plan(config, setup.data, setup.stages, record)
             contents = identity.contents(setup, record)
             if folder:
                 folder.require_same("contents", contents)
             guarantee = claim.guarantee_of(config, plan, setup.data)
+            if record:  # It stays as it was checked when it began.
+                screened = record.get("privacy", {}).get("screened", False)
+                guarantee = dataclasses.replace(guarantee, screened=screened)
             runs.append(Run(config, plan, guarantee, contents, record))
     noise = [(run.plan.noise_multipliers, run.plan.correlation) for run in runs]
     hosts.require_same(runs[0].contents | {"the noise": files.digest(noise)})
     return runs
 
 
-def _job(setup: Setup, inputs: Inputs, runs: list[Run], first: RunDir | None, record: Json) -> Job:
-    seed = runs[0].config.seed
-    if setup.config.privacy.secret_seed:
-        seed = hosts.broadcast(first.secret_seed() if first else 0)
+def _job(setup: Setup, inputs: Inputs, runs: list[Run], seed: int, record: Json) -> Job:
     members = [
         build.member_of(r.config, r.plan, identity.fingerprint(r.config, r.contents, r.plan))
         for r in runs
@@ -213,13 +230,11 @@ def _job(setup: Setup, inputs: Inputs, runs: list[Run], first: RunDir | None, re
 
 def record_of(setup: Setup, run: Run, job: Job) -> Json:
     """Returns the content of run.json."""
-    version = setup.data.format_version
-    unread = effects.unread_keys(run.config) if stored_runs.lists_unread_settings(version) else []
     return {
-        "format_version": version,
         "settings": run.config.defining(),
         "privacy": run.guarantee.to_json(),
-        "unread": unread,
+        "count": build.used_count(run.config, setup.data),
+        "unread": effects.unread_keys(run.config),
         "contents": run.contents,
         "code": identity.code_record(setup),
         "noise_multipliers": run.plan.noise_multipliers,

@@ -47,12 +47,12 @@ def personalized(setup: Setup, inputs: Inputs, config: Config, params: Params) -
 def _on_split(setup: Setup, inputs: Inputs, config: Config, params: Params, split: str) -> Json:
     """Averages users' scores before and after tuning, on the examples that they did not tune on."""
     settings, cap, workload = config.personalize, config.client.max_examples, setup.model.whole
-    users = _shuffled(inputs.splits[split].select(inputs.splits[split].sizes > 1), config.seed)
+    users = _shuffled(inputs.splits[split].select(inputs.splits[split].sizes > 1), config.seed or 0)
     client = ClientConfig(settings.learning_rate, settings.epochs, config.client.batch_size)
     sizes, everyone = np.minimum(users.sizes, cap), np.arange(users.num_clients)
     limits = training_limits(workload, setup.model.hardware)
     layout = packing.lay_out(sizes, None, cap, len(sizes), limits)
-    key = randomness.key_data(config.seed, "personalize")
+    key = randomness.key_data(config.seed or 0, "personalize")
 
     @jax.jit
     def logits_of(frozen: Params, params: Params, block: blocks.Block) -> jax.Array:
@@ -64,7 +64,7 @@ def _on_split(setup: Setup, inputs: Inputs, config: Config, params: Params, spli
     frozen, scores = jax.device_put(workload.model.frozen), []
     for shape, packed in packing.pack(everyone, sizes, layout, 1):
         for (lanes,) in packed:
-            block = blocks.gather(users, lanes, shape.slots, cap, config.seed, 0)
+            block = blocks.gather(users, lanes, shape.slots, cap, config.seed or 0, 0)
             tuned = np.rint(settings.share * block.size).clip(1, block.size - 1).astype(np.int32)
             logits = np.asarray(logits_of(frozen, params, block._replace(size=tuned)))
             for lane in np.flatnonzero(block.size):

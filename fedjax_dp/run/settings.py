@@ -6,17 +6,15 @@ from collections.abc import Mapping, Set
 
 from fedjax_dp import registry
 from fedjax_dp.aliases import Value
-from fedjax_dp.compat import datasets
 from fedjax_dp.config import own_settings
 from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.store import Store
-from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.ingest.loading import InMemory, load_store
 from fedjax_dp.methods import own
 from fedjax_dp.methods.method import Method, MethodConfig
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.storage.rundir import FORMAT_VERSION
 
 
 def checked_config(source: ConfigSource, backbone: Backbone | None = None) -> Config:
@@ -61,8 +59,6 @@ def keys_read(config: Config) -> Set[str]:
     return method_of(config).reads(method_config(config))
 
 
-def store_of(
-    config: Config, in_memory: InMemory | None = None, format_version: int = FORMAT_VERSION
-) -> Store:
+def store_of(config: Config, in_memory: InMemory | None = None) -> Store:
     """Converts the config's data, or that `in_memory`, or finds it in the cache."""
-    return datasets.load_store(config.data, in_memory, format_version)
+    return load_store(config.data, in_memory)

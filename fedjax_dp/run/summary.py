@@ -121,7 +121,6 @@ def model_description(setup: Setup, claim: Guarantee) -> Json:
     """What it takes to use the trained tensors. All of it counts as public."""
     model, network = setup.config.model, setup.model.network
     return {
-        "format_version": setup.data.format_version,
         "model": dataclasses.asdict(portable(model)),
         "weights_digest": network.digest if network else "",
         "class_names": setup.data.dataset.class_names,

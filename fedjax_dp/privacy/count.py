@@ -1,0 +1,47 @@
+"""A noisy count of the users, for a run whose number of users is not a setting.
+
+The exact number tells neighbouring data sets apart, and so do the sampling rate, the noise and the
+delta that follow from it. The count is paid for by basic composition, which holds although the rest
+of the run is planned from it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from fedjax_dp.config.schema import PrivacyConfig
+from fedjax_dp.privacy import randomness
+
+_SHARE = 0.02  # Of epsilon. The count's deviation is then about 70 / epsilon users.
+
+
+class Count(NamedTuple):
+    """A released number of users, and the epsilon (at a delta of 0) that it cost."""
+
+    users: int
+    epsilon: float
+
+
+def count_epsilon(privacy: PrivacyConfig) -> float:
+    """Returns the part of the budget that a run spends on its count, or 0 if it has no noise.
+
+    An epsilon that is derived from a noise multiplier follows the count, and so cannot set its cost.
+    """
+    if not privacy.enabled or privacy.noise_multiplier == 0:
+        return 0.0
+    return _SHARE * (privacy.epsilon if math.isfinite(privacy.epsilon) else PrivacyConfig.epsilon)
+
+
+def draw_count(true_users: int, epsilon: float, secret: int, context: object = None) -> Count:
+    """Adds two-sided geometric noise to the number of users, and keeps the result at 1 or more.
+
+    Args:
+        true_users: the number to hide.
+        epsilon: what the count may cost.
+        secret: a secret seed. The same arguments give the same count, and any others a new draw.
+        context: what else tells this data from other data under the same secret, as JSON.
+    """
+    uniform = randomness.generator(secret, "count", true_users, epsilon, context).random(2)
+    up, down = np.floor(-np.log1p(-uniform) / epsilon)
+    return Count(max(1, true_users + int(up - down)), epsilon)
