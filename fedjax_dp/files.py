@@ -1,14 +1,15 @@
-"""The cache folder, and writes that a kill or a second process cannot leave half done."""
+"""Private folders, and writes that are never half done and never replace a user's file."""
 
 import contextlib
 import functools
 import hashlib
+import itertools
 import json
 import math
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ import filelock
 import platformdirs
 
 from fedjax_dp.aliases import PathLike
-from fedjax_dp.errors import InputError, explained, log, strerror
+from fedjax_dp.errors import InputError, explained, log, some, strerror
 
 MAX_UNPACKED_BYTES = 16 * 2**30
 # One slash is enough, since pathlib merges the two. One letter would be a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
+_CACHE_KINDS = {"data", "features", "pixels", "compiled", "downloads", "blt"}
+_CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|tmp|jit_|pmap_")  # How the names of its entries begin.
 
 
 def check_unpacked(path: Path, size: int, fix: str) -> None:
@@ -41,14 +44,37 @@ def user_path(text: PathLike) -> Path:
     return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
 
 
+def private_dir(path: Path, ours: bool = False) -> Path:
+    """Makes and returns a folder that only its owner can enter, with any parents.
+
+    A folder that exists keeps its mode, unless the caller knows that it is `ours` and no user's.
+    """
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if ours and path.stat().st_mode & 0o077:
+        with contextlib.suppress(OSError):  # It may be read-only, or another account's.
+            path.chmod(0o700)
+    return path
+
+
 def cache_dir(kind: str) -> Path:
     """Makes and returns the subfolder `kind` of $FEDJAX_DP_CACHE or the user's cache folder."""
-    root = os.environ.get("FEDJAX_DP_CACHE") or platformdirs.user_cache_dir("fedjax_dp")
-    folder = user_path(root) / kind
+    given = os.environ.get("FEDJAX_DP_CACHE")
+    root = user_path(given or platformdirs.user_cache_dir("fedjax_dp"))
     fix = ". Set FEDJAX_DP_CACHE to a writable folder."
-    with explained(f"Cannot use the cache folder {folder}", OSError, end=fix, cause=strerror):
-        folder.mkdir(parents=True, exist_ok=True)
-    return folder
+    with explained(f"Cannot use the cache folder {root / kind}", OSError, end=fix, cause=strerror):
+        _close_cache(private_dir(root, ours=not given))
+        return private_dir(root / kind, ours=not given)
+
+
+def _close_cache(root: Path) -> None:
+    """Makes a cache private that others can read. It may lie among a user's own folders."""
+    for folder in (root / kind for kind in _CACHE_KINDS):
+        if not (os.access(folder, os.R_OK) and folder.is_dir() and folder.stat().st_mode & 0o077):
+            continue
+        entries = [path.name for path in folder.iterdir()]
+        if entries and all(map(_CACHE_ENTRY.match, entries)):
+            private_dir(folder, ours=True)
+            private_dir(root, ours=all(path.name in _CACHE_KINDS for path in root.iterdir()))
 
 
 def to_json(value: object, indent: int | None = None) -> str:
@@ -89,6 +115,96 @@ def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
         partial.unlink(missing_ok=True)
 
 
+class Outputs:
+    """Writes a command's files. It replaces or deletes only what it wrote and nobody changed.
+
+    A hidden record in the folder lists the SHA-256 of each file. It is extended before a file is
+    written, so that the file is known whenever the process is killed.
+
+    Args:
+        folder: where the files go.
+        command: names the record, so that several commands can share a folder.
+        flag: the option that chooses the folder, for messages.
+        used_before: whether the folder has signs of this command's files. Without a record, as
+            before release 0.4, edits cannot be told, so a copy is kept of each that is replaced.
+    """
+
+    def __init__(
+        self, folder: Path, command: str, flag: str = "--out", used_before: bool = False
+    ) -> None:
+        self.folder, self._command, self._flag = folder, command, flag
+        self._record = folder / f".fedjax_dp_{command}"
+        self.digests: dict[str, list[str]] = {}  # What each file may hold, if it is ours.
+        with contextlib.suppress(InputError, AttributeError, TypeError):
+            self.digests = {name: list(known) for name, known in read_json(self._record).items()}
+        self._unrecorded = used_before and not self.digests
+
+    def check(self, names: Iterable[str]) -> None:
+        """Refuses if a file of these names is a user's. Call it before any long computation."""
+        if foreign := [name for name in names if self._is_foreign(name)]:
+            raise InputError(
+                f"`{self._command}` would overwrite {some(foreign)} in {self.folder}, which it did "
+                f"not write or which changed since. Move that away, or choose another {self._flag}."
+            )
+
+    def write(self, contents: Mapping[str, bytes | None], refuse: bool = True) -> None:
+        """Writes the files, or refuses before it writes any.
+
+        Args:
+            contents: by path within the folder. None deletes a file that was written earlier.
+            refuse: if false, a user's file is left as it is, with a warning, and the rest written.
+        """
+        new = {n: hashlib.sha256(c).hexdigest() for n, c in contents.items() if c is not None}
+        changing = [name for name in new if self._digest(name) != new[name]]
+        changing += [
+            n for n in contents if n not in new and (n in self.digests or self._unrecorded)
+        ]
+        if refuse:
+            self.check(changing)
+        elif foreign := [name for name in changing if self._is_foreign(name)]:
+            log.warning("Leaving %s in %s as it is: it was edited.", some(foreign), self.folder)
+            changing = [name for name in changing if name not in foreign]
+        fix = f". Choose another {self._flag}."
+        for folder in sorted({(self.folder / name).parent for name in new}):
+            with explained(f"Cannot make the folder {folder}", OSError, end=fix, cause=strerror):
+                folder.mkdir(parents=True, exist_ok=True)
+        present = {name: digest for name in changing if (digest := self._digest(name))}
+        if self._unrecorded and present:
+            self._keep_copies(present)
+        digests = self.digests | {name: [digest] for name, digest in new.items()}
+        self._save(digests | {n: [digest, new.get(n, "")] for n, digest in present.items()})
+        for name in changing:
+            if (content := contents[name]) is None:
+                (self.folder / name).unlink(missing_ok=True)
+                digests.pop(name, None)
+            else:
+                write_atomically(self.folder / name, content)
+        self._save(digests)
+
+    def _digest(self, name: str) -> str:
+        path = self.folder / name
+        return file_digest(path) if path.is_file() and not path.is_symlink() else ""
+
+    def _is_foreign(self, name: str) -> bool:
+        if not (digest := self._digest(name)):
+            return os.path.lexists(self.folder / name)  # A folder or a link is never ours.
+        return not self._unrecorded and digest not in self.digests.get(name, ())
+
+    def _keep_copies(self, names: Iterable[str]) -> None:
+        folders = (self.folder / f"earlier_{self._command}_{n}" for n in itertools.count(1))
+        copies = next(folder for folder in folders if not os.path.lexists(folder))
+        private_dir(copies)
+        for name in names:
+            private_dir((copies / name).parent)
+            write_atomically(copies / name, (self.folder / name).read_bytes())
+        log.info("The files that are replaced may have edits, so %s has copies.", copies)
+
+    def _save(self, digests: dict[str, list[str]]) -> None:
+        if digests != self.digests:
+            write_json(self._record, digests)
+            self.digests, self._unrecorded = dict(digests), False
+
+
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
     """Adds `path` to an OSError that names no file, as the error for a full disk does not."""
@@ -110,6 +226,10 @@ def sync(paths: Iterable[Path]) -> None:
 def digest(value: object) -> str:
     """Returns the SHA-256 of anything that JSON can hold, in hexadecimal."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def contains(path: Path, text: bytes) -> bool:
+    return path.is_file() and text in path.read_bytes()
 
 
 def file_digest(path: Path) -> str:
@@ -138,7 +258,7 @@ def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
         if not folder.exists():
             partial = folder.with_name(folder.name + ".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            partial.mkdir()
+            private_dir(partial)
             try:
                 with writing(folder.parent):
                     build(partial)

@@ -15,15 +15,26 @@ _TRUSTED_FACTOR = 5  # Up to so many times the users at hand, docs/results.md fi
 _METRICS = {"accuracy": "accuracy", "macro_ap": "macro AP"}
 
 
+def check_folder(folder: Path) -> None:
+    """Refuses a folder in which `write` would replace a user's file."""
+    _outputs(folder).check(f"forecast.{suffix}" for suffix in ("csv", "svg", "pdf", "json"))
+
+
 def write(forecast: Json, folder: Path) -> None:
     keys = [key for key in max(forecast["rows"], key=len) if key != "scores"]
     lines = [[row.get(key) for key in keys] for row in forecast["rows"]]
-    files.write_atomically(folder / "forecast.csv", Table(keys, lines).csv().encode())
+    contents = {"forecast.csv": Table(keys, lines).csv().encode()}
     with figures.style():
         drawing = _figure(forecast)
-        files.write_atomically(folder / "forecast.svg", figures.svg(drawing).encode())
-        files.write_atomically(folder / "forecast.pdf", figures.pdf(drawing))
-    files.write_json(folder / "forecast.json", forecast)
+        contents["forecast.svg"] = figures.svg(drawing).encode()
+        contents["forecast.pdf"] = figures.pdf(drawing)
+    contents["forecast.json"] = f"{files.to_json(forecast, indent=2)}\n".encode()
+    _outputs(folder).write(contents, refuse=False)
+
+
+def _outputs(folder: Path) -> files.Outputs:
+    used_before = files.contains(folder / "forecast.json", b'"no_noise"')
+    return files.Outputs(folder, "forecast", "--workdir", used_before)
 
 
 def table(forecast: Json) -> Table:

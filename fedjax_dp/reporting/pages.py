@@ -42,18 +42,26 @@ def report(*folders: PathLike, out: PathLike | None = None) -> list[Json]:
     Returns:
         The rows of results.csv: one for each group of runs that differ only in their seed.
     """
+    return _report(folders, out, refuse=True)
+
+
+def write_sweep_report(folder: Path) -> list[Json]:
+    """Reports at the end of a sweep, which must not fail there: an edited file is left as it is."""
+    return _report([folder], None, refuse=False)
+
+
+def _report(folders: Sequence[PathLike], out: PathLike | None, refuse: bool) -> list[Json]:
     found = runs.find_runs(folders)
     target = files.user_path(out or (folders[0] if len(folders) == 1 else "report")).resolve()
     if [files.user_path(folder).resolve() for folder in folders] != [target]:
         _refuse_if_in_use(target)
-    target.mkdir(parents=True, exist_ok=True)
     log.info("Writing %s", target / "report.html")
     if [run.path for run in found] == [target]:
-        write_run_page(target)
+        write_run_page(target, refuse=refuse)
         groups = results.summarise(found)
         return _records(groups, verdict.verdicts(groups))
     skipped = (runs.read_index(files.user_path(folder))["skipped"] or () for folder in folders)
-    return _write_comparison(found, target, [line for lines in skipped for line in lines])
+    return _write_comparison(found, target, [line for lines in skipped for line in lines], refuse)
 
 
 def as_text(records: Sequence[Json]) -> str:
@@ -65,7 +73,7 @@ def as_text(records: Sequence[Json]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def write_run_page(folder: Path, summary: Json | None = None) -> None:
+def write_run_page(folder: Path, summary: Json | None = None, refuse: bool = False) -> None:
     """Writes a run's page. A run that has yet to save its summary passes it as `summary`."""
     run = runs.load_run(folder)
     summary, metrics = summary or run.summary, run.metrics()
@@ -78,8 +86,7 @@ def write_run_page(folder: Path, summary: Json | None = None) -> None:
         if key not in SETTINGS or value != SETTINGS[key].default
     ]
     caption = "Those that differ from the defaults, without the seed."
-    _write_page(
-        folder,
+    page = _page(
         "run.html",
         title=f"Run {folder.name}",
         verdicts=verdict.verdicts(results.summarise([run._replace(summary=summary)])),
@@ -92,9 +99,12 @@ def write_run_page(folder: Path, summary: Json | None = None) -> None:
         panels=curves.panels(metrics, summary["kept_round"] if kept else None),
         settings=Table(["key", ""], changed, caption),
     )
+    _write(folder, {"report.html": page}, refuse)
 
 
-def _write_comparison(found: list[runs.SavedRun], folder: Path, skipped: list[str]) -> list[Json]:
+def _write_comparison(
+    found: list[runs.SavedRun], folder: Path, skipped: list[str], refuse: bool
+) -> list[Json]:
     """Writes all of `OUTPUTS` into `folder`, and returns the rows of results.csv."""
     from fedjax_dp.reporting import figures  # Here, so that a single run loads no Matplotlib.
 
@@ -105,8 +115,7 @@ def _write_comparison(found: list[runs.SavedRun], folder: Path, skipped: list[st
     tables = study.paper_tables(reported)
     drawings = figures.comparisons(reported, results.validated(groups))
     claims = [run.guarantee for run in found if run.summary]
-    _write_page(
-        folder,
+    page = _page(
         "comparison.html",
         title=f"Comparison of {len(found)} runs" if len(found) > 1 else f"Results of {folder.name}",
         verdicts=verdicts,
@@ -122,17 +131,19 @@ def _write_comparison(found: list[runs.SavedRun], folder: Path, skipped: list[st
         labels=dict.fromkeys((claim.label, claim.meaning) for claim in claims),
         warnings=[line for claim in claims for line in claim.caveats],
     )
-    texts, images = dict[str, str](), dict[str, str | bytes]()
+    contents: dict[str, str | bytes | None] = {}
+    for name in _FILE_NAMES:  # An earlier comparison's files go, or they would pass for new.
+        contents |= {f"tables/{name}.{suffix}": None for suffix in ("csv", "md", "tex")}
+        contents |= {f"figures/{name}.{suffix}": None for suffix in ("svg", "pdf")}
     for name, (_, table) in tables.items():
         formats = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex(name)}
-        texts |= {f"{name}.{suffix}": text for suffix, text in formats.items()}
+        contents |= {f"tables/{name}.{suffix}": text for suffix, text in formats.items()}
     for name, drawing in drawings.items():
-        images |= {f"{name}.svg": drawing.svg, f"{name}.pdf": drawing.pdf}
-    _replace_files(folder / "tables", texts)
-    _replace_files(folder / "figures", images)
+        contents |= {f"figures/{name}.svg": drawing.svg, f"figures/{name}.pdf": drawing.pdf}
     paths = (";".join(os.path.relpath(run, folder) for run in each["runs"]) for each in records)
     rows = [[*(each | {"runs": p}).values()] for each, p in zip(records, paths, strict=True)]
-    _write(folder / "results.csv", Table(list(records[0]), rows).csv())
+    contents |= {"results.csv": Table(list(records[0]), rows).csv(), "report.html": page}
+    _write(folder, contents, refuse)
     return records
 
 
@@ -232,29 +243,20 @@ def _warn_if_unchosen(groups: Sequence[results.SeedGroup]) -> str:
 
 
 def _refuse_if_in_use(folder: Path) -> None:
-    """Refuses a folder in which a report would replace anything but an earlier comparison."""
-    page = folder / "report.html"
-    ours = page.is_file() and _GENERATOR_MARK in page.read_bytes()
-    guarded = ("run.json", runs.INDEX, *(() if ours else OUTPUTS))
-    if taken := [name for name in guarded if (folder / name).exists()]:
+    """Refuses the folder of another run or sweep, whose own report would be lost."""
+    if taken := [name for name in ("run.json", runs.INDEX) if (folder / name).exists()]:
         raise InputError(f"{folder} is in use: it has {some(taken)}. Choose another --out.")
 
 
-def _write_page(folder: Path, template: str, **content: object) -> None:
-    page = _TEMPLATES.get_template(template).render(content)
-    _write(folder / "report.html", page + "\n")
+def _page(template: str, **content: object) -> str:
+    return _TEMPLATES.get_template(template).render(content) + "\n"
 
 
-def _replace_files(folder: Path, contents: Mapping[str, str | bytes]) -> None:
-    """Writes files by name. An earlier comparison's files go, or they would pass for new."""
-    folder.mkdir(exist_ok=True)
-    for name in _FILE_NAMES:
-        for suffix in ("csv", "md", "tex", "svg", "pdf"):
-            (folder / f"{name}.{suffix}").unlink(missing_ok=True)
-    for name, content in contents.items():
-        _write(folder / name, content)
-
-
-def _write(path: Path, content: str | bytes) -> None:
-    data = content.encode(errors="backslashreplace") if isinstance(content, str) else content
-    files.write_atomically(path, data)
+def _write(folder: Path, contents: Mapping[str, str | bytes | None], refuse: bool) -> None:
+    encoded = {
+        name: content.encode(errors="backslashreplace") if isinstance(content, str) else content
+        for name, content in contents.items()
+    }
+    files.private_dir(folder)  # A report has scores without noise.
+    used_before = files.contains(folder / "report.html", _GENERATOR_MARK)
+    files.Outputs(folder, "report", used_before=used_before).write(encoded, refuse)
