@@ -217,7 +217,7 @@ class Guarantee:
 
     @property
     def states_the_count(self) -> bool:
-        """Says whether the model file gives away a private number of users, here or in its start."""
+        """Says whether the model file has a private number of users, its own or its start's."""
         return not all(
             run.declared_population or run.public_population or run.count_epsilon
             for run in (self, *self.earlier)

@@ -18,6 +18,7 @@ os.environ["XLA_FLAGS"] = f"--xla_force_host_platform_device_count=4 {QUICK}"
 os.environ["TQDM_DISABLE"] = "1"
 if importlib.util.find_spec("jax_cuda12_plugin") and not shutil.which("nvidia-smi"):
     os.environ.setdefault("JAX_PLATFORMS", "cpu")  # Or the plugin prints a traceback at each start.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers share any GPU.
 # Workers share compiled programs. Set TEST_COMPILATION_CACHE to keep them from run to run.
 if "TEST_COMPILATION_CACHE" not in os.environ:
     os.environ["TEST_COMPILATION_CACHE"] = tempfile.mkdtemp(prefix="fedjax_dp_tests")
@@ -27,11 +28,24 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 gc.set_threshold(50_000)  # As the command line does.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 
+import jax
 import pytest
 import safetensors.numpy
 
 import helpers
+from fedjax_dp import InputError
 from oracles import resnet
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """On an accelerator, skips a test that asks for more devices than there are."""
+    try:
+        return (yield)
+    except InputError as error:
+        if "but there are only" in str(error) and jax.default_backend() != "cpu":
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True)

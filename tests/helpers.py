@@ -25,7 +25,7 @@ from fedjax_dp.data.dataset import Dataset, federate
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import packing, rounds
 from fedjax_dp.engine.computation import Hyper
-from fedjax_dp.engine.hardware import Hardware
+from fedjax_dp.engine.hardware import find
 from fedjax_dp.engine.packing import Limits
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.ingest.loading import load_store
@@ -121,7 +121,7 @@ def client_data(sizes, width=5, classes=3, seed=0):
 
 
 def hardware(devices=1):
-    return Hardware(tuple(jax.devices()[:devices]))
+    return find(count=devices)
 
 
 def head_workload(data, classes=3, whitens=False):

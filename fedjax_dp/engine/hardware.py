@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -57,9 +58,15 @@ class Hardware:
 
     @property
     def has_bfloat16_units(self) -> bool:
-        """Whether bfloat16 products beat float32's. On a CPU, that takes AMX or AVX-512 BF16."""
-        flags = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
-        return not self.is_cpu or "amx_bf16" in flags or "avx512_bf16" in flags
+        """Whether bfloat16 products beat float32's.
+
+        On a CPU that takes AMX or AVX-512 BF16, and on an NVIDIA card Ampere or later: not a T4.
+        """
+        if self.is_cpu:
+            flags = _CPU_INFO.read_text() if _CPU_INFO.exists() else ""
+            return "amx_bf16" in flags or "avx512_bf16" in flags
+        capability = getattr(self.devices[0], "compute_capability", "")
+        return not re.fullmatch(r"[0-7]\.\d", capability)
 
     @property
     def capacity(self) -> int:
@@ -131,7 +138,6 @@ def start(engine: EngineConfig) -> Hardware:
 
 def find(backend: str = "auto", count: int = 0) -> Hardware:
     """The first `count` devices (0: all) of "cpu", "gpu", "tpu", or JAX's default backend."""
-    _keep_freed_memory()
     try:
         devices = jax.local_devices(backend=None if backend == "auto" else backend)
     except (RuntimeError, AssertionError) as error:
@@ -141,6 +147,8 @@ def find(backend: str = "auto", count: int = 0) -> Hardware:
         ) from error
     if count > len(devices):
         raise InputError(f"engine.num_devices is {count}, but there are only {len(devices)}.")
+    if devices[0].platform == "cpu":
+        _keep_freed_memory()
     return Hardware(tuple(devices[: count or None]))
 
 

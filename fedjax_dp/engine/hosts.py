@@ -65,7 +65,9 @@ def connect(coordinator: str, num_processes: int, process_id: int) -> None:
             **cluster,
         )
     except (RuntimeError, ValueError) as error:
-        fix = " It needs a TPU pod, or processes that srun started." * (coordinator == "auto")
+        fix = (
+            " It needs a TPU pod, or processes that srun started." if coordinator == "auto" else ""
+        )
         raise InputError(f"Cannot join engine.coordinator={coordinator}: {error}{fix}") from error
 
 

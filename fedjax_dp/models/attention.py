@@ -7,6 +7,7 @@ the type of the products. A GPU takes cuDNN's fused attention instead, if that p
 import functools
 import math
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -57,18 +58,20 @@ def _fused_agrees(query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> b
     """
     rng = np.random.default_rng(0)
     shapes = query_shape, query_shape, key_shape, key_shape
-    arrays = [rng.normal(size=(1, 3, 1, *shape)).astype(jnp.bfloat16) for shape in shapes]
+    arrays = [rng.normal(size=(3, 1, *shape)).astype(jnp.bfloat16) for shape in shapes]
     for array in arrays:
-        array[:, -1] = np.nan
+        array[-1] = np.nan
 
     def results(way: Callable[..., jax.Array]) -> list[np.ndarray]:
         def example(cotangent: jax.Array, *inputs: jax.Array) -> _Arrays:
             mixed, backward = jax.vjp(way, *inputs)
             return mixed, *backward(cotangent)
 
-        with jax.core.eval_context():  # This is called while the network is being traced.
-            found = jax.pmap(jax.vmap(example))(*arrays)
-        return [np.asarray(y, np.float32)[:, :-1] for y in found]
+        # The caller is being traced, perhaps under `pmap`. A thread of its own has none of that
+        # context, and computes on this process's first device alone.
+        with ThreadPoolExecutor(1) as thread:
+            outputs = thread.submit(jax.jit(jax.vmap(example)), *arrays).result()
+        return [np.asarray(y, np.float32)[:-1] for y in outputs]
 
     expected = results(functools.partial(_unfused, form=Form(jnp.bfloat16)))
     try:

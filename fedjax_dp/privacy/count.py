@@ -26,7 +26,7 @@ class Count(NamedTuple):
 def count_epsilon(privacy: PrivacyConfig) -> float:
     """Returns the part of the budget that a run spends on its count, or 0 if it has no noise.
 
-    An epsilon that is derived from a noise multiplier follows the count, and so cannot set its cost.
+    An epsilon that is derived from a noise multiplier follows the count, so it cannot set this.
     """
     if not privacy.enabled or privacy.noise_multiplier == 0:
         return 0.0
