@@ -1,8 +1,10 @@
 """Divides a stored data set into training users, validation data and test data."""
 
+import csv
 import dataclasses
 import hashlib
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +13,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import partitions, spelling, users
-from fedjax_dp.data.reading import sentences
+from fedjax_dp.data.reading import FEW_USERS, flag, sentences
 from fedjax_dp.data.store import ClientData, Split, Store
 from fedjax_dp.errors import InputError, log, some
 
@@ -20,17 +22,15 @@ Ranking = Callable[[np.ndarray, int], np.ndarray]
 
 
 class Dataset(NamedTuple):
-    """`splits` has "train", and "val" and "test" where they exist.
-
-    `digests` names the content of each stored split, the classes and the users' ids. `account`
-    tells how the data was read.
-    """
+    """Users and their examples. `splits` has "train", and "val" and "test" where they exist."""
 
     splits: dict[str, ClientData]
     class_names: list[str]
     multi_label: bool
-    digests: dict[str, str]
-    account: Json | None = None
+    digests: dict[str, str]  # Of each stored split, the classes and the users' ids.
+    account: Json | None = None  # How the data was read.
+    classes_declared: bool = False  # By the user or the format, and not taken from the rows.
+    objections: Sequence[str] = ()  # Why no model should be released from this reading.
 
     @property
     def holds_images(self) -> bool:
@@ -74,7 +74,46 @@ def federate(store: Store, how: DataConfig, ranking: Ranking | None = None) -> D
     account = store.account
     if account and how.partition != "natural":
         account = account | {"user": f"simulated, by the {how.partition} partition"}
-    return Dataset(splits, store.labels.names, store.labels.multi_label, digests, account)
+    names, multi_label, declared, _ = store.labels
+    objections = [] if store.built_in else [*_about_ignored_ids(store, how), *store.objections]
+    declared = declared or store.built_in
+    return Dataset(splits, names, multi_label, digests, account, declared, objections)
+
+
+def require_releasable(dataset: Dataset, how: DataConfig) -> None:
+    """Refuses data that would give a user away, whatever noise is added.
+
+    That is data in which one person is several users, or in which a few users decide the classes
+    or how the others are read. The message has each reason, with the flags that settle it.
+    """
+    objections = list(dataset.objections)
+    if not (dataset.classes_declared or how.classes) and (rare := rare_classes(dataset)):
+        common = sorted(set(dataset.class_names) - set(rare), key=dataset.class_names.index)
+        fix = "Declare the classes that anyone may know of. Examples of the others are left out:"
+        objections.append(
+            f"Fewer than {FEW_USERS} training users hold the class {some(map(repr, rare))}. The "
+            f"model names every class, which would give them away. {fix}\n"
+            f"  {_classes_flag(common if len(common) > 1 else dataset.class_names)}"
+        )
+    if objections:
+        closing = "For an experiment whose model is not to be released, pass --config.seed=0."
+        raise InputError("\n".join([*objections, closing]))
+
+
+def _classes_flag(names: Iterable[str]) -> str:
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(names)
+    return flag("classes", row.getvalue())
+
+
+def _about_ignored_ids(store: Store, how: DataConfig) -> list[str]:
+    if how.partition == "natural" or store.splits["train"].client is None:
+        return []
+    return [
+        f"data.partition={how.partition} spreads each of the data's own users over several "
+        "simulated ones, so epsilon would not protect them. Use the data's own users:\n"
+        f"  {flag('partition', 'natural')}"
+    ]
 
 
 def with_users(store: Store, how: DataConfig) -> Split:
@@ -104,7 +143,7 @@ def hold_out(
     return {name: everyone.select(mask) for name, mask in masks.items() if mask.any()}
 
 
-def rare_classes(dataset: Dataset, fewer_than: int) -> list[str]:
+def rare_classes(dataset: Dataset, fewer_than: int = FEW_USERS) -> list[str]:
     """Lists the classes that fewer than `fewer_than` training users hold."""
     train, holders = dataset.splits["train"], np.zeros(len(dataset.class_names), np.int64)
     owners = np.repeat(np.arange(train.num_clients), train.sizes)

@@ -1,9 +1,17 @@
 """Puts the account of how data was read into words. The command line imports it without NumPy."""
 
+import shlex
+
 from fedjax_dp.aliases import Json
 
+FEW_USERS = 5  # In a run for release, it takes this many to decide anything for all users.
 # What the account says of each role unless the reading found something.
 ROLES = {"input": "", "label": "", "user": "none", "split": "none, so all is training data"}
+
+
+def flag(setting: str, value: str) -> str:
+    """Writes a setting of the data as a shell takes it."""
+    return f"--config.data.{setting}={shlex.quote(value)}"
 
 
 def sentences(account: Json) -> list[str]:

@@ -15,7 +15,7 @@ therefore shares one store and one feature cache.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,11 +91,13 @@ class Labels(NamedTuple):
 
 
 class Store(NamedTuple):
-    """`account` tells how the data was read, as `fedjax-dp data` shows it."""
+    """A converted data set."""
 
     splits: dict[str, Split]
     labels: Labels
-    account: Json | None = None
+    account: Json | None = None  # How the data was read, as `fedjax-dp data` shows it.
+    objections: Sequence[str] = ()  # Why no model should be released from this reading.
+    built_in: bool = False  # Whether it is one of the public data sets of `data.name`.
 
 
 def open_store(folder: Path, account: Callable[[Json], Json] | None = None) -> Store:

@@ -50,7 +50,8 @@ def load_store(config: DataConfig, data: InMemory | None = None, rules: Rules = 
     reading = Reading(config, rules, rules.image_index(Path.cwd()), {"source": source})
     try:
         folder = _from_files(reading) if data is None else _from_memory(data, reading)
-        return open_store(folder, reading.take)
+        store = open_store(folder, reading.take)
+        return store._replace(built_in=data is None and not config.path)
     finally:  # Also before an error, which the warnings may explain.
         for text in dict.fromkeys(reading.warnings):
             log.warning("%s", text)
