@@ -97,8 +97,12 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
 
 
+def json_bytes(value: object) -> bytes:
+    return f"{to_json(value, indent=2)}\n".encode()
+
+
 def write_json(path: Path, value: object) -> None:
-    write_atomically(path, (to_json(value, indent=2) + "\n").encode())
+    write_atomically(path, json_bytes(value))
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:

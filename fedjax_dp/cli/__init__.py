@@ -163,6 +163,8 @@ def _parser() -> ArgumentParser:
     export = add("export", "Write a model for ONNX Runtime or PyTorch, or its recipe for Flower.")
     export.add_argument("--format", required=True, choices=("onnx", "torch", "flower"))
     export.add_argument("--out", required=True, help="the folder to write to")
+    no_guarantee = "export a model that is not fit for release, as one that claims no privacy"
+    export.add_argument("--no_guarantee", action="store_true", help=no_guarantee)
     for command in (predict, evaluate, export):
         command.add_argument("model", help="a run folder or its model.safetensors")
         command.add_argument("--weights", default="", help="the pretrained weights, if they moved")
@@ -185,6 +187,8 @@ def _parser() -> ArgumentParser:
         setting = SETTINGS[f"privacy.{name}"]
         text = f"{setting.meaning} ({setting.rule.text()})"
         group.add_argument(f"--{name}", default=SUPPRESS, help=text)
+    paper_delta = SETTINGS["privacy.paper_delta"].meaning
+    privacy.add_argument("--paper_delta", action="store_true", help=paper_delta)
     privacy.add_argument(
         "--target_noise", help="find the cohort or population with this noise on the mean update"
     )

@@ -20,6 +20,8 @@ def train(summary: Json) -> None:
     if summary["kept_round"] < claim.rounds:
         print(f"kept: round {summary['kept_round']:,} of {claim.rounds:,}")
     _print_guarantee(claim)
+    if claim.private:
+        print(f"  fit for release: {'yes' if claim.fit_for_release else 'no'}")
     if len(claim.stages) > 1:
         print("  shares: " + ", ".join(f"{s.name} {s.share:.0%}" for s in claim.stages))
     sent = summary["communication"]
@@ -127,8 +129,9 @@ def export(exported: Json) -> None:
 def plan_privacy(answer: Json) -> None:
     if releases := answer.get("releases"):
         print(f"total of {releases:,} runs: {Guarantee.from_row(answer['total']).terms}")
-        print("  That holds only for runs with this sampling, these rounds and this delta, and a")
-        print("  secret or a different seed each. For `whitened` heads, plan with --sampling=full.")
+        print("  That holds only for runs with this privacy.declared_population, this sampling,")
+        print("  these rounds and this delta, each with a seed of its own (which a sweep's members")
+        print("  lack). For `whitened` heads, plan with --sampling=full.")
         print("Each run has:")
     _print_guarantee(claim := Guarantee.from_json(answer))
     if noise := claim.noise_on_mean:

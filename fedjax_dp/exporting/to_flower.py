@@ -3,7 +3,7 @@
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.errors import log
-from fedjax_dp.exporting.description import FORMAT_VERSION
+from fedjax_dp.exporting import FORMAT_VERSION
 from fedjax_dp.federation import recipes
 
 _APP = '''"""Trains recipe.json. Every machine needs fedjax_dp with its `flower` extra."""

@@ -8,7 +8,7 @@ from onnx import helper, numpy_helper
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError
-from fedjax_dp.exporting.graph import Graph, Node
+from fedjax_dp.exporting.tracing import Graph, Node
 
 MAX_BYTES = 2**31 - 2**24  # A protocol buffer holds 2 GiB, and the nodes need a little of that.
 _HEADER = '<ir_version: 8, opset_import: ["": 18]>'  # The first opset that can antialias.

@@ -8,7 +8,7 @@ import safetensors.numpy
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
-from fedjax_dp.exporting.graph import Graph, Node
+from fedjax_dp.exporting.tracing import Graph, Node
 
 _FUNCTIONS = ("Abs", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sqrt", "Tanh")
 _EXPRESSIONS = {op: f"torch.{op.lower()}({{0}})" for op in _FUNCTIONS} | {

@@ -1,12 +1,14 @@
-"""Translates a JAX function into a `Graph`, one primitive at a time.
+"""Translates a JAX function into a `Graph`: float32 nodes that each format writes in its own words.
 
 JAX itself computes whatever depends on the weights alone, so only the primitives that touch the
 input need a rule. A rule raises NotImplementedError for an option that it cannot express.
 """
 
+import dataclasses
 import math
+import re
 from collections.abc import Callable, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +17,77 @@ from jax.extend import core
 
 from fedjax_dp.aliases import Json, Params
 from fedjax_dp.errors import InputError
-from fedjax_dp.exporting.graph import BATCH, Graph, Shape, Tensor, constant
+
+# The models take `len(x)`, so JAX cannot trace them with a symbolic batch size. They are traced
+# with this prime, for which no memory is needed, and any length that it divides follows the batch.
+BATCH = 1_000_003
+
+Shape = tuple[int, ...]
+
+
+class Tensor(NamedTuple):
+    """Names a value in the graph. `array` holds a constant, and is None for anything else."""
+
+    name: str
+    shape: Shape
+    array: np.ndarray | None = None
+
+
+class Node(NamedTuple):
+    """Applies an `op`, named as in ONNX. In the option "shape", -1 follows the batch size."""
+
+    op: str
+    inputs: list[str]
+    output: str
+    options: dict[str, list[int]]
+
+
+@dataclasses.dataclass
+class Graph:
+    """Lists nodes in order, of which the last gives the result. All names are identifiers."""
+
+    input: Tensor
+    nodes: list[Node] = dataclasses.field(default_factory=list)
+    weights: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+
+    def add(
+        self, op: str, inputs: Sequence[Tensor], result: Sequence[int], **options: Sequence[int]
+    ) -> Tensor:
+        """Appends a node whose output has the shape `result`."""
+        numbers = {key: [int(n) for n in values] for key, values in options.items()}
+        if any(n > 0 and n % BATCH == 0 for values in numbers.values() for n in values):
+            raise NotImplementedError("across the batch")
+        node = Node(op, [self._use(x) for x in inputs], f"t{len(self.nodes)}", numbers)
+        self.nodes.append(node)
+        return Tensor(node.output, tuple(result))
+
+    def reshape(self, x: Tensor, shape: Sequence[int]) -> Tensor:
+        if x.array is not None:
+            return constant(x.name, x.array.reshape(shape))
+        lengths = [n if n % BATCH else -1 for n in shape]
+        return x if x.shape == tuple(shape) else self.add("Reshape", [x], shape, shape=lengths)
+
+    def transpose(self, x: Tensor, order: Sequence[int]) -> Tensor:
+        if x.array is not None:
+            return constant(x.name, x.array.transpose(order))
+        shape = [x.shape[axis] for axis in order]
+        return x if list(order) == sorted(order) else self.add("Transpose", [x], shape, perm=order)
+
+    def _use(self, x: Tensor) -> str:
+        """Returns the name that nodes know `x` by, and adds a new constant to the weights."""
+        if x.array is None:
+            return x.name
+        array = np.asarray(x.array, np.float32, order="C")
+        name = "w_" + re.sub(r"[^A-Za-z0-9]", "_", x.name or "_".join(map(str, array.flat[:1])))
+        while not np.array_equal(self.weights.setdefault(name, array), array, equal_nan=True):
+            name += f"_{len(self.weights)}"
+        return name
+
+
+def constant(name: str, value: object) -> Tensor:
+    array = np.asarray(value)
+    return Tensor(name, array.shape, array)
+
 
 Rule = Callable[[Graph, list[Tensor], Shape, Json], Tensor]  # Inputs, result's shape, options.
 
@@ -85,7 +157,7 @@ def _translate(graph: Graph, equation: core.JaxprEqn, inputs: list[Tensor]) -> l
     if all(x.array is not None for x in inputs) and all(n % BATCH for n in result.shape):
         values = primitive.bind(*(x.array for x in inputs), **options)
         name = next((x.name for x in inputs if x.name), "")
-        return [constant(name, each) for each in jax.tree.leaves(values)]
+        return [constant(name, value) for value in jax.tree.leaves(values)]
     try:
         if primitive.name not in _RULES:
             raise NotImplementedError("on its input")
@@ -164,8 +236,8 @@ def _slice(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> T
     cut = [axis for axis in _axes(inputs) if shape[axis] != inputs[0].shape[axis]]
     steps = options["strides"] or [1] * len(shape)
     starts, ends, steps = (
-        [each[axis] for axis in cut]
-        for each in (options["start_indices"], options["limit_indices"], steps)
+        [indices[axis] for axis in cut]
+        for indices in (options["start_indices"], options["limit_indices"], steps)
     )
     if not cut:
         return inputs[0]
@@ -182,7 +254,7 @@ def _pad(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Ten
         raise NotImplementedError("between elements, or with a computed value")
     if fill.array == 0:  # ONNX Runtime 1.20 merges exact zeros into a max pool, which ignores them.
         fill = constant("", 1e-30)
-    return _padded(graph, x, [each[:2] for each in options["padding_config"]], fill)
+    return _padded(graph, x, [widths[:2] for widths in options["padding_config"]], fill)
 
 
 def _dot(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:

@@ -22,7 +22,7 @@ _FILE_NAMES = (  # Of the tables and the figures.
     *("multi_label", "overlap", "communication"),
 )
 _MAX_SILOS = 30
-_GENERATOR_MARK = b'<meta name="generator" content="fedjax_dp">'  # As in templates/page.html.
+GENERATOR_MARK = b'<meta name="generator" content="fedjax_dp">'  # As in templates/page.html.
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("fedjax_dp.reporting"),
     autoescape=True,
@@ -86,7 +86,7 @@ def write_run_page(folder: Path, summary: Json | None = None, refuse: bool = Fal
         if key not in SETTINGS or value != SETTINGS[key].default
     ]
     caption = "Those that differ from the defaults, without the seed."
-    page = _page(
+    page = render(
         "run.html",
         title=f"Run {folder.name}",
         verdicts=verdict.verdicts(results.summarise([run._replace(summary=summary)])),
@@ -115,7 +115,7 @@ def _write_comparison(
     tables = study.paper_tables(reported)
     drawings = figures.comparisons(reported, results.validated(groups))
     claims = [run.guarantee for run in found if run.summary]
-    page = _page(
+    page = render(
         "comparison.html",
         title=f"Comparison of {len(found)} runs" if len(found) > 1 else f"Results of {folder.name}",
         verdicts=verdicts,
@@ -248,7 +248,7 @@ def _refuse_if_in_use(folder: Path) -> None:
         raise InputError(f"{folder} is in use: it has {some(taken)}. Choose another --out.")
 
 
-def _page(template: str, **content: object) -> str:
+def render(template: str, /, **content: object) -> str:
     return _TEMPLATES.get_template(template).render(content) + "\n"
 
 
@@ -258,5 +258,5 @@ def _write(folder: Path, contents: Mapping[str, str | bytes | None], refuse: boo
         for name, content in contents.items()
     }
     files.private_dir(folder)  # A report has scores without noise.
-    used_before = files.contains(folder / "report.html", _GENERATOR_MARK)
+    used_before = files.contains(folder / "report.html", GENERATOR_MARK)
     files.Outputs(folder, "report", used_before=used_before).write(encoded, refuse)

@@ -9,13 +9,13 @@ from typing import NamedTuple
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.compat import claims, stored
-from fedjax_dp.config.schema import NEED_PRIVACY
+from fedjax_dp.config.schema import NEED_PRIVACY, SETTINGS
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir, read_versioned
 
 INDEX = "sweep.json"
-_INDEX_PARTS = ("members", "skipped", "search", "outcome")
+_INDEX_PARTS = ("members", "skipped", "search", "secret_id", "outcome")
 DERIVED = "derived"  # The value of a setting that was left unset.
 # run.json leaves out where data and code came from, and a report tells runs apart by that.
 _COLUMNS = ("data.input_column", "data.label_column", "data.client_column", "data.label_separators")
@@ -47,6 +47,13 @@ class SavedRun(NamedTuple):
         """Returns the guarantee of a finished run."""
         return Guarantee.from_json(self.summary["privacy"])
 
+    @property
+    def draws(self) -> int | str:
+        """Names the run's random draws: runs with the same are paired, or copies of each other."""
+        if not self.record["settings"]["privacy.secret_seed"]:
+            return int(self.settings["seed"])
+        return (self.summary and self.summary["privacy"].get("secret_id")) or str(self.path)
+
     def metrics(self) -> list[Json]:
         """Reads the complete rows of metrics.jsonl, since the run may be writing the last."""
         path = self.path / "metrics.jsonl"
@@ -68,15 +75,27 @@ def load_run(path: Path, tuned_without: int | None = None) -> SavedRun:
     settings = sources | folder.record["settings"] | sources  # They come first, and they win.
     settings["privacy.epsilon"] = float(settings["privacy.epsilon"])  # It may be "inf".
     if settings["privacy.noise_multiplier"] is None and math.isinf(settings["privacy.epsilon"]):
-        settings |= dict.fromkeys(NEED_PRIVACY)
+        settings |= dict.fromkeys([*NEED_PRIVACY, "privacy.secret_seed"])
     else:
-        unset = [key for key, value in settings.items() if value is None]
+        unset = [key for key, value in settings.items() if value is None and key != "seed"]
         if "privacy.noise_multiplier" not in unset:
             settings["privacy.epsilon"] = None
         settings |= dict.fromkeys(unset, DERIVED)
     settings |= dict.fromkeys(folder.record["unread"])
+    if settings["privacy.delta"] != DERIVED:
+        settings["privacy.paper_delta"] = None
     summary = folder.summary() if folder.finished else {}
     return SavedRun(path, folder.record, config, settings, summary, folder.diverged, tuned_without)
+
+
+def non_default(settings: Json) -> Json:
+    """Picks the settings that differ from their defaults, but for those of the seed."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if key not in ("seed", "privacy.secret_seed")
+        if key not in SETTINGS or value != SETTINGS[key].default
+    }
 
 
 def _by_dotted_key(tree: Json, prefix: str = "") -> Json:
@@ -127,5 +146,7 @@ def read_index(folder: Path) -> Json:
 
 def write_index(folder: Path, members: dict[str, Json] | None, **parts: object) -> None:
     """Writes a sweep's index in the format that it began with. `members` is None until it ends."""
-    content = {"format_version": read_index(folder)["format_version"], "members": members}
+    stored = read_index(folder)
+    parts = {"search": stored["search"], "secret_id": stored["secret_id"]} | parts
+    content = {"format_version": stored["format_version"], "members": members}
     files.write_json(folder / INDEX, content | {name: part for name, part in parts.items() if part})

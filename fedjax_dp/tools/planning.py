@@ -24,6 +24,7 @@ def plan_privacy(
     epsilon: float | None = None,
     noise_multiplier: float | None = None,
     delta: float | None = None,
+    paper_delta: bool = False,
     sampling: str = "poisson",
     noise_cohort_size: int = 0,
     calibration: str = "correct",
@@ -34,10 +35,10 @@ def plan_privacy(
     """Finds the noise multiplier for an epsilon, or the epsilon of a noise multiplier.
 
     Args:
-        population: the number of training users.
+        population: the number of training users, as in `privacy.declared_population`.
         cohort_size, rounds: as in the config.
         epsilon, noise_multiplier: give one, and the other is found.
-        delta, sampling, noise_cohort_size, calibration, noise: as in the config's `privacy`.
+        delta, paper_delta, sampling, noise_cohort_size, calibration, noise: as in `privacy`.
         target_noise: also find how many users bring "noise_on_mean" down to this level.
         releases: plan this many such runs on the same users. `epsilon` is then their total.
 
@@ -53,6 +54,7 @@ def plan_privacy(
         "epsilon": math.inf if epsilon is None else epsilon,
         "noise_multiplier": noise_multiplier,
         "delta": delta,
+        "paper_delta": paper_delta,
         "sampling": sampling,
         "noise_cohort_size": noise_cohort_size,
         "calibration": calibration,
@@ -107,11 +109,11 @@ def _share_of_each(
     z = accounting.calibrate(lambda z: _repeated(unit.with_noise([z]), times), privacy.epsilon)
     most = unit.with_noise([z]).epsilon if math.isfinite(z) else 0.0
     digits = decimal.Context(4, decimal.ROUND_FLOOR)  # As many as are printed, and so copied.
-    while each := float(digits.create_decimal(most)):
-        share = dataclasses.replace(privacy, epsilon=each)
+    while epsilon := float(digits.create_decimal(most)):
+        share = dataclasses.replace(privacy, epsilon=epsilon)
         if _repeated(plan_for(share), times) <= privacy.epsilon:
             return share
-        most = 0.999 * each
+        most = 0.999 * epsilon
     raise InputError(
         f"A total of {privacy.epsilon:g} leaves each of {times:,} runs no epsilon above 0 at this "
         "delta. Raise epsilon, or lower releases or delta."

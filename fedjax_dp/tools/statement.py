@@ -17,18 +17,18 @@ import numpy as np
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.compat import claims
-from fedjax_dp.compat import runs as stored_runs
-from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.errors import InputError, explained, log
-from fedjax_dp.guarantee import DAMAGE, Guarantee, Stage
+from fedjax_dp.guarantee import DAMAGE, Guarantee, Stage, rounded_up
 from fedjax_dp.privacy import composition
-from fedjax_dp.reporting.runs import INDEX
-from fedjax_dp.reporting.statement import write
+from fedjax_dp.reporting import pages
+from fedjax_dp.reporting.runs import INDEX, non_default
+from fedjax_dp.reporting.tables import Table
 from fedjax_dp.storage.rundir import read_versioned
 from fedjax_dp.tools import spending
 from fedjax_dp.tools.spending import Spent, Total
 
 FORMAT_VERSION = 1
+_MOST_RELEASES = 4  # More would not fit on the page.
 _FALSE_POSITIVES = np.array([0, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.03, *np.arange(1, 21) / 20])
 _SETTINGS = ("algorithm", "model.backbone", "model.tune", "privacy.clip", "privacy.clip_quantile")
 _DETAILS = (
@@ -50,35 +50,39 @@ def statement(run: PathLike, out: PathLike, spent: Iterable[PathLike] | PathLike
         that with its starts and all that was `spent`. "unfit" has any reasons not to release it.
     """
     given = [spent] if isinstance(spent, str | os.PathLike) else spent
-    path, *others = (files.user_path(each).resolve() for each in (run, *given))
-    target, own = files.user_path(out), spending.released(path)
-    tuning = [each for other in others for each in spending.runs_in(other)]
+    path, *others = (files.user_path(name).resolve() for name in (run, *given))
+    target, model = files.user_path(out), spending.released(path)
+    tuning = [run for other in others for run in spending.runs_in(other)]
     with explained("A run's guarantee is damaged", *DAMAGE, cause=repr):
-        total = spending.total([own, *tuning])
+        total = spending.total([model, *tuning])
         if total.guarantee.private:
-            _refuse_true_counts(own, tuning)
-        content = _content(own, tuning, total, _audit(own, [path, *others]))
-    write(content, target)
+            _refuse_true_counts(model, tuning)
+        content = _content(model, tuning, total, _audit(model, [path, *others]))
+    used_before = files.contains(target / "statement.html", pages.GENERATOR_MARK)
+    files.Outputs(target, "statement", used_before=used_before).write(
+        {"statement.json": files.json_bytes(content), "statement.html": _page(content).encode()}
+    )
     return content
 
 
-def _content(own: Spent, tuning: Sequence[Spent], total: Total, audit: Json) -> Json:
-    claim = own.claim
+def _content(model: Spent, tuning: Sequence[Spent], total: Total, audit: Json) -> Json:
+    claim = model.claim
     best_guess = composition.best_guess(claim)
     misses = composition.trade_off(claim, _FALSE_POSITIVES)
-    counted = {own.model, *(start.model for start in claim.earlier)}
-    tuning = [each for each in tuning if each.model not in counted]
-    unfit = list(_reasons_against_release(claim, total, audit))
+    counted = {model.model, *(start.model for start in claim.earlier)}
+    tuning = [run for run in tuning if run.model not in counted]
+    unfit = [*claim.unfit, *_further_reasons(claim, total, audit)]
+    caveats = [line for line in claim.caveats if line not in unfit]
     return {
         "format_version": FORMAT_VERSION,
         "date": datetime.date.today().isoformat(),
-        "model_sha256": own.model,
+        "model_sha256": model.model,
         "fit_for_release": not unfit,
         "unfit": unfit,
         "unit": "One user, with all of their examples.",
         "run": claim.as_executed.to_row() | _mechanism(claim),
         "with_start": claim.composed and claim.composed.to_row(),
-        "settings": _settings(own),
+        "settings": _settings(model),
         "in_plain_words": claim.in_plain_words(best_guess, outside="its scores"),
         "best_guess": best_guess,
         "trade_off": [
@@ -87,9 +91,9 @@ def _content(own: Spent, tuning: Sequence[Spent], total: Total, audit: Json) -> 
         ],
         "total": _total(claim, total),
         "public": list(_public(claim)),
-        "caveats": [*claim.caveats, *_caveats(own, tuning, total)],
+        "caveats": [*caveats, *_caveats(model, tuning, total)],
         "audit": audit,
-        "versions": _versions(own),
+        "versions": _versions(model),
     }
 
 
@@ -98,11 +102,12 @@ def _mechanism(claim: Guarantee) -> Json:
     if not claim.as_executed.private:
         return {"stages": [], "releases": []}
     if claim.search and (best := claim.search.best_run):
-        found = {"mean_trials": claim.search.trials, "best_run": best.to_row() | _mechanism(best)}
-        return {"stages": [], "releases": [], "random_search": found}
+        search = {"mean_trials": claim.search.trials, "best_run": best.to_row() | _mechanism(best)}
+        return {"stages": [], "releases": [], "random_search": search}
     population = claim.as_executed.population
     return {
         "population": population,
+        "count_epsilon": claim.count_epsilon,
         "stages": [_stage(stage, population) for stage in claim.stages],
         "releases": [release.to_json() for release in composition.releases_of(claim)],
     }
@@ -121,11 +126,11 @@ def _stage(stage: Stage, population: int) -> Json:
     }
 
 
-def _settings(own: Spent) -> Json:
+def _settings(model: Spent) -> Json:
     """Picks a few settings. run.json has the kind of a user's own code in place of its path."""
-    keys = [key for key in _SETTINGS if key in own.settings and key not in own.record["unread"]]
-    clips = own.claim.private and stored_runs.lists_unread_settings(own.format_version)
-    return {key: own.settings[key] for key in keys if clips or not key.startswith("privacy.")}
+    keys = [key for key in _SETTINGS if key in model.settings and key not in model.record["unread"]]
+    shown = (key for key in keys if model.claim.private or not key.startswith("privacy."))
+    return {key: model.settings[key] for key in shown}
 
 
 def _total(claim: Guarantee, total: Total) -> Json:
@@ -137,7 +142,7 @@ def _total(claim: Guarantee, total: Total) -> Json:
         (searches, "random search", "random searches"),
     )
     parts = [f"{count:,} {one if count == 1 else many}" for count, one, many in counts if count]
-    covers = ", and ".join(["this model" + " with its search" * bool(claim.search), *parts])
+    covers = ", and ".join(["this model with its search" if claim.search else "this model", *parts])
     tuned = others or searches or claim.search
     rest = "other use of the data" if tuned else "tuning or other use of the data"
     private = total.guarantee.private
@@ -145,36 +150,38 @@ def _total(claim: Guarantee, total: Total) -> Json:
         "covers": f"It covers {covers}. No {rest} is counted.",
         "runs": len(total.runs),
         "releases": [release.to_json() for release in total.releases],
+        "count_epsilon": total.guarantee.count_epsilon if private else 0.0,
         "random_searches": [search.to_row() for search in total.searches if private],
     }
 
 
-def _reasons_against_release(claim: Guarantee, total: Total, audit: Json) -> Iterator[str]:
-    if claim.label != "formal":
-        yield f"Its guarantee is {claim.label}, not formal. {claim.meaning}"
-    elif claim.overall.label != "formal":
-        yield f"Together with its start, its guarantee is {claim.overall.label}, not formal."
-    elif total.guarantee.label != "formal":
+def _further_reasons(claim: Guarantee, total: Total, audit: Json) -> Iterator[str]:
+    """Yields the reasons against release that the model's own guarantee cannot know of."""
+    if claim.label == claim.overall.label == "formal" and total.guarantee.label != "formal":
         yield f"Together with the other runs, its guarantee is {total.guarantee.label}, not formal."
-    if claim.private and not claim.secret_seed:
-        yield "Its seed is public, so anyone can remove the noise."
-    elif claim.private and not all(start.secret_seed for start in claim.earlier):
-        yield "The seed of its start is public, so anyone can remove that noise."
     if audit["violation"]:
         yield "An audit found that its guarantee is violated."
 
 
 def _public(claim: Guarantee) -> Iterator[str]:
     chain = [claim, *claim.earlier]
-    if not claim.declared_population:
-        yield "The true number of training users."
-    elif claim.states_the_count:
-        yield "The true number of users of its start, which declared no population."
-    else:
+    if claim.count_epsilon:
+        yield "A noisy count of the users, which the epsilon pays for. The true one is not public."
+    elif claim.declared_population:
         yield "The declared population. The true number of users is not public."
-    declared = all(run.declared_classes for run in chain)
-    yield f"The class names, as they were {'declared' if declared else 'found in the data'}."
-    silos = ", the number of silos" * (claim.trust == "silo")
+    elif claim.public_population:
+        yield "The number of training users, which the settings or the adjacency hold fixed."
+    else:
+        yield "The true number of training users."
+    if any(start.states_the_count for start in claim.earlier):
+        yield "The true number of users of its start."
+    if all(run.declared_classes for run in chain):
+        yield "The class names, as they were declared."
+    elif all(run.declared_classes or run.screened for run in chain):
+        yield "The class names, as they were found in the data. Each is held by 5 users or more."
+    else:
+        yield "The class names, as they were found in the data."
+    silos = ", the number of silos" if claim.trust == "silo" else ""
     yield f"The settings{silos} and any pretrained weights."
     yield "How the data was read: its columns' roles, its kind of labels and its images' format."
     if any(run.public_data for run in chain):
@@ -185,32 +192,42 @@ def _public(claim: Guarantee) -> Iterator[str]:
         yield "The partition of the examples into simulated users."
 
 
-def _caveats(own: Spent, tuning: Sequence[Spent], total: Total) -> Iterator[str]:
+def _caveats(model: Spent, tuning: Sequence[Spent], total: Total) -> Iterator[str]:
     """Yields the caveats that the run's own guarantee does not know of."""
-    claim = own.claim
-    in_a_sweep = not claim.search and (own.file.parent.parent / INDEX).exists()
-    members = own.file.parent.parent.glob("*/run.json") if in_a_sweep else ()
-    if {file.parent for file in members} - {each.file.parent for each in (own, *tuning)}:
-        yield "This run is a member of a sweep whose other runs are not all in the total."
+    claim = model.claim
+    sweep = model.file.parent.parent
+    if not claim.search and (sweep / INDEX).exists():
+        counted = {run.file.parent for run in (model, *tuning)}
+        if any(file.parent not in counted for file in sweep.glob("*/run.json")):
+            yield "This run is a member of a sweep whose other runs are not all in the total."
     if tuning:
-        yield from _caveats_of_tuning([each.claim for each in tuning], claim, total)
-    if claim.secret_seed and not stored_runs.draws_securely(own.format_version):
-        yield "Its older format drew the noise from a generator that is not cryptographic."
+        yield from _caveats_of_tuning([run.claim for run in tuning], claim, total)
     if claim.private and claim.trust in ("silo", "local") and not claim.at_sites:
         who = "silo" if claim.trust == "silo" else "user"
         yield (
             "This is a simulation, in which one process held all the data. It would protect "
-            f"against the server only if each {who} added its noise on a machine of its own."
+            f"against the server only if each {who} added its noise on a machine of its model."
         )
     if claim.private:
-        yield (
-            "The accounting assumes ideal noise. The real noise is drawn in floating point, and is "
-            "not hardened against attacks on that."
+        yield f"The accounting assumes ideal noise. {_real_noise([claim, *claim.earlier])}"
+
+
+def _real_noise(chain: Sequence[Guarantee]) -> str:
+    if all(run.screened for run in chain):
+        return (
+            "The real noise is drawn from ChaCha20 in floating point, and each noised sum is "
+            "rounded to a public grid, which hides the gaps between the noise's values."
         )
+    if all(run.secret_seed for run in chain):
+        return (
+            "This model or its start is from before release 0.4, whose floating-point noise could "
+            "show what is under it. Before 0.3, the generator was not cryptographic either."
+        )
+    return "The real noise follows from a public seed."
 
 
 def _caveats_of_tuning(tuning: list[Guarantee], claim: Guarantee, total: Total) -> Iterator[str]:
-    others = [run for each in tuning for run in (each, *each.earlier)]
+    others = [run for last in tuning for run in (last, *last.earlier)]
     if not all(run.as_executed.private for run in others):
         yield "Another run had no privacy, so nothing bounds what the choice of settings reveals."
         return
@@ -238,62 +255,92 @@ def _caveats_of_tuning(tuning: list[Guarantee], claim: Guarantee, total: Total) 
         yield from Guarantee.from_row(total.guarantee.to_row()).caveats
 
 
-def _refuse_true_counts(own: Spent, tuning: Sequence[Spent]) -> None:
+def _refuse_true_counts(model: Spent, tuning: Sequence[Spent]) -> None:
     """Refuses a total that would give away a number of users that the model file keeps secret."""
-    for each in tuning:
-        if each.claim.states_the_count and not own.claim.states_the_count:
+    for run in tuning:
+        if run.claim.states_the_count and not model.claim.states_the_count:
             raise InputError(
-                f"The run in {each.file.parent}, or its start, has no privacy.declared_population. "
+                f"The run in {run.file.parent}, or its start, has no noisy or declared count. "
                 "Its sampling rate and noise follow the true number of users, which the total "
-                "would give away. Declare the population in tuning runs too, or leave this one out "
-                "of --spent and report its cost to those who may know that number."
+                "would give away. In tuning runs, leave seed unset or declare the population. Or "
+                "leave this one out of --spent, and report its cost to those who may know that."
             )
 
 
-def _audit(own: Spent, folders: Sequence[Path]) -> Json:
+def _audit(model: Spent, folders: Sequence[Path]) -> Json:
     """Gives the verdict alone, since an audit's figures come from real data without noise."""
-    folders = [own.file.parent, *folders]
-    paths = {
-        p for each in folders for p in (each / spending.AUDIT, *each.glob(f"*/{spending.AUDIT}"))
-    }
-    found = [audit for path in sorted(paths) if path.is_file() and (audit := _audit_of(own, path))]
-    if not found:
+    folders = [model.file.parent, *folders]
+    patterns = (spending.AUDIT, f"*/{spending.AUDIT}")
+    paths = {path for folder in folders for pattern in patterns for path in folder.glob(pattern)}
+    audits = [
+        audit for path in sorted(paths) if path.is_file() and (audit := _audit_of(model, path))
+    ]
+    if not audits:
         return {"violation": None, "verdict": "No audit of this config was given."}
-    if any(audit["violation"] for audit in found):
+    if any(audit["violation"] for audit in audits):
         return {"violation": True, "verdict": "An audit of this config found a violation."}
     tested = "its noise, but not the bound on each user"
-    if any(audit["neighbours"] for audit in found):
+    if any(audit["neighbours"] for audit in audits):
         tested = "its noise and the bound on each user"
     verdict = f"An audit of this config tested {tested}, and found no violation. That is no proof."
     return {"violation": False, "verdict": verdict}
 
 
-def _audit_of(own: Spent, path: Path) -> Json:
+def _audit_of(model: Spent, path: Path) -> Json:
     """Reads an audit if it has the run's settings, but for the seed, and the run's mechanism."""
-
-    def shaping(settings: Json) -> Json:
-        changed = (k for k in settings if k not in SETTINGS or settings[k] != SETTINGS[k].default)
-        return {key: settings[key] for key in changed if key != "seed"}
-
     audit = read_versioned(path, ("violation", "privacy"))
-    if "settings" in audit and own.settings and shaping(audit["settings"]) == shaping(own.settings):
-        search = own.claim.search
-        run = search.best_run if search and search.best_run else own.claim
+    if model.settings and non_default(audit.get("settings", {})) == non_default(model.settings):
+        search = model.claim.search
+        run = search.best_run if search and search.best_run else model.claim
         audited = claims.read(audit["privacy"], audit)
-        if composition.releases_of(audited) == composition.releases_of(run):
+        # The noise follows a noisy count, which an audit does not share with the run.
+        if run.count_epsilon or composition.releases_of(audited) == composition.releases_of(run):
             return audit
     log.warning("%s is left out, since it does not show this run's settings and noise.", path)
     return {}
 
 
-def _versions(own: Spent) -> Json:
+def _versions(model: Spent) -> Json:
     """Names the versions that wrote the statement and, if a summary tells, trained the model."""
     trained: Json = {}
     with contextlib.suppress(InputError, LookupError, TypeError):
-        found = files.read_json(own.file.with_name("summary.json"))["system"]["versions"]
-        trained = {name: str(found[name]) for name in ("fedjax_dp", "jax") if own.record}
+        stored = files.read_json(model.file.with_name("summary.json"))["system"]["versions"]
+        trained = {name: str(stored[name]) for name in ("fedjax_dp", "jax") if model.record}
     accountant = importlib.metadata.version("dp-accounting")
     return {
         "training": trained,
         "statement": {"fedjax_dp": __version__, "dp-accounting": accountant},
     }
+
+
+def _page(content: Json) -> str:
+    """Lays out the content of statement.json as one printable page."""
+    run, total = content["run"], content["total"]
+    search = run.get("random_search")
+    mechanism = search["best_run"] if search else run
+    caught = {
+        point["false_positive_rate"]: 1 - point["false_negative_rate"]
+        for point in content["trade_off"]
+    }
+    shown = total["releases"] != run["releases"] and len(total["releases"]) <= _MOST_RELEASES
+    return pages.render(
+        "statement.html",
+        **content,
+        terms=lambda row: Guarantee.from_row(row).terms,
+        search=search,
+        mechanism=mechanism,
+        stages=_table(mechanism["stages"]),
+        releases=_table(total["releases"] if shown else []),
+        caught=caught,
+        percent=lambda share: f"{rounded_up(100 * share, 3):g}%",
+    )
+
+
+def _table(records: list[Json]) -> Table:
+    """Makes a column of each key. The long details of correlated or integer noise stay in JSON."""
+    rows = [record | record.get("details", {}) for record in records]
+    keys = dict.fromkeys(
+        k for row in rows for k, value in row.items() if not isinstance(value, dict)
+    )
+    header = [key.replace("_", " ") for key in keys]
+    return Table(header, [[row.get(key) for key in keys] for row in rows])
