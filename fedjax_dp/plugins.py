@@ -8,12 +8,13 @@ import sys
 import traceback
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from fedjax_dp import files
 from fedjax_dp.errors import InputError
 
 _LIBRARIES = ("fedjax_dp", "flax", "jax", "optax")
+IN_MEMORY = "<python>:custom"  # What a config.json has for an object that was passed from Python.
 
 
 class Code(NamedTuple):
@@ -27,8 +28,26 @@ class Code(NamedTuple):
     written: str
 
 
+class InMemory(str):
+    """The text `IN_MEMORY` with an object attached, so that a config can carry that object."""
+
+    target: object
+
+    def __new__(cls, target: object) -> Self:
+        source = super().__new__(cls, IN_MEMORY)
+        source.target = target
+        return source
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # `dataclasses.asdict` would copy the object, and all that it holds.
+
+
 def load_object(source: str) -> Any:
-    """Loads the object that "FILE.py:NAME" or "MODULE:NAME" stands for."""
+    """Loads the object that "FILE.py:NAME", "MODULE:NAME" or an `InMemory` stands for."""
+    if isinstance(source, InMemory):
+        return source.target
+    if source == IN_MEMORY:
+        raise InputError("it was an object in Python, which no config file holds. Pass it again")
     place, _, name = source.rpartition(":")
     file = files.user_path(place) if place.endswith(".py") else None
     beside = str(file.parent if file else Path.cwd())  # Where Python itself would look.

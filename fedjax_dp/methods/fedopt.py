@@ -12,9 +12,9 @@ from fedjax_dp.config.schema import ClientConfig, keys_of
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, LocalSteps, User
 from fedjax_dp.methods import method, server
 from fedjax_dp.methods.linear_sgd import linear_sgd
-from fedjax_dp.methods.local_sgd import cross_entropy, local_sgd, sgd_step
+from fedjax_dp.methods.local_sgd import cross_entropy, local_sgd, sgd, sgd_step
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, VectorAndLoss, Workload
-from fedjax_dp.models import prompt, tuning, whitening
+from fedjax_dp.models import tuning, whitening
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
@@ -32,19 +32,21 @@ def computation(settings: ClientConfig, workload: Workload) -> Computation:
     batching = Batching(settings.batch_size, epochs=settings.epochs)
     if workload.on_features:
         whitens = whitening.MATRIX in workload.model.frozen  # It came with `model.start`.
+        prompted = tuning.PROMPT_KERNEL in workload.model.frozen
 
         def head(frozen: Params, params: Params, hyper: Hyper, user: User) -> VectorAndLoss:
-            offset = prompt.logits(frozen, user.x) if prompt.KERNEL in frozen else None
+            offset = (
+                tuning.prompt_logits(frozen, user.x) if prompted else None
+            )
             user = user._replace(x=whitening.whitened(frozen, user.x)) if whitens else user
             return linear_sgd(params, hyper.client, user, clips, offset)
 
         return Computation(head, update, init, batching=batching._replace(reads_gram=not whitens))
 
-    step = functools.partial(sgd_step, clips=clips)
-
     def client(frozen: Params, params: Params, hyper: Hyper, user: User) -> VectorAndLoss:
         logits = functools.partial(workload.logits, frozen | tuning.held(params))
-        return local_sgd(logits, tuning.trained(params), hyper.client, user, step)
+        optimizer = sgd(hyper.client, clips)
+        return local_sgd(logits, tuning.trained(params), hyper.client, user, optimizer)
 
     def loss(
         frozen: Params, params: Params, delta: Params, x: PyTree, y: PyTree, keys: PyTree
@@ -52,6 +54,7 @@ def computation(settings: ClientConfig, workload: Workload) -> Computation:
         now = params | {name: params[name] + change for name, change in delta.items()}
         return cross_entropy(workload.logits(frozen, now, x, keys), y).sum()
 
+    step = functools.partial(sgd_step, clips=clips)
     steps = LocalSteps(tuning.trained, loss, step, by_tensor=clips)
     return Computation(client, update, init, batching=batching, local_steps=steps)
 

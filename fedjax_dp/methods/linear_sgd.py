@@ -5,15 +5,13 @@ delta is X'A and the steps need only update A. They move the logits by XX'A. Wit
 than features, that is far less work than multiplying by the kernel at every step.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 
 from fedjax_dp.aliases import Params
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import User, gram_matrix
-from fedjax_dp.methods.local_sgd import Batch, local_sgd, over_batches, sgd_step, step_size
+from fedjax_dp.methods.local_sgd import Batch, local_sgd, over_batches, sgd, sgd_step, step_size
 from fedjax_dp.methods.method import VectorAndLoss
 from fedjax_dp.privacy.low_rank import LowRank
 
@@ -24,7 +22,7 @@ _Delta = tuple[jax.Array, jax.Array]  # A [slots, K], and the change of the bias
 def linear_sgd(
     params: Params, client: ClientConfig, user: User, clips: bool, offset: jax.Array | None = None
 ) -> VectorAndLoss:
-    """Trains as `local_sgd` does with `sgd_step`. `offset` [slots, K] is added to the logits."""
+    """Trains as `local_sgd` does with `sgd`. `offset` [slots, K] is added to the logits."""
     x = user.x
     if len(x) > x.shape[1]:
         return _plain_sgd(params, client, user, clips, offset)
@@ -60,12 +58,11 @@ def _plain_sgd(
     width = user.x.shape[1]
 
     def logits(params: Params, x: jax.Array, keys: jax.Array) -> jax.Array:
-        own = jnp.einsum("kd,nd->kn", params["head/kernel"], x[:, :width]).T + params["head/bias"]
-        return own if offset is None else own + x[:, width:]
+        head = jnp.einsum("kd,nd->kn", params["head/kernel"], x[:, :width]).T + params["head/bias"]
+        return head if offset is None else head + x[:, width:]
 
     if offset is not None:  # It is shuffled with the features.
         user = user._replace(x=jnp.hstack([user.x, offset]))
     transposed = jax.tree.map(jnp.transpose, params)
-    step = functools.partial(sgd_step, clips=clips)
-    delta, loss = local_sgd(logits, transposed, client, user, step)
+    delta, loss = local_sgd(logits, transposed, client, user, sgd(client, clips))
     return jax.tree.map(jnp.transpose, delta), loss

@@ -1,14 +1,16 @@
 """What one user computes: epochs of minibatch SGD, starting from the server's parameters."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
-from fedjax_dp.aliases import Array, Params, Scalar
+from fedjax_dp.aliases import Array, Params, PyTree, Scalar
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import User
 from fedjax_dp.engine.shuffling import example_keys, shuffled
@@ -16,8 +18,10 @@ from fedjax_dp.engine.shuffling import example_keys, shuffled
 Delta = TypeVar("Delta")
 # (params, x [N, ...], a random key per example [N]) -> logits [N, K]
 Apply = Callable[[Params, jax.Array, jax.Array], jax.Array]
-# (settings, the delta so far, the gradient of a batch's mean loss there) -> the next delta
-Step = Callable[[ClientConfig, Params, Params], Params]
+# (params, x, y, a random key per example [N]) -> losses [N]. The first three are any pytrees.
+Losses = Callable[[PyTree, PyTree, PyTree, jax.Array], jax.Array]
+# (a batch's mean loss as a function of params, params) -> its value, and the gradient to follow
+Differentiate = Callable[[Callable[[PyTree], jax.Array], PyTree], tuple[jax.Array, PyTree]]
 
 
 class Batch(NamedTuple):
@@ -27,10 +31,11 @@ class Batch(NamedTuple):
     real: jax.Array
     keys: jax.Array
 
-    def mean_loss(self, params: Params, logits: Apply, user: User) -> jax.Array:
+    def mean_loss(self, losses: Losses, user: User, params: PyTree) -> jax.Array:
         """Averages over the real examples only, so that a short batch is exact."""
-        losses = cross_entropy(logits(params, user.x[self.rows], self.keys), user.y[self.rows])
-        return jnp.where(self.real, losses, 0).sum() / jnp.maximum(self.real.sum(), 1)
+        x, y = jax.tree.map(lambda column: column[self.rows], (user.x, user.y))
+        total = jnp.where(self.real, losses(params, x, y, self.keys), 0).sum()
+        return total / jnp.maximum(self.real.sum(), 1)
 
     def loss_and_gradient(self, logits: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns the mean loss of the batch's `logits` [n, K], and its gradient in them."""
@@ -40,44 +45,86 @@ class Batch(NamedTuple):
         return jnp.where(self.real, losses, 0).sum() / count, gradient
 
 
-def sgd_step(client: ClientConfig, delta: Delta, gradients: Delta, clips: bool = False) -> Delta:
-    """Takes one step of SGD. FedProx (Li et al. 2020) adds `client.proximal` / 2 x |delta|^2."""
+def train_locally(
+    losses: Losses,
+    params: PyTree,
+    optimizer: optax.GradientTransformation,
+    client: ClientConfig,
+    user: User,
+    differentiate: Differentiate = lambda loss, params: jax.value_and_grad(loss)(params),
+) -> tuple[PyTree, jax.Array]:
+    """Trains `params` on one user's examples. A variant of local SGD is only another optimiser.
 
-    def tensor(delta: jax.Array, gradient: jax.Array) -> jax.Array:
-        gradient += client.proximal * delta
-        return delta - step_size(client, jnp.square(gradient).sum(), clips) * gradient
-
-    return jax.tree.map(tensor, delta, gradients)
-
-
-def local_sgd(
-    logits: Apply, params: Params, client: ClientConfig, user: User, step: Step = sgd_step
-) -> tuple[Params, jax.Array]:
-    """Trains `params` on one user's examples. A variant of local SGD is only another `step`.
+    Args:
+        losses: gives each example's loss.
+        params: where the user starts.
+        optimizer: starts afresh. If it takes extra arguments, it gets the `delta` so far.
+        client: has the `epochs` and the `batch_size`.
+        user: its `x` and `y` are any pytrees of arrays [slots, ...].
+        differentiate: gives a batch's loss and gradient.
 
     Returns:
         The final minus the initial parameters, and the mean loss over the steps.
     """
+    update = optax.with_extra_args_support(optimizer).update
 
-    def train(delta: Params, batch: Batch) -> tuple[Params, jax.Array]:
-        now = jax.tree.map(jnp.add, params, delta)
-        loss, gradients = jax.value_and_grad(batch.mean_loss)(now, logits, user)
-        return step(client, delta, gradients), loss
+    def step(carry: PyTree, batch: Batch) -> tuple[PyTree, jax.Array]:
+        delta, state = carry
+        now = optax.apply_updates(params, delta)
+        loss, gradient = differentiate(functools.partial(batch.mean_loss, losses, user), now)
+        change, state = update(gradient, state, now, delta=delta)
+        return (optax.apply_updates(delta, change), state), loss
 
     # The delta is carried, not the parameters: subtracting those later would lose its low bits.
-    return over_batches(train, jax.tree.map(jnp.zeros_like, params), client, user)
+    start = optax.tree.zeros_like(params), optimizer.init(params)
+    (delta, _), loss = over_batches(step, start, client, user)
+    return delta, loss
+
+
+def local_sgd(
+    logits: Apply,
+    params: Params,
+    client: ClientConfig,
+    user: User,
+    optimizer: optax.GradientTransformation | None = None,
+) -> tuple[Params, jax.Array]:
+    """Trains a classifier with `train_locally`, by default with `sgd` and no gradient clipping."""
+    return train_locally(losses_of(logits), params, optimizer or sgd(client), client, user)
+
+
+def losses_of(logits: Apply) -> Losses:
+    return lambda params, x, y, keys: cross_entropy(logits(params, x, keys), y)
+
+
+def sgd(client: ClientConfig, clips: bool = False) -> optax.GradientTransformationExtraArgs:
+    """Builds the users' SGD. FedProx (Li et al. 2020) adds `client.proximal` / 2 x |delta|^2."""
+
+    def change(gradient: jax.Array, delta: jax.Array) -> jax.Array:
+        gradient += client.proximal * delta
+        return -step_size(client, jnp.square(gradient).sum(), clips) * gradient
+
+    def update(gradient: PyTree, state: PyTree, params: PyTree = None, **extra: PyTree) -> PyTree:
+        return jax.tree.map(change, gradient, extra["delta"]), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+def sgd_step(client: ClientConfig, delta: PyTree, gradient: PyTree, clips: bool = False) -> PyTree:
+    """Returns the delta after one step of `sgd`."""
+    change, _ = sgd(client, clips).update(gradient, (), delta=delta)
+    return optax.tree.add(delta, change)
 
 
 def full_gradient(logits: Apply, params: Params, client: ClientConfig, user: User) -> Params:
     """Returns the gradient of the user's mean loss at `params`, computed a batch at a time."""
 
     def add(total: Params, batch: Batch) -> tuple[Params, jax.Array]:
-        loss, gradients = jax.value_and_grad(batch.mean_loss)(params, logits, user)
+        loss, gradient = jax.value_and_grad(batch.mean_loss, 2)(losses_of(logits), user, params)
         share = batch.real.sum() / jnp.maximum(user.size, 1)
-        return jax.tree.map(lambda t, g: t + share * g, total, gradients), loss
+        return jax.tree.map(lambda t, g: t + share * g, total, gradient), loss
 
     one_epoch = dataclasses.replace(client, epochs=1)
-    return over_batches(add, jax.tree.map(jnp.zeros_like, params), one_epoch, user)[0]
+    return over_batches(add, optax.tree.zeros_like(params), one_epoch, user)[0]
 
 
 def over_batches(
@@ -91,7 +138,7 @@ def over_batches(
 
     With `unroll_first`, a user of one batch takes its first step outside the loop, from `start`.
     """
-    slots = len(user.x)
+    slots = len(jax.tree.leaves(user.x)[0])
     width = min(client.batch_size, slots)
     several = slots > width  # If one batch holds everything, its order does not matter.
     batches = -(-user.size // width) if several else 1
@@ -110,12 +157,13 @@ def over_batches(
         return state, carry[1] + loss
 
     steps = client.epochs * batches
-    carry, first = (start, jnp.float32(0)), int(not several and (unroll_first or steps == 1))
-    if first:  # Outside a loop, lanes share all parameters.
-        carry = body(0, carry)
-    alone = not several and steps == first
-    end, total = carry if alone else jax.lax.fori_loop(first, steps, body, carry)
-    return end, total / jnp.maximum(steps, 1)
+    carry, done = (start, jnp.float32(0)), 0
+    if not several and (unroll_first or steps == 1):  # Outside a loop, lanes share all parameters.
+        carry, done = body(0, carry), 1
+    if several or done < steps:
+        carry = jax.lax.fori_loop(done, steps, body, carry)
+    end, total_loss = carry
+    return end, total_loss / jnp.maximum(steps, 1)
 
 
 def step_size(client: ClientConfig, squared_norm: jax.Array, clips: bool) -> Scalar:

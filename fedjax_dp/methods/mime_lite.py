@@ -15,7 +15,6 @@ import jax
 import optax
 
 from fedjax_dp.aliases import Params, PyTree
-from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, User
 from fedjax_dp.methods import method, server
 from fedjax_dp.methods.local_sgd import full_gradient, local_sgd
@@ -36,14 +35,12 @@ def reads(config: MethodConfig) -> Set[str]:
 
 def computation(config: MethodConfig, workload: Workload) -> Computation:
     def client(frozen: Params, received: PyTree, hyper: Hyper, user: User) -> VectorAndLoss:
-        (params, state), start = received, tuning.trained(received[0])
+        params, state = received
+        start = tuning.trained(params)
         logits = functools.partial(workload.logits, frozen | tuning.held(params))
 
-        def step(client: ClientConfig, delta: Params, gradient: Params) -> Params:
-            now = optax.apply_updates(start, delta)  # For the weight decay.
-            return optax.apply_updates(delta, _optimizer(hyper).update(gradient, state, now)[0])
-
-        delta, loss = local_sgd(logits, start, hyper.client, user, step)
+        held = optax.stateless(lambda g, now: _optimizer(hyper).update(g, state, now)[0])
+        delta, loss = local_sgd(logits, start, hyper.client, user, held)
         return {"delta": delta, "gradient": full_gradient(logits, start, hyper.client, user)}, loss
 
     def init(params: Params, hyper: Hyper) -> optax.OptState:
@@ -56,9 +53,9 @@ def computation(config: MethodConfig, workload: Workload) -> Computation:
 
     params = tuning.trained(workload.model.params)
     state = jax.eval_shape(init, params, Hyper(config.client, config.server))
-    size, kept = (sum(leaf.size for leaf in jax.tree.leaves(tree)) for tree in (params, state))
+    size = optax.tree.size(params)
     batching = Batching(config.client.batch_size, epochs=config.client.epochs)
-    traffic = Traffic(2 * size, size + kept)
+    traffic = Traffic(2 * size, size + sum(leaf.size for leaf in jax.tree.leaves(state)))
     return Computation(
         client, update, init, traffic, batching, broadcast=lambda params, state: (params, state)
     )

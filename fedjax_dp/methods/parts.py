@@ -11,7 +11,7 @@ from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.config.schema import ClientConfig, ServerConfig
 from fedjax_dp.engine.computation import Hyper, User
 from fedjax_dp.methods import fedopt
-from fedjax_dp.methods.local_sgd import Batch, over_batches, sgd_step
+from fedjax_dp.methods.local_sgd import losses_of, sgd, train_locally
 from fedjax_dp.methods.own import Examples, Settings
 
 Section = TypeVar("Section", ClientConfig, ServerConfig)
@@ -40,18 +40,12 @@ def local_sgd(
     bound = jnp.where(client.clip_norm > 0, client.clip_norm, _NO_BOUND)
     client = dataclasses.replace(client, clip_norm=bound)  # type: ignore[arg-type]
     examples = User(user.x, user.y, user.real.sum(), user.key)
+    losses = losses_of(lambda params, x, keys: logits(params, x))
 
-    def step(delta: Params, batch: Batch) -> tuple[Params, jax.Array]:
-        def loss(params: Params) -> jax.Array:
-            return batch.mean_loss(params, lambda params, x, keys: logits(params, x), examples)
+    def differentiate(loss: Loss, now: Params) -> tuple[jax.Array, Params]:
+        return (loss(now), gradient(loss, now)) if gradient else jax.value_and_grad(loss)(now)
 
-        now = jax.tree.map(jnp.add, params, delta)
-        value, found = (
-            (loss(now), gradient(loss, now)) if gradient else jax.value_and_grad(loss)(now)
-        )
-        return sgd_step(client, delta, found, clips=True), value
-
-    return over_batches(step, jax.tree.map(jnp.zeros_like, params), client, examples)
+    return train_locally(losses, params, sgd(client, clips=True), client, examples, differentiate)
 
 
 def server_init(params: Params, settings: Settings) -> PyTree:
@@ -88,4 +82,5 @@ def _hyper(settings: Settings) -> Hyper:
 
 
 def _section(kind: type[Section], name: str, settings: Settings) -> Section:
-    return kind(**{each.name: settings[f"{name}.{each.name}"] for each in dataclasses.fields(kind)})
+    keys = [field.name for field in dataclasses.fields(kind)]
+    return kind(**{key: settings[f"{name}.{key}"] for key in keys})

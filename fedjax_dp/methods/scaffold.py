@@ -20,7 +20,7 @@ from fedjax_dp.aliases import Params, PyTree, Scalar
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, User
 from fedjax_dp.methods import fedopt, method
-from fedjax_dp.methods.local_sgd import local_sgd, sgd_step
+from fedjax_dp.methods.local_sgd import local_sgd, sgd
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
 from fedjax_dp.models import tuning
 from fedjax_dp.privacy.aggregators import clip_factors
@@ -38,17 +38,16 @@ def computation(settings: ClientConfig, workload: Workload) -> Computation:
         params, control = received
         logits = functools.partial(workload.logits, frozen | tuning.held(params))
         correction = optax.tree.sub(control, user.state)
-
-        def step(client: ClientConfig, delta: Params, gradient: Params) -> Params:
-            moved = sgd_step(client, delta, gradient, clips=settings.clip_norm > 0)
-            return optax.tree.add(moved, correction)
-
-        delta, loss = local_sgd(logits, tuning.trained(params), hyper.client, user, step)
+        corrected = optax.chain(
+            sgd(hyper.client, clips=settings.clip_norm > 0),
+            optax.stateless(lambda change, _: optax.tree.add(change, correction)),
+        )
+        delta, loss = local_sgd(logits, tuning.trained(params), hyper.client, user, corrected)
         batches = jnp.maximum(-(-user.size // settings.batch_size), 1)
         vector = jax.tree.map(lambda leaf: leaf / batches, delta)
         kept: Scalar = 1 if user.clip is None else clip_factors(optax.tree.norm(vector), user.clip)
-        own = jax.tree.map(lambda v, c: kept * v / settings.epochs - c, vector, correction)
-        return vector, loss, own
+        state = jax.tree.map(lambda v, c: kept * v / settings.epochs - c, vector, correction)
+        return vector, loss, state
 
     def no_control(params: Params, hyper: Hyper) -> Params:
         return optax.tree.zeros_like(tuning.trained(params))

@@ -44,6 +44,7 @@ def load_backbone(
     weights: str,
     options: Options,
     read_inputs: processors.Reader = processors.inputs,
+    trained_on: str = "",
 ) -> Loaded:
     """`source` is a built-in name, a hub id, a folder, "FILE.py:FUNCTION" or a Backbone."""
     if isinstance(source, str) and source in BACKBONES:

@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.models import prompt, whitening
+from fedjax_dp.models import whitening
 from fedjax_dp.models.backbone import (
     LORA,
     Backbone,
@@ -24,8 +24,10 @@ from fedjax_dp.models.backbone import (
 from fedjax_dp.models.products import BACKWARD, PREPARED
 
 NOTHING = "(?!)"  # The pattern that matches no parameter.
-HELD_PAIRS = whitening.TENSORS, prompt.TENSORS
-_HELD = (*whitening.TENSORS, *prompt.TENSORS)
+# The head that the class names give. It is held, and the trained head adds a correction to it.
+PROMPT_KERNEL, PROMPT_BIAS = PROMPT = ("prompt/kernel", "prompt/bias")
+HELD_PAIRS = whitening.TENSORS, PROMPT
+_HELD = (*whitening.TENSORS, *PROMPT)
 
 
 class Model(NamedTuple):
@@ -54,9 +56,14 @@ def linear_head(width: int, num_classes: int, whitens: bool = False) -> Model:
         tensors = frozen | params
         seen = whitening.whitened(tensors, x) if whitening.MATRIX in tensors else x
         logits = seen @ params["head/kernel"] + params["head/bias"]
-        return logits + prompt.logits(tensors, x) if prompt.KERNEL in tensors else logits
+        return logits + prompt_logits(tensors, x) if PROMPT_KERNEL in tensors else logits
 
     return Model({}, params | (whitening.identity(width) if whitens else {}), apply)
+
+
+def prompt_logits(tensors: Params, features: Array) -> jax.Array:
+    """Scores features [N, D] by the class names alone, as [N, K]."""
+    return whitening.unit(features) @ tensors[PROMPT_KERNEL] + tensors[PROMPT_BIAS]
 
 
 def trained(params: Params) -> Params:

@@ -8,7 +8,7 @@ from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import User
 from fedjax_dp.engine.shuffling import shuffled
 from fedjax_dp.methods.linear_sgd import linear_sgd
-from fedjax_dp.methods.local_sgd import local_sgd, sgd_step
+from fedjax_dp.methods.local_sgd import local_sgd, sgd
 from fedjax_dp.privacy.low_rank import LowRank
 from oracles import fedavg
 
@@ -33,7 +33,7 @@ def test_it_equals_plain_local_sgd(slots, size, multi_label, low_rank):
     def logits(params, x, keys):
         return x @ params["head/kernel"] + params["head/bias"]
 
-    plain = functools.partial(local_sgd, logits, step=functools.partial(sgd_step, clips=True))
+    plain = functools.partial(local_sgd, logits, optimizer=sgd(client, clips=True))
     expected, expected_loss = jax.jit(plain)(params, client, user)
     delta, loss = jax.jit(functools.partial(linear_sgd, clips=True))(params, client, user)
     kernel = delta["head/kernel"]
