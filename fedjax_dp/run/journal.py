@@ -10,7 +10,6 @@ import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PyTree
-from fedjax_dp.compat import runs as stored_runs
 from fedjax_dp.config.schema import Config
 from fedjax_dp.engine.rounds import Report, RoundResult, State, Work
 from fedjax_dp.errors import log
@@ -24,6 +23,7 @@ if TYPE_CHECKING:
 
 Callback = Callable[[Json], object]
 _FAILED_ROUNDS = 3  # In a row, each with no finite update at all, before a run is given up.
+_OUR_EVENTS = ".fedjax_dp"  # Ends the name of our log for TensorBoard, so that no other is deleted.
 
 
 class Journal:
@@ -60,7 +60,7 @@ class Journal:
         if found is None:
             return None
         self._timing = np.array(found["timing"])
-        self._work = np.array(found.get("work", self._work))
+        self._work = np.array(found["work"])
         self._best = found.get("best", {})
         self.server = found["state"].server
         return found["state"]
@@ -78,10 +78,10 @@ class Journal:
             # An extra. Its SummaryWriter's thread would die on a full disk, and the run would hang.
             from tensorboardX.event_file_writer import EventsWriter
 
-            (board := self.folder.path / "tensorboard").mkdir(exist_ok=True)
-            for stale in board.glob("events.out.tfevents.*"):
+            board = files.private_dir(self.folder.path / "tensorboard")
+            for stale in board.glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
                 stale.unlink()
-            self._board = EventsWriter(str(board / "events"))
+            self._board = EventsWriter(str(board / "events"), _OUR_EVENTS)
             for row in self.rows:
                 self._log_to_tensorboard(row)
 
@@ -112,10 +112,9 @@ class Journal:
         """Counts a row's score if the model has taken a step since the last score that counted."""
         done, score = row["round"], headline(row["unprotected"]["val"])[1]
         since = range(next(reversed(self._scores), 0), done)
-        if any(map(self.plan.takes_a_step, since)):
-            self._scores[done] = score
-        elif not stored_runs.may_keep_any_score(self.folder.record["format_version"]):
+        if not any(map(self.plan.takes_a_step, since)):
             return
+        self._scores[done] = score
         if not self._best_round or score > self._best_score:
             self._best_round, self._best_score = done, score
 
@@ -172,11 +171,9 @@ class Journal:
 
     def _checkpoint_tree(self, state: State) -> PyTree:
         """Returns what a checkpoint holds."""
-        tree: PyTree = {"state": state, "timing": self._timing}
+        tree: PyTree = {"state": state, "timing": self._timing, "work": self._work}
         if self._config.keep == "best":  # Before the first score, any tensors of its shapes do.
             tree["best"] = self._best or jax.tree.map(lambda leaf: leaf[0], state.params)
-        if stored_runs.checkpoints_its_work(self.folder.record["format_version"]):
-            tree["work"] = self._work
         return tree
 
     def _log_to_tensorboard(self, row: Json) -> None:

@@ -16,12 +16,13 @@ import numpy as np
 import orbax.checkpoint as ocp
 
 from fedjax_dp import files
-from fedjax_dp.aliases import PyTree
+from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.errors import InputError, log
+from fedjax_dp.storage import migrate
 
 T = TypeVar("T")
 _KEPT = 2
-_CHECKSUM = "checksum"
+_CHECKSUM, _PARAMS = "checksum", "state__params__"
 
 
 def saved_rounds(folder: Path) -> list[int]:
@@ -37,6 +38,7 @@ class Checkpoints:
     """
 
     def __init__(self, folder: Path) -> None:
+        """Opens the folder, and changes nothing in it."""
         # Orbax warns of its own internals, and each of its threads logs an error that it raises.
         logging.getLogger("absl").setLevel(logging.CRITICAL)
         if getattr(sys.unraisablehook, "func", None) is not _report_unless_closed:
@@ -47,12 +49,11 @@ class Checkpoints:
         handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
         self._orbax = ocp.Checkpointer(handler, multiprocessing_options=alone)
         self._folder = folder.absolute()
-        folder.mkdir(exist_ok=True)
-        self._remove_unfinished()
 
     def save(self, rounds: int, tree: PyTree) -> None:
         path, arrays = self._folder / str(rounds), _flat_arrays(tree)
         arrays[_CHECKSUM] = _checksum(arrays)
+        files.private_dir(self._folder)
         try:
             self._orbax.save(path, args=ocp.args.StandardSave(arrays))
         except Exception as error:  # Orbax passes on the errors of its storage layers.
@@ -67,29 +68,50 @@ class Checkpoints:
 
     def restore(self, rounds: int, like: T) -> T | None:
         """Restores a tree shaped as `like`, or None if it is damaged and an older one exists."""
-        path, wanted = self._folder / str(rounds), _flat_arrays(like)
-        try:
-            args = ocp.args.StandardRestore(wanted | {_CHECKSUM: _checksum({})})
-            found = self._orbax.restore(path, args=args)
-            if not np.array_equal(found.pop(_CHECKSUM), _checksum(found)):
-                raise ValueError("its checksum is wrong")
-        except Exception as error:
-            if rounds == saved_rounds(self._folder)[-1]:
-                raise InputError(
-                    f"The checkpoint {path} cannot be read: {_short_message(error)}\n"
-                    f"Move {self._folder} away to train again from the start."
-                ) from error
-            log.warning("The checkpoint of round %d is damaged; using the one before.", rounds)
+        if (arrays := self._read(rounds)) is None:
             return None
-        return jax.tree.unflatten(jax.tree.structure(like), [found[name] for name in wanted])
+        wanted = _flat_arrays(like)
+        for name, array in wanted.items():
+            if name not in arrays or arrays[name].shape != array.shape:
+                raise self._unusable(rounds, f"it has no {name} of the shape {array.shape}")
+        return jax.tree.unflatten(jax.tree.structure(like), [arrays[name] for name in wanted])
+
+    def newest_params(self) -> Params:
+        """Reads the model's tensors from the newest intact checkpoint, or gives {} without one."""
+        arrays = next(filter(None, map(self._read, saved_rounds(self._folder))), {})
+        return {
+            name.removeprefix(_PARAMS).replace("__", "/"): array[0]  # That of its one member.
+            for name, array in arrays.items()
+            if name.startswith(_PARAMS)
+        }
 
     def discard_after(self, rounds: int) -> None:
+        self._remove_unfinished()
         for later in saved_rounds(self._folder):
             if later > rounds:
                 self._discard(later)
 
     def close(self) -> None:
         self._orbax.close()
+
+    def _read(self, rounds: int) -> dict[str, np.ndarray] | None:
+        try:
+            stored = self._orbax.restore(self._folder / str(rounds))
+            arrays = {name: np.asarray(array) for name, array in stored.items()}
+            if not np.array_equal(arrays.pop(_CHECKSUM), _checksum(arrays)):
+                raise ValueError("its checksum is wrong")
+        except Exception as error:
+            if rounds == saved_rounds(self._folder)[-1]:
+                raise self._unusable(rounds, _short_message(error)) from error
+            log.warning("The checkpoint of round %d is damaged; using the one before.", rounds)
+            return None
+        return migrate.checkpoint(arrays)
+
+    def _unusable(self, rounds: int, cause: str) -> InputError:
+        return InputError(
+            f"The checkpoint {self._folder / str(rounds)} cannot be read: {cause}\n"
+            f"Move {self._folder} away to train again from the start."
+        )
 
     def _discard(self, rounds: int) -> None:
         """Deletes a checkpoint, renamed first so that a kill leaves no part under its name."""

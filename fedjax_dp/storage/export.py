@@ -1,7 +1,7 @@
 """model.safetensors: the trained tensors, with a description in the metadata entry "fedjax_dp".
 
-This is the file that the guarantee covers. It must never hold the seed, or anything that was
-computed from training data without noise.
+This is the file that the guarantee covers. It must never hold the seed, a path, or anything that
+was computed from training data without noise.
 """
 
 import json
@@ -11,11 +11,26 @@ import numpy as np
 import safetensors.numpy
 
 from fedjax_dp import files
-from fedjax_dp.aliases import Json, Params
+from fedjax_dp.aliases import Json, Params, PathLike
 from fedjax_dp.errors import InputError, explained
+from fedjax_dp.guarantee import DAMAGE
+from fedjax_dp.storage import migrate
+from fedjax_dp.storage.migrate import FORMAT_VERSION
 
-FORMAT_VERSION = 3  # The layout is that of 1 and 2, whose epsilon may be wrong: see `compat`.
+NAME = "model.safetensors"
 _FIELDS = {"model": dict, "class_names": list, "multi_label": bool, "weights_digest": str}
+
+
+def model_file(model: PathLike) -> Path:
+    """Returns the model file of a run folder, or `model` itself if it is no folder."""
+    path = files.user_path(model)
+    return path / NAME if path.is_dir() else path
+
+
+def run_record(file: Path) -> Json:
+    """Reads run.json of the run that wrote this model file, or gives {} for a file on its own."""
+    path = file.with_name("run.json")
+    return migrate.read_record(path) if file.name == NAME and path.exists() else {}
 
 
 def save_model(path: Path, params: Params, description: Json) -> None:
@@ -34,14 +49,14 @@ def is_intact(path: Path) -> bool:
 
 
 def load_model(path: Path) -> tuple[Params, Json]:
-    """Reads the trained tensors and their description."""
+    """Reads the trained tensors, and their description in today's format."""
     if not path.is_file():
         raise InputError(
             f"{path} does not exist. Give a finished run's folder or its model file. A sweep has "
             "a run folder inside for each member, and its report names the chosen ones."
         )
     problem = f"{path} is not a complete model from fedjax_dp"
-    damage = (safetensors.SafetensorError, KeyError, TypeError, ValueError, RecursionError)
+    damage = (safetensors.SafetensorError, RecursionError, *DAMAGE)
     fix = ". In a run folder, the command that trained it restores it."
     with (
         explained(problem, *damage, end=fix, cause=repr),
@@ -54,4 +69,5 @@ def load_model(path: Path) -> tuple[Params, Json]:
             raise ValueError(f"its {wrong[0]} is damaged")
         if not all(isinstance(name, str) for name in description["class_names"]):
             raise ValueError("its class_names is damaged")
-        return {name: file.get_tensor(name) for name in file.keys()}, description  # noqa: SIM118
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return tensors, migrate.description(description, run_record(path))

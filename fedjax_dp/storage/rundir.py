@@ -1,8 +1,8 @@
-"""The run folder.
+"""The run folder. Only its owner can read it, and all that is read comes in today's format.
 
+run.json            what a resumed run must match. It is written first, and marks a run folder.
+secret_seed         unless the run is an experiment
 config.json         the complete config
-run.json            what a resumed run must match, and its block layout
-secret_seed         with privacy.secret_seed; readable by its owner only
 metrics.jsonl       a row per round
 checkpoints/
 model.safetensors   the trained tensors
@@ -12,6 +12,7 @@ summary.json        written last, so it marks the run as finished
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import re
@@ -23,15 +24,14 @@ import filelock
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
-from fedjax_dp.compat import claims, stored
-from fedjax_dp.errors import InputError, explained, some
-from fedjax_dp.guarantee import DAMAGE
-from fedjax_dp.storage import export
+from fedjax_dp.errors import InputError, explained, log, some
+from fedjax_dp.guarantee import DAMAGE, Guarantee
+from fedjax_dp.storage import export, migrate
+from fedjax_dp.storage.migrate import FORMAT_VERSION, read_versioned
 
-FORMAT_VERSION = 3  # sweep.json and audit.json share this version.
-_RECORD = ("settings", "contents", "noise_multipliers", "placement", "layouts")
-_EARLY_OUTPUTS = ("config.json", "metrics.jsonl", "checkpoints")
-_OUTPUTS = (*_EARLY_OUTPUTS, "model.safetensors", "report.html", "summary.json")
+_EARLY_OUTPUTS = ("secret_seed", "config.json", "metrics.jsonl", "checkpoints", "diverged.json")
+_OUTPUTS = (*_EARLY_OUTPUTS, export.NAME, "report.html", "summary.json")
+_PRIVATE = 0o600  # A folder that a user made, and keeps other files in, may be open to others.
 
 
 class BusyError(InputError):
@@ -43,40 +43,84 @@ class RunDir:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.record: Json = {}
-        if (path / "run.json").exists():
-            with explained(f"{path / 'run.json'} is damaged", TypeError):
-                self.record = stored.record(read_versioned(path / "run.json", _RECORD))
-        elif taken := [name for name in _OUTPUTS if (path / name).exists()]:
+        self.record = export.run_record(path / export.NAME)
+        self._new_secret: int | None = None
+        taken = [name for name in _OUTPUTS if os.path.lexists(path / name)]
+        if taken and not self.record:
             raise InputError(
                 f"{path} is not a run folder, and a run would overwrite its {some(taken)}. "
                 "Choose another --workdir."
             )
 
     def require_same(self, part: str, now: Json) -> None:
-        """Refuses to carry on a run whose record differs in `part`."""
+        """Refuses to carry on a run whose record differs in `part`, "settings" or "contents"."""
         if not self.record:
             return
         then, now = self.record[part], json.loads(files.to_json(now))
-        if changed := [key for key in sorted(then | now) if then.get(key) != now.get(key)]:
-            details = [f"{k} was {then[k]} and is now {now.get(k)}" for k in changed if k in then]
-            found = "; ".join(details) if part == "settings" else f"{some(changed)} changed"
-            raise InputError(
-                f"{self.path} holds a different run: {found}. Its noise was calibrated for that "
-                "run, so it cannot be changed or extended. Undo the change, or use a new --workdir."
+        now = migrate.comparable(now, self.record)
+        changed = [key for key in sorted(then | now) if then.get(key) != now.get(key)]
+        if not changed:
+            return
+        difference = f"{some(changed)} changed"
+        if part == "settings":
+            difference = "; ".join(
+                f"{k} was {then.get(k)} and is now {now.get(k)}" for k in changed
             )
+        elif migrate.is_older(self.record):
+            difference += ", or this release reads that differently"
+            if not self.finished:
+                raise migrate.cannot_resume(self.path, difference)
+            log.warning("%s is from an earlier release, and %s.", self.path, difference)
+            return
+        raise InputError(
+            f"{self.path} holds a different run: {difference}. Its noise was calibrated for that "
+            "run, so it cannot be changed or extended. Undo the change, or use a new --workdir."
+        )
 
-    def begin(self, config: Json, record: Json) -> None:
-        self.record = {"format_version": FORMAT_VERSION} | record
-        files.write_json(self.path / "run.json", self.record)
-        files.write_json(self.path / "config.json", config)
+    def begin(self, config: Json, record: Json, secret: int | None = None) -> None:
+        """Starts or resumes the run. `secret` is its seed, unless it is an experiment."""
+        secret, path = secret or self._new_secret, self.path / "secret_seed"
+        if secret and self._has_secret and secret != self.secret_seed():
+            raise InputError(f"{path} holds another secret than the one to train with.")
+        self.record = record | {
+            "format_version": FORMAT_VERSION,
+            "began_in": self.record.get("began_in", FORMAT_VERSION),
+            "secret": files.digest(secret) if secret else self.record.get("secret"),
+            "places": {key: _place(config["model"][key]) for key in ("backbone", "weights")},
+        }
+        self._write("run.json", self.record)
+        if secret and not path.exists():
+            write_secret(path, secret)
+        self._write("config.json", config)
         (self.path / "diverged.json").unlink(missing_ok=True)
 
     def secret_seed(self) -> int:
+        """Returns the run's secret, or a new one for `begin` to store if it has none yet."""
         path = self.path / "secret_seed"
-        if not self.record:
-            write_secret(path)
-        return read_secret(path)
+        if not self._has_secret:
+            self._new_secret = self._new_secret or secrets.randbits(256)
+            return self._new_secret
+        secret = read_secret(path)
+        if self.record.get("secret") not in (None, files.digest(secret)):
+            raise InputError(
+                f"{path} is not the secret that the run began with. Restore the file, or use a new "
+                "--workdir."
+            )
+        return secret
+
+    def config(self) -> Json:
+        path = self.path / "config.json"
+        with explained(f"{path} is damaged", *DAMAGE, cause=repr):
+            return migrate.config(files.read_json(path))
+
+    def guarantee(self) -> Guarantee:
+        """Returns the guarantee of all the planned rounds, also of a run that has not finished."""
+        with explained(
+            f"The guarantee in {self.path / 'run.json'} is damaged", *DAMAGE, cause=repr
+        ):
+            if "privacy" in self.record:
+                return Guarantee.from_json(self.record["privacy"])
+            return migrate.rebuilt_guarantee(self.record, self.intact_metrics(), self._start())
 
     def intact_metrics(self) -> list[Json]:
         """Reads the rows of metrics.jsonl, up to the first that is cut short or damaged."""
@@ -85,7 +129,7 @@ class RunDir:
             for line in path.read_bytes().splitlines():
                 if (row := json.loads(line))["round"] != len(rows) + 1:
                     break
-                rows.append(row)
+                rows.append(migrate.row(row, self.record))
         return rows
 
     def truncate_metrics(self, rounds: int) -> list[Json]:
@@ -96,21 +140,20 @@ class RunDir:
                 f"{path} lacks some of the {rounds} rounds that are checkpointed. Restore it, or "
                 f"move {self.path / 'checkpoints'} away to train again from the start."
             )
-        rows = [claims.corrected_row(row, self.record) for row in rows]
-        files.write_atomically(path, "".join(f"{files.to_json(row)}\n" for row in rows).encode())
+        lines = "".join(f"{files.to_json(row)}\n" for row in rows)
+        files.write_atomically(path, lines.encode(), _PRIVATE)
         return rows
 
     def add_metrics(self, row: Json) -> None:
         path = self.path / "metrics.jsonl"
         with files.writing(path), path.open("a") as file:
-            file.write(files.to_json(claims.corrected_row(row, self.record)) + "\n")
+            file.write(files.to_json(row) + "\n")
 
     def finish(self, summary: Json) -> None:
-        files.write_json(self.path / "summary.json", {"format_version": FORMAT_VERSION} | summary)
+        self._write("summary.json", {"format_version": FORMAT_VERSION} | summary)
 
     def mark_diverged(self, cause: str) -> None:
-        content = {"format_version": FORMAT_VERSION, "cause": cause}
-        files.write_json(self.path / "diverged.json", content)
+        self._write("diverged.json", {"format_version": FORMAT_VERSION, "cause": cause})
 
     @property
     def diverged(self) -> str:
@@ -125,13 +168,35 @@ class RunDir:
             files.read_json(self.path / "summary.json")
         except InputError:
             return False
-        return export.is_intact(self.path / "model.safetensors")
+        return export.is_intact(self.path / export.NAME)
 
     def summary(self) -> Json:
-        """Reads summary.json, in today's format and with the guarantee corrected."""
         path = self.path / "summary.json"
         with explained(f"The guarantee in {path} is damaged", *DAMAGE, cause=repr):
-            return stored.summary(read_versioned(path, ("privacy",)), self.record)
+            return migrate.summary(read_versioned(path, ("privacy",)), self.record)
+
+    @property
+    def _has_secret(self) -> bool:
+        """A run that was killed within its first `begin` has none, and has drawn nothing."""
+        return any((self.path / name).exists() for name in _EARLY_OUTPUTS)
+
+    def _start(self) -> Guarantee | None:
+        """Reads the guarantee of the run's `model.start` from that file, unless it is public."""
+        model = self.config()["model"]
+        if not model["start"] or model["start_is_public"]:
+            return None
+        file, digest = export.model_file(model["start"]), self.record["contents"]["the start"]
+        if not file.is_file() or files.file_digest(file) != digest:
+            raise InputError(
+                f"The guarantee of {self.path} includes its start, which is no longer {file}. Put "
+                f"its place under model.start in {self.path / 'config.json'}."
+            )
+        claim = Guarantee.from_json(export.load_model(file)[1]["privacy"])
+        return dataclasses.replace(claim, model=digest)
+
+    def _write(self, name: str, content: Json) -> None:
+        text = files.to_json(content, indent=2) + "\n"
+        files.write_atomically(self.path / name, text.encode(), _PRIVATE)
 
 
 @contextlib.contextmanager
@@ -143,7 +208,7 @@ def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
     lock = filelock.FileLock(path / ".lock")
     held: contextlib.AbstractContextManager[object]
     try:
-        path.mkdir(parents=True, exist_ok=True)
+        files.private_dir(path, ours=not any(path.glob("*")))
         held = lock.acquire(timeout=-1 if wait else 0)
     except filelock.Timeout as error:
         raise BusyError(
@@ -157,9 +222,9 @@ def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
         yield RunDir(path)
 
 
-def write_secret(path: Path) -> None:
-    """Draws a secret seed of 256 bits into a file that only its owner can read."""
-    files.write_atomically(path, secrets.token_hex(32).encode(), mode=0o600)
+def write_secret(path: Path, secret: int | None = None) -> None:
+    """Stores a secret seed of 256 bits, by default a new one, where only its owner can read it."""
+    files.write_atomically(path, b"%064x" % (secret or secrets.randbits(256)), _PRIVATE)
 
 
 def read_secret(path: Path) -> int:
@@ -171,12 +236,7 @@ def read_secret(path: Path) -> int:
     return int(digits, 16)
 
 
-def read_versioned(path: Path, keys: tuple[str, ...]) -> Json:
-    content = files.read_json(path)
-    if not isinstance(content, dict) or not isinstance(content.get("format_version"), int):
-        raise InputError(f"{path} was not written by fedjax_dp. Choose another --workdir.")
-    if content["format_version"] > FORMAT_VERSION:
-        raise InputError(f"{path} has the format {content['format_version']}. Upgrade fedjax_dp.")
-    if missing := [key for key in keys if key not in content]:
-        raise InputError(f"{path} is damaged: it lacks {some(missing)}.")
-    return content
+def _place(text: str) -> str:
+    """Makes a local path absolute, so that it can be found from any folder."""
+    path = Path(os.path.expanduser(text))  # noqa: PTH111
+    return str(path.absolute()) if text and path.exists() else text

@@ -1,7 +1,7 @@
 """The frozen-feature cache: a bare head without augmentation runs the backbone once per image.
 
     KEY/features.npy   float32 [N, D], a row for each row of the store's split
-    KEY/state.json     format_version, and how many rows are safely on disk
+    KEY/state.json     format_version, how many rows are safely on disk, and their CRC-32
 
 KEY names the pixels, the network, its weights, its type and the preprocessing by content. A change
 to any of them is a new entry, and a moved or repartitioned data set is the same one.
@@ -9,6 +9,7 @@ to any of them is a new entry, and a moved or repartitioned data set is the same
 
 import os
 import time
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 
@@ -35,34 +36,46 @@ def cached_features(x: Column, identity: object, forward: Callable[[], Forward])
     folder = _folder(identity)
     with files.locked(folder):
         folder.mkdir(exist_ok=True)
-        done = _rows_done(folder)
+        done, checksum = _intact_rows(folder)
         if done < x.shape[0]:
             with files.writing(folder):
-                _extract(x, forward(), folder, done)
+                _extract(x, forward(), folder, done, checksum)
     return np.asarray(np.load(folder / "features.npy", mmap_mode="r"))
 
 
 def rows_missing(x: Column, identity: object) -> int:
-    return x.shape[0] - _rows_done(_folder(identity))
+    return x.shape[0] - _intact_rows(_folder(identity))[0]
 
 
 def _folder(identity: object) -> Path:
     return files.cache_dir("features") / files.digest([FORMAT_VERSION, identity])[:32]
 
 
-def _rows_done(folder: Path) -> int:
+def _intact_rows(folder: Path) -> tuple[int, int]:
+    """Returns how many rows are on the disk as they were written, and their checksum."""
     if not (folder / "state.json").exists():
-        return 0
+        return 0, 0
     try:
-        np.load(folder / "features.npy", mmap_mode="r")
-        return int(files.read_json(folder / "state.json")["rows_done"])
-    except (OSError, ValueError, KeyError, EOFError) as error:
+        state = files.read_json(folder / "state.json")
+        rows = np.load(folder / "features.npy", mmap_mode="r")[: state["rows_done"]]
+        checksum = zlib.crc32(rows.data, _header_checksum(folder))
+        if "checksum" not in state:  # An entry without one is checked from now on.
+            files.write_json(folder / "state.json", state | {"checksum": checksum})
+        elif checksum != state["checksum"]:
+            raise ValueError("their checksum is wrong")
+    except Exception as error:  # NumPy passes on whatever parsing a damaged header raises.
         log.warning("Extracting again, since the features in %s are damaged: %s", folder, error)
-        (folder / "state.json").unlink()
-        return 0
+        (folder / "state.json").unlink(missing_ok=True)
+        return 0, 0
+    return len(rows), checksum
 
 
-def _extract(x: Column, forward: Forward, folder: Path, done: int) -> None:
+def _header_checksum(folder: Path) -> int:
+    with (folder / "features.npy").open("rb") as file:
+        return zlib.crc32(file.readline())
+
+
+def _extract(x: Column, forward: Forward, folder: Path, done: int, checksum: int) -> None:
     path, total = folder / "features.npy", x.shape[0]
     saved = time.monotonic()
     with progress_bar("Extracting features", total, "image", done) as bar:
@@ -73,15 +86,16 @@ def _extract(x: Column, forward: Forward, folder: Path, done: int) -> None:
                 )
             if done == 0:
                 np.lib.format.open_memmap(path, "w+", np.float32, (total, batch.shape[1]))
+                checksum = _header_checksum(folder)
             # Written through the file: on a full disk a write to a mapping would kill the process.
             with path.open("r+b") as file:
                 file.seek(-(total - done) * batch[0].nbytes, os.SEEK_END)
                 file.write(batch.tobytes())
-                done += len(batch)
+                done, checksum = done + len(batch), zlib.crc32(batch.tobytes(), checksum)
                 if done == total or time.monotonic() - saved > _SAVE_SECONDS:
                     file.flush()
                     os.fsync(file.fileno())
                     state = {"format_version": FORMAT_VERSION, "rows_done": done}
-                    files.write_json(folder / "state.json", state)
+                    files.write_json(folder / "state.json", state | {"checksum": checksum})
                     saved = time.monotonic()
             bar.update(len(batch))

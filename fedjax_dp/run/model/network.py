@@ -2,11 +2,11 @@
 
 import dataclasses
 import functools
+import os
+import re
 from typing import NamedTuple
 
-from fedjax_dp import files
 from fedjax_dp.compat import as_trained
-from fedjax_dp.compat import runs as stored_runs
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.engine.hardware import Hardware
@@ -14,7 +14,9 @@ from fedjax_dp.errors import InputError, log
 from fedjax_dp.models import registry, tuning
 from fedjax_dp.models.backbone import Backbone, Options
 from fedjax_dp.plugins import Code
-from fedjax_dp.storage.rundir import FORMAT_VERSION
+
+ELSEWHERE = "./pretrained"  # In a model file, this stands for any local file or folder.
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
 class Network(NamedTuple):
@@ -25,7 +27,6 @@ class Network(NamedTuple):
         digest: of its weights. A checkpoint's also covers its architecture and preprocessing.
         trainable: a regular expression for the paths of the parameters that are trained.
         dtype: what its products compute in.
-        feature_dtype: the same, for the features that a head is trained on.
         code: of a backbone of the user's own.
     """
 
@@ -35,7 +36,6 @@ class Network(NamedTuple):
     trainable: str
     preprocessing: Preprocessing
     dtype: str
-    feature_dtype: str
     code: Code | None = None
 
     @property
@@ -51,9 +51,7 @@ class Network(NamedTuple):
     def as_pretrained(self) -> "Network":
         """Returns the network that fills the feature cache: nothing trained, nothing augmented."""
         plain = dataclasses.replace(self.preprocessing, crop=False, flip="none")
-        return self._replace(
-            trainable=tuning.NOTHING, preprocessing=plain, dtype=self.feature_dtype
-        )
+        return self._replace(trainable=tuning.NOTHING, preprocessing=plain)
 
     def body(self) -> tuning.Model:
         """Normalised images -> features."""
@@ -62,17 +60,19 @@ class Network(NamedTuple):
 
 
 def portable(model: ModelConfig) -> ModelConfig:
-    """The settings as a model file keeps them: with absolute paths, and naming no code to run."""
+    """Returns the settings as a model file keeps them: with no path, and naming no code to run."""
 
     def place(text: str) -> str:
-        path = files.user_path(text)
-        return str(path) if text and path.exists() else text
+        is_local = os.path.exists(os.path.expanduser(text))  # noqa: PTH110, PTH111
+        return text if _HUB_ID.fullmatch(text) and not is_local else ELSEWHERE
 
-    backbone, weights = model.backbone_name, place(model.weights)
+    backbone, weights = model.backbone_name, model.weights and place(model.weights)
     if backbone == "checkpoint":
         backbone = place(model.backbone)
-        if ":" in backbone:  # A parent folder has one in its name, so this would read as code.
-            backbone, weights = f"./{model.backbone}", weights or backbone
+    elif backbone == "custom" and weights:  # Its own code may take anything for a path.
+        weights = ELSEWHERE
+    elif backbone == "none":
+        weights = ""
     return dataclasses.replace(
         model, backbone=backbone, weights=weights, start="", start_is_public=False
     )
@@ -84,7 +84,6 @@ def load_network(
     hardware: Hardware,
     remat: bool = False,
     own: str | Backbone | None = None,
-    format_version: int = FORMAT_VERSION,
     trained_on: str = "",
 ) -> Network | None:
     """Loads the backbone that the settings name.
@@ -92,7 +91,6 @@ def load_network(
     Args:
         model, augment, hardware, remat: how it is set up.
         own: takes the place of `model.backbone`.
-        format_version: of the run folder or the model file.
         trained_on: the digest in a model file, whose preprocessing is to be kept.
 
     Returns:
@@ -109,7 +107,7 @@ def load_network(
     options = Options(size, tune, model.lora_rank, model.pre_logits, hardware.is_cpu, remat)
     load = functools.partial(registry.load_backbone, source, model.weights, options)
     if registry.is_checkpoint(source):
-        backbone, digest = as_trained.load_checkpoint(load, format_version, trained_on)
+        backbone, digest = as_trained.load_checkpoint(load, 4, trained_on)
     else:
         backbone, digest = load()
     is_own = model.backbone_name == "custom"
@@ -121,13 +119,7 @@ def load_network(
     trainable = tuning.trainable_pattern(backbone, model.tune, model.trainable)
     name = code.lowered if code else model.backbone_name
     dtype = model.dtype
-    if (
-        dtype != "float32"
-        and not hardware.has_bfloat16_units
-        and stored_runs.may_widen(format_version)
-    ):
+    if dtype != "float32" and not hardware.has_bfloat16_units:
         log.info("This CPU has no bfloat16 units, so float32 is faster and is used instead.")
         dtype = "float32"
-    feature_dtype = "float32" if stored_runs.extracts_in_float32(format_version) else dtype
-    dtype = feature_dtype if model.tune == "head" else dtype
-    return Network(name, backbone, digest, trainable, preprocessing, dtype, feature_dtype, code)
+    return Network(name, backbone, digest, trainable, preprocessing, dtype, code)

@@ -1,22 +1,23 @@
 """A model file with the backbone that it was trained on."""
 
+import dataclasses
+import os
 from pathlib import Path
 from typing import NamedTuple
 
-from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PathLike
-from fedjax_dp.compat import claims
 from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import resolve
-from fedjax_dp.config.schema import SETTINGS
+from fedjax_dp.config.schema import SETTINGS, ModelConfig
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, explained
 from fedjax_dp.guarantee import DAMAGE, Guarantee
 from fedjax_dp.models import prompt, tuning, whitening
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.run.model.network import Network, load_network
+from fedjax_dp.run.model.network import ELSEWHERE, Network, load_network
 from fedjax_dp.storage import export
-from fedjax_dp.storage.rundir import RunDir
+from fedjax_dp.storage.export import model_file as model_file
+from fedjax_dp.storage.export import run_record as run_record
 
 
 class SavedModel(NamedTuple):
@@ -41,49 +42,61 @@ class SavedModel(NamedTuple):
         return self._replace(network=self.network and self.network._replace(dtype="float32"))
 
 
-def model_file(model: PathLike) -> Path:
-    path = files.user_path(model)
-    return path / "model.safetensors" if path.is_dir() else path
-
-
-def run_record(file: Path) -> Json:
-    """The run.json of the run that wrote this model file, or nothing if the file is on its own."""
-    in_its_folder = file.name == "model.safetensors" and (file.parent / "run.json").exists()
-    return RunDir(file.parent).record if in_its_folder else {}
-
-
 def saved_guarantee(file: Path, description: Json) -> Guarantee:
-    """A model file's guarantee. Its run folder tells best which faults of its format it has."""
-    record = run_record(file)
-    same_format = record.get("format_version") == description["format_version"]
     with explained(f"The guarantee in {file} is damaged", *DAMAGE, cause=repr):
-        return claims.read(description["privacy"], record if same_format else description)
+        return Guarantee.from_json(description["privacy"])
 
 
 def load_saved(
     model: PathLike, weights: PathLike, backbone: str | Backbone | None, machine: Hardware
 ) -> SavedModel:
-    file = model_file(model)
+    """Loads a model file or a run's model. `weights` and `backbone` are as for `predict`."""
+    file = export.model_file(model)
     params, description = export.load_model(file)
-    config = resolve({"model": description["model"]}, {"model.weights": weights} if weights else {})
+    config = resolve({"model": description["model"]})
     check_combination(config)
-    own = config.model.backbone_name == "custom"
-    if own and backbone is None:
+    is_own = config.model.backbone_name == "custom"
+    if is_own and backbone is None:
         raise InputError(
             f"{file} has a backbone of its user's own. Pass --backbone=FILE.py:FUNCTION."
         )
-    code, digest = backbone if own else None, description["weights_digest"]
-    version = description["format_version"]
-    network = load_network(config.model, config.augment, machine, False, code, version, digest)
+    settings = _with_places(config.model, file, os.fspath(weights), backbone)
+    digest, code = description["weights_digest"], backbone if is_own else None
+    network = load_network(settings, config.augment, machine, own=code, trained_on=digest)
     if network and network.digest != digest:
-        usual = f"those of {config.model.backbone}"
         raise InputError(
-            f"{file} was trained on other pretrained weights (or config, mean and std) than these. "
-            f"Pass --weights with its own ({description['model']['weights'] or usual})."
+            f"{file} was trained on other pretrained weights (or config, mean and std) than "
+            f"{settings.weights or settings.backbone}. Pass --weights with its own."
         )
     return SavedModel(
         file, params, network, description["class_names"], description["multi_label"], description
     )
+
+
+def _with_places(
+    model: ModelConfig, file: Path, weights: str, backbone: str | Backbone | None
+) -> ModelConfig:
+    """Puts back the paths that a model file leaves out: those given, or else those of its run."""
+    trials = sorted(file.parent.glob("../trials/*/run.json"))  # Beside a search's release.
+    records = map(export.run_record, [file, *(path.with_name(export.NAME) for path in trials)])
+    record = next((run for run in records if "places" in run), {"places": {}})
+    places = dict(record["places"])
+    if isinstance(backbone, str):
+        places["backbone"] = backbone
+    if not weights:
+        weights = places.get("weights", ELSEWHERE) if model.weights == ELSEWHERE else model.weights
+    if model.backbone != ELSEWHERE:
+        folder = model.backbone
+    else:
+        folder = places.get("backbone", ELSEWHERE)
+        if ":" in folder:  # It would be taken for code. As `weights`, it comes first for each file.
+            folder, weights = ELSEWHERE, weights or folder
+    if weights == ELSEWHERE or (folder == ELSEWHERE and not weights):
+        raise InputError(
+            f"{file} was trained on pretrained weights from a local file or folder, and a model "
+            "file holds no paths. Give their place with --weights, or give the run's folder."
+        )
+    return dataclasses.replace(model, backbone=folder, weights=weights)
 
 
 def check_shapes(saved: SavedModel, model: tuning.Model) -> None:

@@ -1,10 +1,14 @@
 """Where a run starts, if not from a head of zeros: the class names, or an earlier model."""
 
+import contextlib
 import dataclasses
+import hashlib
 from collections.abc import Callable
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import safetensors.numpy
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params
@@ -16,8 +20,10 @@ from fedjax_dp.methods.method import Workload
 from fedjax_dp.models import prompt, text, tuning
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.run.model.network import Network
-from fedjax_dp.run.model.saved_model import model_file, run_record, saved_guarantee
+from fedjax_dp.run.model.saved_model import saved_guarantee
 from fedjax_dp.storage import export
+from fedjax_dp.storage.checkpoints import Checkpoints
+from fedjax_dp.storage.rundir import RunDir
 
 _BY_CLASS = ("head/kernel", "head/bias", *prompt.TENSORS)  # Their last axis is the classes.
 
@@ -86,22 +92,24 @@ def _class_names(config: Config, dataset: Dataset) -> Start:
 
 
 def _earlier_model(config: Config, dataset: Dataset) -> Start:
-    file = model_file(config.model.start)
-    params, description = export.load_model(file)
-    _check_fit(config, dataset, params, description)
+    file = export.model_file(config.model.start)
+    params, description, digest = _load(file, dataset)
+    prompted = description.get("prompt", "")  # A checkpoint lacks the head of the class names.
+    if prompted and config.head.prompt != prompted:
+        raise InputError(f"It began from the class names. Set head.prompt={prompted!r} as it was.")
+    if config.head.prompt and not prompted and prompt.KERNEL not in params:
+        raise InputError("It did not start from the class names. Leave head.prompt empty.")
+    _check_fit(dataset, params, description)
     params = _for_classes(params, description["class_names"], dataset.class_names)
 
     def tensors(network: Network | None) -> Params:
         if (network.digest if network else "") != description["weights_digest"]:
-            was = description["model"]
             raise InputError(
-                f"model.start={config.model.start} was trained on other pretrained weights: "
-                f"{was.get('weights') or was.get('backbone')}. Set model.backbone and "
-                "model.weights as they were."
+                f"model.start={config.model.start} was trained on other pretrained weights. Set "
+                "model.backbone and model.weights as they were."
             )
-        return params
+        return params | _class_names(config, dataset).tensors(network) if prompted else params
 
-    digest = files.file_digest(file)
     if config.model.start_is_public:
         return Start(tensors, digest, description["weights_digest"])
     claim = saved_guarantee(file, description)
@@ -113,16 +121,44 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
     earlier = (*claim.earlier, dataclasses.replace(claim, earlier=(), composed=None, model=digest))
     with explained("Its guarantee is damaged", *DAMAGE, cause=repr):
         composed(earlier, [None] * len(earlier))
-    trained_on = run_record(file).get("contents", {}).get("the train data")
+    trained_on = export.run_record(file).get("contents", {}).get("the train data")
     same_data = trained_on == dataset.digests["the train data"]
     return Start(tensors, digest, description["weights_digest"], earlier, same_data)
 
 
-def _check_fit(config: Config, dataset: Dataset, params: Params, description: Json) -> None:
+def _load(file: Path, dataset: Dataset) -> tuple[Params, Json, str]:
+    """Returns a model's tensors, description and digest. A stopped run's are its checkpoint's."""
+    if export.is_intact(file) or not export.run_record(file):
+        return *export.load_model(file), files.file_digest(file)
+    run = RunDir(file.parent)
+    with contextlib.closing(Checkpoints(run.path / "checkpoints")) as checkpoints:
+        params = checkpoints.newest_params()
+    if not params:
+        raise InputError("That run has neither a model nor a checkpoint.")
+    # A run folder has only a digest of its classes, so the data must have the same ones.
+    contents, stored = run.record["contents"], run.config()
+    same_count = params["head/bias"].shape == (len(dataset.class_names),)
+    if not same_count or contents.get("the classes") not in (None, dataset.digests["the classes"]):
+        raise InputError("That run has not finished, so it can start only one of the same classes.")
+    description = {
+        "class_names": dataset.class_names,
+        "multi_label": dataset.multi_label,
+        "weights_digest": contents["the weights"],
+        "privacy": run.guarantee().to_json(),
+        "prompt": stored["head"]["prompt"],
+    }
+    if start := stored["model"]["start"]:  # It may have given a whitening or a prompt to hold.
+        first, described, digest = _load(export.model_file(start), dataset)
+        if digest != contents["the start"]:
+            raise InputError(f"That run's own start is no longer at {start}. Put it back.")
+        first = _for_classes(first, described["class_names"], dataset.class_names)
+        params, description["prompt"] = tuning.held(first) | params, described.get("prompt", "")
+    return params, description, hashlib.sha256(safetensors.numpy.save(params)).hexdigest()
+
+
+def _check_fit(dataset: Dataset, params: Params, description: Json) -> None:
     if description["multi_label"] != dataset.multi_label:
         raise InputError("Of its labels and the data's, only one kind has several to an example.")
-    if config.head.prompt and prompt.KERNEL not in params:
-        raise InputError("It did not start from the class names. Leave head.prompt empty.")
     classes = (len(description["class_names"]),)
     whole = all((a in params) == (b in params) for a, b in tuning.HELD_PAIRS)
     whole &= {"head/kernel", "head/bias"} <= params.keys()
