@@ -104,9 +104,12 @@ class Guarantee:
         declared_classes: whether the user or the data's format declared the class names.
         screened: whether the data passed the checks that keep single users out of the model file.
         secret_seed: None for a plan, which has no seed yet.
+        secret_id, count_id: name the secret and the noisy count, which runs of a sweep share. They
+            give nothing of either away.
         partition_id: names the settings that formed the simulated users.
         watched_validation: whether validation scores chose the round that was kept.
         anonymous_validation: whether validation data without user ids chose the model.
+        chosen: whether a sweep compared it with other runs, or took its settings from that.
         public_data, public_start: whether `head.public_data`, or a start that was declared public,
             reached the model without noise.
         public_overlap: whether some of the `public_data` is in the training data too.
@@ -133,10 +136,13 @@ class Guarantee:
     declared_classes: bool = False
     screened: bool = False
     secret_seed: bool | None = None
+    secret_id: str = ""
+    count_id: str = ""
     partition: str | None = None
     partition_id: str = ""
     watched_validation: bool = False
     anonymous_validation: bool = False
+    chosen: bool = False
     public_data: bool = False
     public_start: bool = False
     public_overlap: bool = False
@@ -404,6 +410,12 @@ class Guarantee:
             yield (
                 "The validation data chose the model without noise, and has no user ids. A "
                 "training user with examples in it is not protected. Set data.val_clients instead."
+            )
+        if any(run.chosen for run in chain):
+            yield (
+                "A sweep compared it with other runs, or took its settings from such a comparison, "
+                "and its epsilon leaves out that choice. Train its settings again in a new folder "
+                "and give the sweep to `statement --spent`, or use sweep.trials."
             )
         if any(run.public_overlap for run in chain):
             yield (

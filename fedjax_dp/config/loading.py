@@ -41,7 +41,10 @@ def load_config(
 def resolve(source: ConfigSource, overrides: Mapping[str, object] | None = None) -> Config:
     """Loads a config as `load_config` does, in the typed form that the package uses."""
     changes = dict(_leaves(overrides or {}))
-    config = Config().changed(dict(_leaves(_read(source))) | changes)
+    values = dict(_leaves(_read(source))) | changes
+    if hasattr(values.get("algorithm"), "client"):  # An `Algorithm` itself.
+        values["algorithm"] = plugins.InMemory(values["algorithm"])
+    config = Config().changed(values)
     if "sweep.grid" in changes:
         return config
     axes = grid_words(config)

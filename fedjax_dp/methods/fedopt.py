@@ -35,9 +35,7 @@ def computation(settings: ClientConfig, workload: Workload) -> Computation:
         prompted = tuning.PROMPT_KERNEL in workload.model.frozen
 
         def head(frozen: Params, params: Params, hyper: Hyper, user: User) -> VectorAndLoss:
-            offset = (
-                tuning.prompt_logits(frozen, user.x) if prompted else None
-            )
+            offset = tuning.prompt_logits(frozen, user.x) if prompted else None
             user = user._replace(x=whitening.whitened(frozen, user.x)) if whitens else user
             return linear_sgd(params, hyper.client, user, clips, offset)
 

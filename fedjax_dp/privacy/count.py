@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fedjax_dp import files
 from fedjax_dp.config.schema import PrivacyConfig
 from fedjax_dp.privacy import randomness
 
@@ -17,10 +18,14 @@ _SHARE = 0.02  # Of epsilon. The count's deviation is then about 70 / epsilon us
 
 
 class Count(NamedTuple):
-    """A released number of users, and the epsilon (at a delta of 0) that it cost."""
+    """A released number of users, and the epsilon (at a delta of 0) that it cost.
+
+    `id` names the draw, so that a total can charge once for a count that runs share.
+    """
 
     users: int
     epsilon: float
+    id: str = ""
 
 
 def count_epsilon(privacy: PrivacyConfig) -> float:
@@ -44,4 +49,5 @@ def draw_count(true_users: int, epsilon: float, secret: int, context: object = N
     """
     uniform = randomness.generator(secret, "count", true_users, epsilon, context).random(2)
     up, down = np.floor(-np.log1p(-uniform) / epsilon)
-    return Count(max(1, true_users + int(up - down)), epsilon)
+    name = files.digest([secret, "count id", true_users, epsilon, context])[:32]
+    return Count(max(1, true_users + int(up - down)), epsilon, name)

@@ -37,9 +37,10 @@ from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import correction
 from fedjax_dp.methods.method import Stage, Workload, vector_shapes
-from fedjax_dp.models import prompt, tuning
+from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy import accounting, calibration, count
+from fedjax_dp.privacy.count import Count
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run import settings
 from fedjax_dp.run.model import features, public_data, start, workloads
@@ -63,7 +64,7 @@ class Data(NamedTuple):
     dataset: Dataset
     public: public_data.PublicInputs | None
     start: start.Start | None
-    count: count.Count | None = None
+    count: Count | None = None  # type: ignore[assignment]
 
 
 def load_data(
@@ -102,7 +103,7 @@ def load_data(
     data = Data(store, dataset, public, start.find(config, dataset))
     if record:
         stored = record.get("count")
-        return data._replace(count=count.Count(*stored) if stored else None)
+        return data._replace(count=Count(*stored) if stored else None)
     epsilon = count.count_epsilon(config.privacy) if count_epsilon is None else count_epsilon
     if not (config.secret and epsilon) or has_public_population(config, data):
         return data
@@ -112,7 +113,7 @@ def load_data(
 
 def has_public_population(config: Config, data: Data) -> bool:
     """Says whether the true number of users is known without the data."""
-    return config.data.partition != "natural" or getattr(data.store, "built_in", False)
+    return config.data.partition != "natural" or data.store.built_in
 
 
 # 2. The model.
@@ -179,7 +180,7 @@ def build_stages(config: Config, data: Data, model: Model) -> tuple[BuiltStage, 
     for stage in _method_stages(config, data):
         workload = model.head if stage.on_pretrained_features else model.whole
         computation = stage.computation(workload)
-        if prompt.KERNEL in workload.model.frozen:  # The head began from the class names.
+        if tuning.PROMPT_KERNEL in workload.model.frozen:  # The head began from the class names.
             computation = correction.shrink_steps_by_noise(computation)
         users = data.dataset.splits["train"].num_clients
         user_states.require_room(_state_bytes(config, computation, workload), users, model.hardware)
@@ -222,7 +223,7 @@ def _state_bytes(config: Config, computation: Computation, workload: Workload) -
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
-def used_count(config: Config, data: Data) -> count.Count | None:
+def used_count(config: Config, data: Data) -> Count | None:
     """Returns the noisy count, if the run needs it to hide the number of its users.
 
     It does not if that number is declared or the adjacency holds it fixed. Nor does a run whose
@@ -342,10 +343,12 @@ class Inputs(NamedTuple):
     Attributes:
         of_stages: each stage's splits.
         forward: the whole model's compiled forward pass, for scoring.
+        public_overlap: whether some of `head.public_data` is in the training data too.
     """
 
     of_stages: tuple[workloads.Splits, ...]
     forward: Forward
+    public_overlap: bool = False
 
     @property
     def splits(self) -> workloads.Splits:
@@ -357,15 +360,16 @@ def load_inputs(setup: Setup, extract: workloads.Extract = features.cached_featu
     """Extracts the features that a head needs, or finds them in the cache."""
     model, splits = setup.model, setup.data.dataset.splits
     of_features = of_images = splits
+    public_overlap = False
     if any(stage.workload.on_features for stage in setup.stages):
         of_features = workloads.extracted(splits, model.network, model.hardware, extract)
-        public_data.warn_of_overlap(model.head.public, of_features["train"])
+        public_overlap = public_data.overlaps(model.head.public, of_features["train"])
     if not model.whole.on_features:
         of_images = workloads.decoded_once(splits, model.network)
     of_stages = tuple(of_features if s.workload.on_features else of_images for s in setup.stages)
     scored = max((len(each.rows) for name, each in splits.items() if name != "train"), default=1)
     forward = workloads.forward(model.whole.model, model.whole.row, model.hardware, scored)
-    return Inputs(of_stages, forward)
+    return Inputs(of_stages, forward, public_overlap)
 
 
 def member_of(config: Config, plan: Plan, fingerprint: str) -> Member:

@@ -6,31 +6,33 @@ import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.config.schema import Config
-from fedjax_dp.data.dataset import Dataset
+from fedjax_dp.data.dataset import Dataset, require_releasable
 from fedjax_dp.errors import InputError
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run import personalization
-from fedjax_dp.run.build import Data, has_public_population
+from fedjax_dp.run.build import Data, has_public_population, used_count
 from fedjax_dp.run.model.start import Start
 
 _FIND_USERS = ("client_column", "layout")
 _FORM_USERS = ("num_clients", "alpha", "beta", "classes_per_client", "size_skew", "partition_seed")
 
 
-def guarantee_of(config: Config, plan: Plan, data: Data) -> Guarantee:
+def guarantee_of(config: Config, plan: Plan, data: Data, seed: int | None = None) -> Guarantee:
     """Returns what the run claims in its summary and its model file."""
     partition = config.data.partition
-    claim = plan.claim()
+    claim, count = plan.claim(), used_count(config, data)
     claim = dataclasses.replace(
         claim,
         public_population=claim.public_population or has_public_population(config, data),
         screened=config.for_release,
         partition=partition,
         declared_population=config.privacy.declared_population > 0,
-        declared_classes=bool(config.data.classes),
+        declared_classes=data.dataset.classes_declared,
         secret_seed=config.secret,
+        secret_id=files.digest([seed, "id"])[:32] if config.secret and seed is not None else "",
+        count_id=count.id if count else "",
     )
     if claim.private:
         keys = _FIND_USERS if partition == "natural" else _FORM_USERS
@@ -75,6 +77,7 @@ def check_safe(config: Config, data: Data) -> None:
         )
     if not config.for_release:
         return
+    require_releasable(data.dataset, config.data)
     if privacy.trust == "silo" and not privacy.declared_silos:
         raise InputError(
             "The model file states the number of silos, which could give away a silo's only user. "

@@ -54,7 +54,7 @@ def fingerprint(config: Config, found: dict[str, str], plan: Plan) -> str:
     Settings at their default are left out, so that adding a setting changes no existing result.
     """
     trained_on = {name: digest for name, digest in found.items() if name not in _ONLY_SCORED}
-    noise = [plan.noise_multipliers, *plan.correlation]
+    noise = [plan.population, plan.noise_multipliers, *plan.correlation]
     return files.digest([non_default(config.shaping_the_rounds()), [trained_on, *noise]])
 
 

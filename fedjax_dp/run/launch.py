@@ -25,6 +25,7 @@ from fedjax_dp.engine.rounds import Job, initial_state, run_rounds
 from fedjax_dp.errors import DivergedError, log
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.reporting.pages import write_run_page
@@ -64,6 +65,7 @@ def train(
     *,
     data: InMemory | None = None,
     backbone: Backbone | None = None,
+    algorithm: Algorithm | None = None,
     callback: Callback | None = None,
 ) -> Json:
     """Trains a model, or carries on the run in `workdir`.
@@ -73,12 +75,14 @@ def train(
         workdir: the run folder. A finished run is not trained again.
         data: a mapping with the keys of an .npz, or a table, in place of `data.path`.
         backbone: a network of your own, in place of `model.backbone`.
+        algorithm: an algorithm of your own, in place of the setting.
         callback: gets each new row of metrics.jsonl, as it is written.
 
     Returns:
         The content of summary.json, with the guarantee under "privacy" and the scores under "test".
     """
-    loaded = settings.checked_config(config, backbone)
+    files.user_path(workdir)
+    loaded = settings.checked_config(config, backbone, algorithm)
     effects.warn_of_idle(loaded, () if data is None else ("data.name", "data.path"))
     machine = hardware.start(loaded.engine)
     with hosts.watched(), contextlib.ExitStack() as stack, jax.default_device(machine.devices[0]):
@@ -130,7 +134,7 @@ def train_together(
     load_inputs: Callable[[Setup], Inputs] = build.load_inputs,
 ) -> None:
     """Trains configs of one seed side by side. Nothing is written for a finished folder or None."""
-    runs = _checked_runs(setup, configs, folders)
+    runs = _checked_runs(setup, configs, folders, seed)
     wanted = {i: folder for i, folder in enumerate(folders) if folder and not folder.finished}
     if not hosts.broadcast(bool(wanted)):
         log.info("The run is finished already.")
@@ -143,6 +147,11 @@ def train_together(
         summary.suggest_bfloat16(setup.model)
     with hosts.share_errors():
         inputs = load_inputs(setup)
+    if inputs.public_overlap:
+        runs = [
+            run._replace(guarantee=dataclasses.replace(run.guarantee, public_overlap=True))
+            for run in runs
+        ]
     job = _job(setup, inputs, runs, seed, runs[min(wanted, default=0)].record)
     params, shared = setup.model.whole.model.params, setup.config
     validates = "val" in setup.data.dataset.splits
@@ -192,7 +201,7 @@ def _follow(job: Job, params: Params, cadence: Cadence, ends: Callable[[int, boo
 
 
 def _checked_runs(
-    setup: Setup, configs: Sequence[Config], folders: Sequence[RunDir | None]
+    setup: Setup, configs: Sequence[Config], folders: Sequence[RunDir | None], seed: int
 ) -> list[Run]:
     """Plans each run. It refuses a folder that holds another run, and processes that disagree."""
     runs, records = [], hosts.broadcast([folder.record if folder else {} for folder in folders])
@@ -205,7 +214,7 @@ def _checked_runs(
             contents = identity.contents(setup, record)
             if folder:
                 folder.require_same("contents", contents)
-            guarantee = claim.guarantee_of(config, plan, setup.data)
+            guarantee = claim.guarantee_of(config, plan, setup.data, seed)
             if record:  # It stays as it was checked when it began.
                 screened = record.get("privacy", {}).get("screened", False)
                 guarantee = dataclasses.replace(guarantee, screened=screened)

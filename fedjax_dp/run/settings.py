@@ -17,9 +17,16 @@ from fedjax_dp.methods.method import Method, MethodConfig
 from fedjax_dp.models.backbone import Backbone
 
 
-def checked_config(source: ConfigSource, backbone: Backbone | None = None) -> Config:
-    """Loads a config that can train. A `backbone` from Python replaces `model.backbone`."""
-    config = resolve(source, {"model.backbone": "custom"} if backbone else {})
+def checked_config(
+    source: ConfigSource, backbone: Backbone | None = None, algorithm: own.Algorithm | None = None
+) -> Config:
+    """Loads a config that can train. Objects from Python replace the settings of their names."""
+    overrides: dict[str, object] = {}
+    if backbone:
+        overrides["model.backbone"] = "custom"
+    if algorithm is not None:
+        overrides["algorithm"] = algorithm
+    config = resolve(source, overrides)
     check(config)
     return config
 

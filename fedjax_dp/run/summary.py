@@ -7,10 +7,10 @@ import jax
 from fedjax_dp import __version__
 from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.schema import Config
-from fedjax_dp.data.dataset import Dataset, rare_classes
+from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.reading import sentences
 from fedjax_dp.engine import hosts
-from fedjax_dp.errors import log, some
+from fedjax_dp.errors import log
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
@@ -20,7 +20,6 @@ from fedjax_dp.run.journal import Journal
 from fedjax_dp.run.model.network import portable
 
 _BYTES = 4  # The server sends float32.
-_FEW_USERS = 5
 _HARMLESS_WRAPPING = 1e-3  # The scale allows for about a tenth of this share.
 _UNPROTECTED = (
     "val",
@@ -42,17 +41,13 @@ def announce(config: Config, dataset: Dataset, claims: list[Guarantee]) -> None:
         log.info("%s.", line)
     warnings = [line for claim in claims for line in claim.caveats]
     private = any(claim.private for claim in claims)
+    if not config.secret and not private:  # A private run's caveats say so.
+        log.info("This run is an experiment: its seed is given, so it can be repeated.")
     users, declared = dataset.splits["train"].num_clients, config.privacy.declared_population
     if declared and not 0.5 <= declared / users <= 2:
         warnings.append(
             f"privacy.declared_population is {declared:,}, and the data has {users:,} training "
             "users. That costs no privacy, but scales every round's mean by their ratio."
-        )
-    if private and not config.data.classes and (rare := rare_classes(dataset, _FEW_USERS)):
-        warnings.append(
-            f"Fewer than {_FEW_USERS} training users hold the class {some(map(repr, rare))}. The "
-            "model file names every class, and no epsilon hides that one exists. Leave out of "
-            "data.classes any that could give a user away."
         )
     if "val" not in dataset.splits and config.eval_every != Config.eval_every:
         warnings.append("eval_every has no effect without validation data. See data.val_clients.")

@@ -60,15 +60,12 @@ def features_of(
     return x
 
 
-def warn_of_overlap(public: np.ndarray | None, train: ClientData) -> None:
-    """Warns of public features that are a training user's too."""
-    if public is not None and (shared := _count_shared(public, train)):
-        log.warning(
-            "%d of the %d inputs in head.public_data are also in the training data, or nearly so. "
-            "They reach the model without noise, so no epsilon covers them. Remove them from "
-            "head.public_data unless they really are public.",
-            *(shared, len(public)),
-        )
+def overlaps(public: np.ndarray | None, train: ClientData) -> bool:
+    """Says whether any public features are a training user's too, and logs how many."""
+    shared = 0 if public is None else _count_shared(public, train)
+    if shared:
+        log.warning("%d inputs in head.public_data are also in the training data.", shared)
+    return shared > 0
 
 
 def _features(public: PublicInputs, network: Network | None, hardware: Hardware) -> np.ndarray:
