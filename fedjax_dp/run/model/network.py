@@ -1,12 +1,10 @@
 """The model settings -> a loaded backbone, and how it is used."""
 
 import dataclasses
-import functools
 import os
 import re
 from typing import NamedTuple
 
-from fedjax_dp.compat import as_trained
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.engine.hardware import Hardware
@@ -105,11 +103,7 @@ def load_network(
     size, source = model.image_size, own or model.backbone
     tune = "lora" if model.has_lora else model.tune  # Both kinds have the same adapters.
     options = Options(size, tune, model.lora_rank, model.pre_logits, hardware.is_cpu, remat)
-    load = functools.partial(registry.load_backbone, source, model.weights, options)
-    if registry.is_checkpoint(source):
-        backbone, digest = as_trained.load_checkpoint(load, 4, trained_on)
-    else:
-        backbone, digest = load()
+    backbone, digest = registry.load_backbone(source, model.weights, options, trained_on=trained_on)
     is_own = model.backbone_name == "custom"
     code = registry.code(source, backbone, size) if is_own else None
     center_crop = backbone.center_crop if model.resize == "auto" else model.resize == "center_crop"

@@ -12,7 +12,7 @@ from fedjax_dp.config.schema import SETTINGS, ModelConfig
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, explained
 from fedjax_dp.guarantee import DAMAGE, Guarantee
-from fedjax_dp.models import prompt, tuning, whitening
+from fedjax_dp.models import tuning, whitening
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.run.model.network import ELSEWHERE, Network, load_network
 from fedjax_dp.storage import export
@@ -101,9 +101,9 @@ def _with_places(
 
 def check_shapes(saved: SavedModel, model: tuning.Model) -> None:
     needed = {name: value.shape for name, value in model.params.items()}
-    if saved.params.keys() & prompt.TENSORS:
+    if saved.params.keys() & tuning.PROMPT:
         held = tuning.held_shapes(*needed["head/kernel"])
-        needed |= {name: held[name] for name in prompt.TENSORS}
+        needed |= {name: held[name] for name in tuning.PROMPT}
     for name in sorted(saved.params.keys() | needed.keys()):
         found, wanted = saved.params[name].shape if name in saved.params else None, needed.get(name)
         if found != wanted:

@@ -17,7 +17,7 @@ from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.guarantee import DAMAGE, Guarantee
 from fedjax_dp.methods.method import Workload
-from fedjax_dp.models import prompt, text, tuning
+from fedjax_dp.models import text, tuning
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.run.model.network import Network
 from fedjax_dp.run.model.saved_model import saved_guarantee
@@ -25,7 +25,7 @@ from fedjax_dp.storage import export
 from fedjax_dp.storage.checkpoints import Checkpoints
 from fedjax_dp.storage.rundir import RunDir
 
-_BY_CLASS = ("head/kernel", "head/bias", *prompt.TENSORS)  # Their last axis is the classes.
+_BY_CLASS = ("head/kernel", "head/bias", *tuning.PROMPT)  # Their last axis is the classes.
 
 
 class Start(NamedTuple):
@@ -86,7 +86,7 @@ def _class_names(config: Config, dataset: Dataset) -> Start:
 
     def tensors(network: Network | None) -> Params:
         head = text.class_head(model.backbone, config.head.prompt, names, model.weights)
-        return dict(zip(prompt.TENSORS, head, strict=True))
+        return dict(zip(tuning.PROMPT, head, strict=True))
 
     return Start(tensors, text.digest(model.backbone, model.weights))
 
@@ -97,7 +97,7 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
     prompted = description.get("prompt", "")  # A checkpoint lacks the head of the class names.
     if prompted and config.head.prompt != prompted:
         raise InputError(f"It began from the class names. Set head.prompt={prompted!r} as it was.")
-    if config.head.prompt and not prompted and prompt.KERNEL not in params:
+    if config.head.prompt and not prompted and tuning.PROMPT_KERNEL not in params:
         raise InputError("It did not start from the class names. Leave head.prompt empty.")
     _check_fit(dataset, params, description)
     params = _for_classes(params, description["class_names"], dataset.class_names)
