@@ -33,6 +33,7 @@ from fedjax_dp.run import build, claim, effects, identity, settings, summary
 from fedjax_dp.run.build import Inputs, Setup
 from fedjax_dp.run.journal import Callback, Journal
 from fedjax_dp.run.train import Cadence, finish, restore, train_rounds, validation_scores
+from fedjax_dp.storage import migrate
 from fedjax_dp.storage.rundir import RunDir, open_run
 
 
@@ -81,7 +82,6 @@ def train(
     Returns:
         The content of summary.json, with the guarantee under "privacy" and the scores under "test".
     """
-    files.user_path(workdir)
     loaded = settings.checked_config(config, backbone, algorithm)
     effects.warn_of_idle(loaded, () if data is None else ("data.name", "data.path"))
     machine = hardware.start(loaded.engine)
@@ -91,9 +91,15 @@ def train(
         hosts.require_same(loaded.defining())
         with hosts.share_errors():
             folder = stack.enter_context(open_run(workdir)) if hosts.leads() else None
+        record = hosts.broadcast(folder.record if folder else {})
+        loaded = migrate.config_to_resume(loaded, record)
+        with hosts.share_errors():
             if folder:
                 folder.require_same("settings", loaded.defining())
-        record = hosts.broadcast(folder.record if folder else {})
+                migrate.require_resumable(folder)
+        if hosts.broadcast(bool(folder and folder.finished and migrate.is_older(record))):
+            log.info("The run is finished already. An earlier release read its data.")
+            return hosts.broadcast(folder.summary() if folder else {})
         with hosts.share_errors():
             seed = _seed(loaded, folder)
         seed = hosts.broadcast(seed)
@@ -168,9 +174,8 @@ def train_together(
     with contextlib.ExitStack() as stack:
         journals = {}
         for i, folder in wanted.items():
-            if configs[i].secret and not folder.record:
-                files.write_atomically(folder.path / "secret_seed", b"%064x" % seed, 0o600)
-            folder.begin(dataclasses.asdict(configs[i]), record_of(setup, runs[i], job))
+            record, secret = record_of(setup, runs[i], job), seed if configs[i].secret else None
+            folder.begin(dataclasses.asdict(configs[i]), record, secret)
             journal = Journal(folder, runs[i].plan, configs[i], callback)
             journals[i] = stack.enter_context(contextlib.closing(journal))
         state = restore(job, params, journals)
