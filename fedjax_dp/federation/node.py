@@ -28,7 +28,7 @@ from fedjax_dp.federation.recipes import Public, Recipe
 from fedjax_dp.federation.unfinished import Unfinished
 from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.aggregators import MAX_CLIP, MIN_CLIP, Aggregator, Contribution
-from fedjax_dp.privacy.silo import SiloGaussian
+from fedjax_dp.privacy.trust import SiloGaussian
 from fedjax_dp.run import build
 
 FAILED = "The node failed. Its own log says why."
@@ -116,11 +116,11 @@ class Node:
             state = messages.arrays_of(request, like, _LARGEST_VALUE)
             state = state._replace(round=np.full(1, t, np.int32), clip=_bound(aggregator, state))
             # Fresh in each round and never stored, so that no draw can serve a second sum.
-            seed = randomness.SecretSeed(secrets.randbits(256))
+            seed = secrets.randbits(256)
             total = self._sum(index, state, seed)
             if isinstance(aggregator, SiloGaussian):
                 key = randomness.noise_key(seed, "noise", t)
-                total = _noised(aggregator, state.clip[0], total, key)
+                total = aggregator.one_silo().noised_for_sending(state.clip[0], total, key)
         own = {"recipe": self.recipe.digest, "round": t + 1, "server": header["server"]}
         own["nonce"] = secrets.token_hex(16)  # It lets the server tell a copy from an equal sum.
         return messages.encode(own, messages.answer_of(aggregator, total))
@@ -130,7 +130,7 @@ class Node:
         t, (executor, users, layout, _) = int(state.round[0]), self._job.stages[index]
         sampler = self._public.plan.stages[index].drawing_from(users.num_clients).sampler
         # No guarantee needs secret shuffling. With the default seed, it is the simulator's.
-        user_key, no_noise = randomness.key_data(Config.seed, "users", t), np.zeros((1, 2), "u4")
+        user_key, no_noise = randomness.key_data(Config.seed, "users", t), np.zeros((1, 8), "u4")
         draws = RoundDraws(Config.seed, t, sampler.draw(seed, t), user_key, no_noise, pause=True)
         settings = settings_for(self._job, index)
         one = jax.numpy.ones(1, np.float32)
@@ -162,9 +162,6 @@ class Node:
         # The shapes follow the plan's cohort size, which is public, and not the node's own count.
         member = build.member_of(setup.config, plan, "")
         return build.make_job(setup, build.load_inputs(setup), [member], Config.seed)
-
-
-_noised = jax.jit(SiloGaussian.before_leaving)
 
 
 def _bound(aggregator: Aggregator, state: State) -> np.ndarray:

@@ -27,8 +27,7 @@ from fedjax_dp.federation.messages import MessageError
 from fedjax_dp.federation.recipes import Public, Recipe
 from fedjax_dp.federation.unfinished import Unfinished
 from fedjax_dp.privacy import randomness
-from fedjax_dp.privacy.aggregators import Aggregate, Aggregator, Contribution
-from fedjax_dp.privacy.silo import SiloGaussian
+from fedjax_dp.privacy.aggregators import Aggregate, Aggregator, Contribution, Gaussian
 from fedjax_dp.run import build, claim, launch
 from fedjax_dp.run import train as loop
 from fedjax_dp.run.journal import Journal
@@ -152,11 +151,12 @@ class Nodes:
         return messages.encode(header | {"nodes": len(answers)}, (found.vector, found.clip[None]))
 
 
-@jax.jit
 def _finished(aggregator: Aggregator, clip: Array, total: Contribution, key: Array) -> Aggregate:
-    if isinstance(aggregator, SiloGaussian):
-        return aggregator.on_arrival(clip, total)
-    return aggregator.finish(clip, (), total, key)
+    if not isinstance(aggregator, Gaussian):
+        return aggregator.noisy_mean(clip, (), total, key)
+    if aggregator.trust == "central":  # The silos' sums have their noise already.
+        total = aggregator.noised_for_sending(clip, total, key)
+    return aggregator.mean_of(clip, (), total)
 
 
 def _usable(replies: Mapping[object, bytes | str], asked: Json, like: PyTree) -> dict[str, PyTree]:

@@ -15,10 +15,12 @@ class Unfinished(Aggregator):
 
     inner: Aggregator
 
-    def contribute(
+    def clip_and_sum(
         self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
     ) -> Contribution:
-        return self.inner.contribute(clip, vectors, norms, sizes, keys)
+        return self.inner.clip_and_sum(clip, vectors, norms, sizes, keys)
 
-    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
+    def noisy_mean(
+        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+    ) -> Aggregate:
         return Aggregate(total, clip, buffers)

@@ -1,6 +1,7 @@
 """Epsilon for a sequence of noisy sums, and the noise that meets a target.
 
-Every figure is an upper bound. All but the Skellam mechanism's Renyi curve come from dp-accounting.
+Every figure is an upper bound, except an audit's `epsilon_lower_bound`. All of them but the Skellam
+mechanism's Renyi curve come from dp-accounting.
 """
 
 import dataclasses
@@ -204,6 +205,24 @@ def equivalent_noise(release: Release, delta: float, adjacency: str) -> float:
     return SENSITIVITY[adjacency] * float(dp_accounting.get_sigma_gaussian(spent, delta))
 
 
+def epsilon_lower_bound(
+    canaries: np.ndarray, controls: np.ndarray, delta: float, confidence: float
+) -> float:
+    """Bounds epsilon from below, given independent scores of users present and users absent.
+
+    Under (epsilon, delta), every test has TPR <= e^epsilon FPR + delta. The tests here put their
+    threshold at the 1st, 2nd, 4th, ... highest control. The FPR at the k-th highest of n follows
+    Beta(k, n - k + 1), the TPR gets a Clopper-Pearson bound, and all share the chance of error.
+    """
+    ranks = 2 ** np.arange(len(controls).bit_length())
+    error = (1 - confidence) / (2 * len(ranks))
+    false_rates = special.betaincinv(ranks, len(controls) - ranks + 1, 1 - error)
+    hits = (canaries[:, None] > np.sort(controls)[-ranks]).sum(axis=0)
+    true_rates = special.betaincinv(np.maximum(hits, 1), len(canaries) - hits + 1, error)
+    ratios = (np.where(hits > 0, true_rates, 0) - delta) / false_rates
+    return float(np.log(max(1, ratios.max())))
+
+
 def _is_gaussian(event: dp_accounting.DpEvent) -> bool:
     return isinstance(getattr(event, "event", event), dp_accounting.GaussianDpEvent)
 
@@ -263,8 +282,8 @@ def _pld(releases: tuple[Release, ...], delta: float, bound: float, fineness: in
     """
     previous = math.inf
     while bound and (interval := _interval(releases, bound, fineness)) <= previous / 2:
-        found = float(_pld_accountant(releases, interval).get_epsilon(delta))
-        bound, previous = min(bound, found), interval
+        tighter = float(_pld_accountant(releases, interval).get_epsilon(delta))
+        bound, previous = min(bound, tighter), interval
     return bound
 
 

@@ -1,12 +1,15 @@
 """How users' vectors become a round's mean: what each user does, and what the server does."""
 
 import abc
+import contextlib
 import dataclasses
 import pkgutil
+from collections.abc import Iterator
 from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fedjax_dp import registry
 from fedjax_dp.aliases import Array, Json, PyTree, Scalar
@@ -19,9 +22,10 @@ from fedjax_dp.privacy.vectors import weighted_sum
 
 MIN_CLIP, MAX_CLIP = 1e-12, 1e12  # Within these, the squares that matter fit in float32.
 _MARGIN = 1 - 2.0**-15  # Covers the rounding error of a float32 norm and scaling.
+_STEPS_PER_DEVIATION = {"float32": 32, "float64": 1024}  # Of the grid in `add_on_grid`.
 
 Buffers = tuple[Array, ...]  # Earlier rounds' noise, each as long as a flattened vector.
-Correlation = tuple[tuple[float, ...], ...]  # What `Aggregator.fitted` found. A run keeps it.
+Correlation = tuple[tuple[float, ...], ...]  # From `Aggregator.for_stage`. A run keeps it.
 
 
 class Contribution(NamedTuple):
@@ -66,7 +70,7 @@ class Aggregator(abc.ABC):
             has them, since the noise is calibrated after the stages are made.
         trust: who adds the noise, as in `privacy.trust`.
         adjacency: which data sets count as neighbours, if that is not the sampler's choice.
-        needs_length: whether `sized` must be called before it is used.
+        needs_length: whether `with_length` must be called before it is used.
     """
 
     clip: Scalar = 1.0
@@ -88,7 +92,7 @@ class Aggregator(abc.ABC):
         return cls()
 
     @abc.abstractmethod
-    def contribute(
+    def clip_and_sum(
         self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
     ) -> Contribution:
         """Runs the users' half. Every argument but `clip` has [users] first, in each leaf.
@@ -98,14 +102,34 @@ class Aggregator(abc.ABC):
         """
 
     @abc.abstractmethod
-    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
+    def noisy_mean(
+        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+    ) -> Aggregate:
         """Runs the server's half on a `total` clipped to `clip`, with a `randomness.noise_key`."""
 
+    def contribute(self, *arguments: PyTree) -> Contribution:
+        return self.clip_and_sum(*arguments)
+
+    def finish(self, *arguments: PyTree) -> Aggregate:
+        return self.noisy_mean(*arguments)
+
     def among(self, silos: int) -> Self:
+        return self.with_silos(silos)
+
+    def fitted(self, *arguments: PyTree) -> Self:
+        return self.for_stage(*arguments)
+
+    def sized(self, *arguments: PyTree) -> Self:
+        return self.with_length(*arguments)
+
+    def applied(self, *arguments: PyTree) -> Self:
+        return self.with_noise(*arguments)
+
+    def with_silos(self, silos: int) -> Self:
         """Prepares it for users who are grouped into so many silos."""
         return self
 
-    def fitted(self, sampler: Sampler, rounds: int, saved: Correlation | None) -> Self:
+    def for_stage(self, sampler: Sampler, rounds: int, saved: Correlation | None) -> Self:
         """Prepares it for a stage, or refuses that. `saved` is a resumed run's `correlation`."""
         if self.trust != "central" and sampler.independent_rounds and sampler.rate < 1:
             raise InputError(
@@ -115,11 +139,11 @@ class Aggregator(abc.ABC):
             )
         return self
 
-    def sized(self, sampler: Sampler, z: float, length: int) -> Self:
+    def with_length(self, sampler: Sampler, z: float, length: int) -> Self:
         """Prepares it for vectors of `length` numbers, once the noise is calibrated."""
         return self
 
-    def applied(self, sampler: Sampler, z: float) -> Self:
+    def with_noise(self, sampler: Sampler, z: float) -> Self:
         """Sets the noise multiplier, and divides the mean by the users expected to arrive."""
         return dataclasses.replace(self, noise_multiplier=z, cohort_size=sampler.arrivals)
 
@@ -173,13 +197,15 @@ class WeightedMean(Aggregator):
 
     clips = False
 
-    def contribute(
+    def clip_and_sum(
         self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
     ) -> Contribution:
         weights = jnp.where(jnp.isfinite(norms), sizes, 0).astype(jnp.float32)
         return Contribution(weighted_sum(vectors, weights), weights.sum(), jnp.float32(0))
 
-    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
+    def noisy_mean(
+        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+    ) -> Aggregate:
         mean = jax.tree.map(lambda leaf: leaf / jnp.maximum(total.weight, 1), total.vector)
         return Aggregate(mean, clip, buffers)
 
@@ -209,38 +235,51 @@ class Gaussian(Aggregator):
             clip_learning_rate=privacy.clip_learning_rate,
         )
 
-    def contribute(
+    def clip_and_sum(
         self, clip: jax.Array, vectors: PyTree, norms: Array, sizes: Array, keys: jax.Array
     ) -> Contribution:
         weights = jnp.where(sizes > 0, clip_factors(norms, clip), 0.0)
         votes = jnp.where(sizes > 0, jnp.where(norms <= clip, 0.5, -0.5), 0.0)
         return Contribution(weighted_sum(vectors, weights), weights.sum(), votes.sum())
 
-    def finish(self, clip: Array, buffers: Buffers, total: Contribution, key: Array) -> Aggregate:
-        z_v, s = self.noise_levels()
-        noisy, buffers = self.noised(total, z_v * clip, s, buffers, key)
-        return self.averaged(clip, buffers, noisy)
+    def noisy_mean(
+        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+    ) -> Aggregate:
+        noised, buffers = self.add_noise(clip, buffers, total, key)
+        return self.mean_of(clip, buffers, noised)
 
-    def noised(
-        self, total: Contribution, on_vector: Array, on_votes: Array, buffers: Buffers, key: Array
+    def add_noise(
+        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
     ) -> tuple[Contribution, Buffers]:
-        """Adds noise of these deviations, and drops the weight, which no noise protects."""
+        """Noises a sum in its own precision, and drops the weight, which no noise protects."""
+        z_v, s = self.noise_levels()
         leaves, structure = jax.tree.flatten(total.vector)
         sizes = [leaf.size for leaf in leaves]
-        draws = randomness.gaussian(key, sum(sizes) + 1)
+        draws = randomness.gaussian(key, sum(sizes) + 1, leaves[0].dtype)
         fresh, vote_draw = jax.lax.split(draws, [sum(sizes), 1])
         noise, buffers = self.correlate(buffers, fresh)
-        noisy = [
-            leaf + on_vector * part.reshape(leaf.shape)
+        noised = [
+            add_on_grid(leaf, z_v * clip, part.reshape(leaf.shape))
             for leaf, part in zip(leaves, jax.lax.split(noise, sizes), strict=True)
         ]
         # With a fixed bound the budget does not pay for the votes, so they are dropped too.
-        votes = jnp.where(self.quantile > 0, total.votes + on_votes * vote_draw[0], 0)
-        return Contribution(jax.tree.unflatten(structure, noisy), jnp.float32(0), votes), buffers
+        votes = jnp.where(self.quantile > 0, add_on_grid(total.votes, s, vote_draw[0]), 0)
+        return Contribution(jax.tree.unflatten(structure, noised), jnp.float32(0), votes), buffers
 
-    def averaged(self, clip: Array, buffers: Buffers, noisy: Contribution) -> Aggregate:
-        mean = jax.tree.map(lambda leaf: leaf / self.cohort_size, noisy.vector)
-        return Aggregate(mean, self.next_clip(clip, noisy.votes), buffers)
+    def noised_for_sending(self, clip: Array, total: Contribution, key: Array) -> Contribution:
+        """Noises a sum that leaves a real machine, in float64. It cannot be called under `jit`.
+
+        The result is float32 again, which is only one more rounding of what is private already.
+        """
+        with float64_arithmetic():
+            wide = jax.tree.map(lambda leaf: np.asarray(leaf, np.float64), (self, clip, (), total))
+            noised, _ = jax.jit(Gaussian.add_noise)(*wide, key)
+            return jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), noised)
+
+    def mean_of(self, clip: Array, buffers: Buffers, noised: Contribution) -> Aggregate:
+        """Divides a sum that has its noise already, and moves the bound by its votes."""
+        mean = jax.tree.map(lambda leaf: leaf / self.cohort_size, noised.vector)
+        return Aggregate(mean, self.next_clip(clip, noised.votes), buffers)
 
     def next_clip(self, clip: Array, noised_votes: Array) -> jax.Array:
         within = jnp.clip(noised_votes / self.cohort_size + 0.5, 0, 1)
@@ -259,6 +298,35 @@ class Gaussian(Aggregator):
     def correlate(self, buffers: Buffers, fresh: jax.Array) -> tuple[jax.Array, Buffers]:
         """Returns a round's noise from its `fresh` draws, and the next buffers."""
         return fresh, buffers
+
+
+def add_on_grid(values: Array, deviation: Array, noise: jax.Array) -> jax.Array:
+    """Rounds `values + deviation * noise` to multiples of a power of two that is public.
+
+    Floating-point noise lies on a lattice, so the last bits of a noised sum would show the sum
+    (Mironov 2012). Rounding costs no privacy, and hides that lattice if each step of the grid holds
+    very many of its points. In float32 they are about 1e-7 deviations apart. A step of 1/64 to 1/32
+    deviations then has its ideal chance to within a few parts in a million, for under 0.01% more
+    variance. The step follows the deviation alone, so that holds at every noise level and bound.
+    Correlated noise keeps its unrounded draws, and its fresh part has this deviation.
+    """
+    noised = values + deviation * noise
+    largest = jnp.float32(deviation / _STEPS_PER_DEVIATION[noise.dtype.name])
+    step = (largest.view(jnp.uint32) & 0x7F800000).view(jnp.float32)  # The exponent alone.
+    # Larger numbers are on the grid already, and dividing could overflow. A step of 0 rounds none.
+    off_grid = jnp.abs(noised) * jnp.finfo(noise.dtype).eps < step
+    return jnp.where(off_grid, jnp.round(noised / step) * step, noised)
+
+
+@contextlib.contextmanager
+def float64_arithmetic() -> Iterator[None]:
+    """Turns on float64, on the CPU unless JAX_PLATFORMS leaves that out. A TPU only imitates it."""
+    try:
+        device = jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        device = None
+    with jax.enable_x64(), jax.default_device(device):
+        yield
 
 
 def clip_factors(norms: Array, clip: Scalar) -> jax.Array:

@@ -23,7 +23,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError, log
 from fedjax_dp.privacy import accounting
-from fedjax_dp.privacy.aggregators import Buffers, Correlation, Gaussian
+from fedjax_dp.privacy.aggregators import Buffers, Correlation, Gaussian, float64_arithmetic
 from fedjax_dp.privacy.samplers import InTurns, Sampler
 from fedjax_dp.progress import progress_bar
 
@@ -39,7 +39,7 @@ class BufferedToeplitz(Gaussian):
     decay: tuple[float, ...] = ()
     scale: tuple[float, ...] = ()
 
-    def fitted(self, sampler: Sampler, rounds: int, saved: Correlation | None) -> Self:
+    def for_stage(self, sampler: Sampler, rounds: int, saved: Correlation | None) -> Self:
         if not isinstance(sampler, InTurns) or self.quantile:
             raise InputError(
                 "privacy.noise=blt has a guarantee only if users take turns and the bound is fixed."
@@ -96,7 +96,7 @@ def _search(rounds: int, separation: int, turns: int) -> Correlation:
         def count(_: object) -> None:
             bar.update()
 
-        found = _library().buffered_toeplitz.optimize(
+        best = _library().buffered_toeplitz.optimize(
             n=rounds,
             min_sep=separation,
             max_participations=turns,
@@ -105,7 +105,7 @@ def _search(rounds: int, separation: int, turns: int) -> Correlation:
             max_buffers=_MOST_BUFFERS,
             callback=count,
         )
-    parts = found.buf_decay, found.output_scale
+    parts = best.buf_decay, best.output_scale
     return tuple(tuple(np.asarray(part, np.float32).tolist()) for part in parts)
 
 
@@ -122,7 +122,7 @@ def _sensitivity(correlation: Correlation, rounds: int, separation: int, turns: 
         max_participations=turns,
         skip_checks=True,
     )
-    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+    with float64_arithmetic():
         return math.sqrt(jax.jit(squared)(jnp.asarray(column)))
 
 

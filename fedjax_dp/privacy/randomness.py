@@ -1,53 +1,41 @@
 """Every random draw of a run, as a pure function of its seed, a purpose and the round.
 
-The seed goes through SHA-256, so all of its bits count. Under a `SecretSeed`, cohorts and noise
-come from a cryptographic generator. Shuffling and augmentation never do: no guarantee needs them.
+SHA-256 of those gives a key, so all bits of the seed count. Noise comes from ChaCha20 on the
+device, and cohorts from SHAKE-256 on the host. Both withstand someone who sees much of their
+output, which NumPy's and JAX's generators are not built to do. Shuffling and augmentation use
+JAX's, since no guarantee rests on them.
 """
 
+import functools
 import hashlib
+import itertools
 import json
+import math
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import stats
 
 from fedjax_dp.aliases import Array
-from fedjax_dp.privacy.secure import SecureGenerator
 
-Generator = np.random.Generator | SecureGenerator
-_SECURE_WORDS = 8  # In the key of a `SecureGenerator`. A key of JAX's has 2.
+SecretSeed = int
+
+_CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
+_DRAWS_PER_BLOCK = 8  # A block has 16 words, and a normal draw takes two.
+# Blocks computed at once. A CPU's tile stays in its cache, and an accelerator's bounds the memory.
+_CPU_TILE, _ACCELERATOR_TILE = 2**10, 2**20
 
 
-class SecretSeed(int):
-    """A seed whose draws must be unpredictable, even to someone who has seen others of them."""
-
-
-def _words(seed: int, *context: object) -> np.ndarray:
+def noise_key(seed: int, *context: object) -> np.ndarray:
+    """Derives a key of 256 bits, as uint32 [8]."""
     text = json.dumps([seed, *context])
     return np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u4")
 
 
-def generator(seed: int, *context: object) -> Generator:
-    """For draws on the host."""
-    words = _words(seed, *context)
-    is_secret = isinstance(seed, SecretSeed)
-    return SecureGenerator(words.tobytes()) if is_secret else np.random.default_rng(words)
-
-
 def key_data(seed: int, *context: object) -> np.ndarray:
-    """For draws on the device: uint32 [2], which `as_key` turns into a key there."""
-    return _words(seed, *context)[:2]
-
-
-def noise_key(seed: int, *context: object) -> np.ndarray:
-    """For one round's noise: `key_data`, or under a `SecretSeed` all of uint32 [8]."""
-    return _words(seed, *context) if isinstance(seed, SecretSeed) else key_data(seed, *context)
-
-
-def noise_generator(key: np.ndarray) -> Generator:
-    """The host's generator for a `noise_key`."""
-    is_secret = len(key) == _SECURE_WORDS
-    return SecureGenerator(key.tobytes()) if is_secret else np.random.default_rng(key)
+    """Derives uint32 [2], which `as_key` turns into a key of JAX's on the device."""
+    return noise_key(seed, *context)[:2]
 
 
 def as_key(data: Array) -> jax.Array:
@@ -55,27 +43,136 @@ def as_key(data: Array) -> jax.Array:
 
 
 def user_keys(data: Array, ids: Array) -> jax.Array:
-    """A key for each of `ids` [users], from a round's key `data`."""
+    """Derives a key for each of `ids` [users] from a round's key `data`."""
     return jax.vmap(jax.random.fold_in, (None, 0))(as_key(data), ids)
 
 
-def gaussian(key: Array, count: int) -> jax.Array:
-    """Standard normal draws [count] from a `noise_key`. They reach 9 standard deviations.
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def gaussian(key: Array, count: int, dtype: np.dtype | type = np.float32) -> jax.Array:
+    """Draws standard normal numbers [count] from a `noise_key`. They reach 9 deviations.
 
     `jax.random.normal` stops at 5.4 in float32. Past the end of the noise, an output proves that a
     user took part, and for a small z that happens far more often than delta allows.
+
+    Draw i comes from words 2i and 2i + 1 of the key's stream, whatever the count and the device.
     """
-    if len(key) != _SECURE_WORDS:
-        return gaussian_from_bits(*jax.random.bits(as_key(key), (2, count), jnp.uint32))
+    blocks = math.ceil(count / _DRAWS_PER_BLOCK)
 
-    def on_host(key: np.ndarray) -> np.ndarray:
-        return SecureGenerator(np.asarray(key).tobytes()).words(2 * count).reshape(2, count)
+    def from_blocks(numbers: jax.Array) -> jax.Array:
+        words = chacha20(key, numbers)
+        return tail_from_bits(words[0::2], words[1::2], dtype).T
 
-    shape = jax.ShapeDtypeStruct((2, count), jnp.uint32)
-    return gaussian_from_bits(*jax.pure_callback(on_host, shape, key, vmap_method="sequential"))
+    def in_tiles(largest: int) -> jax.Array:
+        tiles = math.ceil(blocks / largest)
+        numbers = jnp.arange(tiles * math.ceil(blocks / tiles), dtype=jnp.uint32)
+        return jax.lax.map(from_blocks, numbers.reshape(tiles, -1)).ravel()[:count]
+
+    tails = jax.lax.platform_dependent(
+        cpu=lambda: in_tiles(_CPU_TILE), default=lambda: in_tiles(_ACCELERATOR_TILE)
+    )
+    return gaussian_from_tail(tails)  # Inside the loop, XLA's CPU code for it is far slower.
 
 
-def gaussian_from_bits(high: jax.Array, low: jax.Array) -> jax.Array:
-    """One bit is the sign, and 63 are a tail probability, for which floats are densest."""
-    tail = ((high >> 1).astype(jnp.float32) + (low.astype(jnp.float32) + 0.5) * 2.0**-32) * 2.0**-32
-    return jnp.where(high & 1, 1, -1) * jax.scipy.special.ndtri(tail)
+def tail_from_bits(high: Array, low: Array, dtype: np.dtype | type = np.float32) -> jax.Array:
+    """Makes a sign of one bit, and a probability below 1/2 of 63. Floats are densest near zero."""
+    tail = ((high >> 1).astype(dtype) + (low.astype(dtype) + 0.5) * 2.0**-32) * 2.0**-32
+    return jnp.where(high & 1, tail, -tail)
+
+
+def gaussian_from_tail(tail: Array) -> jax.Array:
+    return jnp.sign(tail) * jax.scipy.special.ndtri(jnp.abs(tail))
+
+
+def chacha20(key: Array, numbers: Array) -> jax.Array:
+    """Computes blocks of the ChaCha20 stream (RFC 8439) with a nonce of zero.
+
+    Args:
+        key: uint32 [8].
+        numbers: uint32 [blocks], the places of the blocks in the stream.
+
+    Returns:
+        Their words, as uint32 [16, blocks].
+    """
+    shared = jnp.concatenate([_CONSTANTS, key, np.zeros(4, np.uint32)])
+    start = jnp.where(jnp.arange(16)[:, None] == 12, numbers, shared[:, None])
+
+    def exchanged(rows: list[jax.Array]) -> list[jax.Array]:
+        """Turns the diagonals of the 4 x 4 state into its columns, and its columns into those."""
+        return [row[(i - np.arange(4)) % 4] for i, row in enumerate(rows)]
+
+    def one_round(_: int, rows: list[jax.Array]) -> list[jax.Array]:
+        return _quarter_rounds(*exchanged(rows))
+
+    rows = jax.lax.fori_loop(0, 20, one_round, exchanged(jnp.split(start, 4)))
+    return start + jnp.concatenate(exchanged(rows))
+
+
+def _quarter_rounds(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> list[jax.Array]:
+    """Mixes each column of the 4 x 4 state, whose rows are [4, blocks]."""
+
+    def rotated(words: jax.Array, bits: int) -> jax.Array:
+        return (words << bits) | (words >> (32 - bits))
+
+    for d_bits, b_bits in ((16, 12), (8, 7)):
+        a = a + b
+        d = rotated(d ^ a, d_bits)
+        c = c + d
+        b = rotated(b ^ c, b_bits)
+    return [a, b, c, d]
+
+
+class Generator:
+    """Draws on the host from SHAKE-256. Each call reads a stream of its own."""
+
+    def __init__(self, key: bytes) -> None:
+        self._key, self._calls = key, itertools.count()
+
+    def _read(self, count: int) -> bytes:
+        return hashlib.shake_256(self._key + next(self._calls).to_bytes(8, "little")).digest(count)
+
+    def random(self, size: int) -> np.ndarray:
+        """Draws uniformly from [0, 1), with 53 bits each."""
+        return (np.frombuffer(self._read(8 * size), "<u8") >> 11) * 2.0**-53
+
+    def integers(self, high: int) -> int:
+        """Draws one of range(high). With 128 bits to spare, the remainder's bias is negligible."""
+        return int.from_bytes(self._read(4 * (high.bit_length() // 32 + 5)), "little") % high
+
+    def poisson(self, mean: float, size: int) -> np.ndarray:
+        return np.maximum(stats.poisson.ppf(self.random(size), mean), 0).astype(int)
+
+    def permutation(self, n: int) -> np.ndarray:
+        return np.argsort(self.random(n), kind="stable")
+
+    def subset(self, n: int, size: int) -> np.ndarray:
+        """Draws `size` different numbers of range(n) in a random order, in time O(size)."""
+        if 4 * size > n:
+            return self.permutation(n)[:size]
+        drawn = np.empty(0, int)
+        while len(drawn) < size:  # Draw with replacement, and keep each number's first turn.
+            more = np.frombuffer(self._read(8 * (size + size // 4 + 4)), "<u8") % np.uint64(n)
+            drawn = np.concatenate([drawn, more.astype(int)])
+            drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+        return drawn[:size]
+
+    def choice(self, n: int, size: int, *, replace: bool) -> np.ndarray:
+        return self.subset(n, size)
+
+    def heads(self, n: int, chance: float) -> np.ndarray:
+        """Tosses n coins and returns the places of the heads, in time that follows their number.
+
+        The gaps from one head to the next are geometric.
+        """
+        if chance >= 1:
+            return np.arange(n)
+        batch = int(n * chance + 5 * math.sqrt(n * chance)) + 5  # Nearly always enough.
+        places = np.array([-1.0])
+        while places[-1] < n:
+            gaps = np.floor(np.log1p(-self.random(batch)) / math.log1p(-chance)) + 1
+            places = np.append(places, places[-1] + gaps.cumsum())
+        return places[1 : np.searchsorted(places, n)].astype(int)
+
+
+def generator(seed: int, *context: object) -> Generator:
+    """Makes the host's generator for one purpose."""
+    return Generator(noise_key(seed, *context).tobytes())

@@ -112,9 +112,7 @@ class Poisson(Sampler):
     independent_users = True
 
     def draw(self, seed: int, round_index: int) -> np.ndarray:
-        # A uniform subset of binomial size is a coin per user. NumPy draws it in O(cohort).
-        rng = randomness.generator(seed, "cohort", round_index)
-        return _subset(rng, self.drawn_from, int(rng.binomial(self.drawn_from, self.rate)))
+        return randomness.generator(seed, "cohort", round_index).heads(self.drawn_from, self.rate)
 
     def release(self, rounds: int, z: float) -> Release:
         event = dp_accounting.PoissonSampledDpEvent(self.rate, dp_accounting.GaussianDpEvent(z))
@@ -128,7 +126,7 @@ class FixedSize(Sampler):
 
     def draw(self, seed: int, round_index: int) -> np.ndarray:
         rng = randomness.generator(seed, "cohort", round_index)
-        return _subset(rng, self.population, self.cohort_size)
+        return np.sort(rng.subset(self.population, self.cohort_size))
 
     def release(self, rounds: int, z: float) -> Release:
         event = dp_accounting.SampledWithoutReplacementDpEvent(
@@ -182,10 +180,6 @@ class InTurns(Sampler):
         return {"min_separation": self.separation, "max_participations": self.most_turns(rounds)}
 
 
-def _subset(rng: randomness.Generator, population: int, size: int) -> np.ndarray:
-    return np.sort(rng.choice(population, size, replace=False))
-
-
-@functools.lru_cache(maxsize=1, typed=True)
+@functools.lru_cache(maxsize=1)
 def _order(seed: int, population: int) -> np.ndarray:
     return randomness.generator(seed, "order").permutation(population)

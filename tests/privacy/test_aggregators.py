@@ -44,14 +44,6 @@ def test_vector_and_votes_together_cost_the_accounted_noise(z):
     assert z < z_v < 1.16 * z
 
 
-def test_the_noise_is_gaussian_far_into_its_tails():
-    draws = np.asarray(randomness.gaussian(np.zeros(2, np.uint32), 200_000))
-    assert stats.kstest(draws, "norm").pvalue > 0.01
-    high, low = np.uint32([[0, 1, 0, 2**32 - 1, 2**20], [0, 0, 2**31, 2**32 - 1, 0]])
-    expected = stats.norm.ppf([2.0**-65, 2.0**-65, 2.0**-33, 0.5, 2.0**-13]) * [-1, 1, -1, 1, -1]
-    np.testing.assert_allclose(randomness.gaussian_from_bits(high, low), expected, atol=1e-5)
-
-
 @jax.jit
 def contribution(vector, clip):
     sent = {"a": vector[None, :100], "b": vector[None, 100:]}

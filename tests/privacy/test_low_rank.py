@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from fedjax_dp.privacy import aggregators, vectors
-from fedjax_dp.privacy.low_rank import LowRank
+from fedjax_dp.privacy.vectors import LowRank
 
 
 @jax.jit

@@ -15,7 +15,7 @@ from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.aggregators import Contribution
 from fedjax_dp.privacy.composition import best_guess, composed
 from fedjax_dp.privacy.samplers import Poisson
-from fedjax_dp.privacy.silo import SiloGaussian
+from fedjax_dp.privacy.trust import SiloGaussian
 from fedjax_dp.storage import export
 
 SILOS = {"data.silo_column": "site", "privacy.trust": "silo"}
@@ -40,7 +40,7 @@ def test_a_silos_message_has_the_full_noise_and_their_sum_is_the_simulated_one(z
     aggregator = SiloGaussian(2.0, z, 400.0, quantile, clip_learning_rate=1.0, silos=9)
     own = Contribution(np.zeros(8, np.float32), np.float32(7), np.float32(3))
     keys = np.stack([randomness.noise_key(0, "noise", "", t) for t in range(9000)])
-    sent = jax.vmap(lambda key: aggregator.before_leaving(2.0, own, key))(keys)
+    sent = jax.vmap(lambda key: aggregator.one_silo().add_noise(2.0, (), own, key)[0])(keys)
     assert not sent.weight.any()
     precision = (2.0 / np.std(sent.vector)) ** 2
     if quantile:  # A vote has the sensitivity 1/2.
@@ -50,9 +50,9 @@ def test_a_silos_message_has_the_full_noise_and_their_sum_is_the_simulated_one(z
     assert precision**-0.5 == pytest.approx(z, rel=0.015)
 
     summed = jax.tree.map(lambda leaf: leaf.reshape(1000, 9, *leaf.shape[1:]).sum(1), sent)
-    real = jax.vmap(lambda total: aggregator.on_arrival(2.0, total))(summed)
+    real = jax.vmap(lambda total: aggregator.mean_of(2.0, (), total))(summed)
     total = jax.tree.map(lambda leaf: 9 * leaf, own)
-    simulated = jax.vmap(lambda key: aggregator.finish(2.0, (), total, key))(keys)
+    simulated = jax.vmap(lambda key: aggregator.noisy_mean(2.0, (), total, key))(keys)
     assert stats.ks_2samp(real.vector.ravel(), simulated.vector.ravel()).pvalue > 0.001
     assert stats.ks_2samp(real.clip, simulated.clip).pvalue > 0.001
 
@@ -176,7 +176,7 @@ def test_declared_facts_keep_the_true_ones_out_of_the_model_file(head_config, tm
 
     config |= {"privacy.noise_multiplier": 1, "privacy.sampling": "poisson"}
     claim = helpers.plan_of(config | {"data.classes": ""}).claim()
-    assert (claim.population, claim.delta, claim.stages[0].sampling_rate) == (200, 200**-1.1, 0.1)
+    assert (claim.population, claim.delta, claim.stages[0].sampling_rate) == (200, 1e-5, 0.1)
 
 
 def test_declared_classes_pick_among_several_labels():

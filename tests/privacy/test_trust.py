@@ -13,29 +13,30 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError
 from fedjax_dp.guarantee import Guarantee
-from fedjax_dp.privacy import accounting, encoding, skellam, vectors
+from fedjax_dp.privacy import accounting, randomness, skellam, vectors
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.privacy.samplers import make_sampler
 
 TURNS = {"privacy.sampling": "min_separation"}
 ONE_SUM = {"rounds": 1, "privacy.sampling": "full", "privacy.clip": 2, "privacy.clip_quantile": 0}
 ONE_SUM |= {"server.optimizer": "sgd", "server.learning_rate": 1}
+SKELLAM_NOISE = jax.jit(skellam.skellam_noise, static_argnums=2)
 
 
 def test_the_rotation_is_a_hadamard_transform_of_signed_coordinates():
-    matrix = np.asarray(jax.vmap(encoding.rotated)(jnp.eye(256)[:130, :130]))
+    matrix = np.asarray(jax.vmap(skellam.rotated)(jnp.eye(256)[:130, :130]))
     signs = np.sign(matrix[:, 0])
     np.testing.assert_allclose(matrix, signs[:, None] * linalg.hadamard(256)[:130] / 16, atol=1e-6)
     assert abs(signs.mean()) < 0.3
-    np.testing.assert_allclose(encoding.unrotated(matrix[5]), np.eye(256)[5], atol=1e-6)
+    np.testing.assert_allclose(skellam.unrotated(matrix[5]), np.eye(256)[5], atol=1e-6)
 
 
 def test_rounding_is_unbiased_and_never_passes_its_bound():
     vector = np.float32(np.random.default_rng(0).normal(size=64))
     keys, norm = jax.random.split(jax.random.key(0), 4000), float(np.linalg.norm(vector))
-    draw = jax.jit(jax.vmap(encoding.rounded, (None, None, 0)))
+    draw = jax.jit(jax.vmap(skellam.rounded, (None, None, 0)))
     np.testing.assert_allclose(draw(vector, 99.0, keys).mean(axis=0), vector, atol=0.035)
-    bound = encoding.rounded_bound(norm, 64)
+    bound = skellam.rounded_bound(norm, 64)
     assert np.linalg.norm(draw(vector, 99.0, keys), axis=1).max() > bound
     lengths = np.linalg.norm(draw(vector, bound, keys), axis=1)
     assert norm / 2 < lengths.min() and lengths.max() <= bound
@@ -46,18 +47,18 @@ def test_rounding_is_unbiased_and_never_passes_its_bound():
 def test_sums_wrap_as_integers_do(bits):
     total = np.random.default_rng(0).integers(-(2**31), 2**31, 100)
     expected = (total + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
-    np.testing.assert_array_equal(encoding.wrapped(np.int32(total), bits), expected)
+    np.testing.assert_array_equal(skellam.wrapped(np.int32(total), bits), expected)
 
 
-@pytest.mark.parametrize("variance", [3.0, 1e7, skellam._LARGEST_NOISE**2])
+@pytest.mark.parametrize("variance", [3.0, 4000.0, 4096.1, 1e7, skellam._LARGEST_NOISE**2])
 def test_the_skellam_noise_has_its_variance_and_tails(variance):
     count = 2**21
-    draws = np.asarray(skellam._skellam(np.uint32([0, 1]), jnp.float32(variance), count), float)
+    draws = np.asarray(SKELLAM_NOISE(randomness.noise_key(0), jnp.float32(variance), count), float)
     assert draws.var() == pytest.approx(variance, rel=0.004)
     assert np.mean(draws % 2) == pytest.approx(0.5, abs=0.004)  # No lattice of float32's.
     for deviations in (1, 3, 4):
         edge = math.floor(deviations * variance**0.5)
-        exact = stats.skellam(variance / 2, variance / 2) if variance < 10 else None
+        exact = stats.skellam(variance / 2, variance / 2) if variance < 5000 else None
         beyond = 2 * (exact.sf(edge) if exact else stats.norm.sf((edge + 0.5) / variance**0.5))
         assert abs((np.abs(draws) > edge).sum() - count * beyond) < 4 * (count * beyond) ** 0.5
 
@@ -72,6 +73,33 @@ def test_the_renyi_curve_bounds_that_of_the_exact_distribution(z):
         p, q = (np.log(special.ive(np.abs(k - s), variance)) for s in (0, shift))
         exact = [coordinates * special.logsumexp(a * p + (1 - a) * q) / (a - 1) for a in orders]
         assert (exact <= claimed).all() and (claimed < 1.3 * np.array(exact)).all()
+
+
+@pytest.mark.parametrize("variance", [0.0, 0.3, 64.0, 4096.0])
+def test_the_skellam_table_is_exact_far_into_its_tails(monkeypatch, variance):
+    """Normal draws just inside and just outside each quantile give neighbouring integers."""
+    k = np.arange(1, 640)
+    beyond = special.ive(np.arange(1, 2000), variance)[::-1].cumsum()[::-1][: len(k)]
+    k, edges = k[beyond > 1e-20], stats.norm.isf(beyond[beyond > 1e-20])
+    draws = np.float32([0.01, *(edges - 2e-5), *(-edges - 2e-5)])
+    monkeypatch.setattr(randomness, "gaussian", lambda key, count: jnp.tile(draws, 2))
+    noise = jax.jit(lambda v: skellam.skellam_noise(None, v, len(draws)))(jnp.float32(variance))
+    assert noise.tolist() == [int(variance == 4096), *(k - 1), *-k]
+
+
+@pytest.mark.parametrize("variance", [4096.05, 4100, 6000, 50_000])
+def test_noise_beyond_the_table_is_close_to_skellam_and_within_its_renyi_curve(variance):
+    k = np.arange(-4000, 4001)
+    rounded = -np.diff(stats.norm.sf(np.arange(4002) - 0.5, scale=(variance - 4096) ** 0.5))
+    drawn = np.convolve(special.ive(np.abs(k), 4096), rounded[np.abs(k)], "same")
+    assert np.abs(drawn - special.ive(np.abs(k), variance)).sum() / 2 < 2e-5
+    z, orders = variance**0.5 / 16, (2, 8, 16)
+    claimed = accounting.renyi(accounting.Release(accounting.SkellamEvent(z), 1, z, 1), orders)
+    log_p = np.log(drawn[np.abs(k) < 12 * variance**0.5])
+    for shift, coordinates in ((16, 1), (1, 256)):
+        p, q = log_p[shift:], log_p[:-shift]
+        exact = [coordinates * special.logsumexp(a * p + (1 - a) * q) / (a - 1) for a in orders]
+        assert (exact <= claimed).all()
 
 
 @pytest.fixture
@@ -155,14 +183,14 @@ def test_enough_bits_give_the_plain_sum_and_too_few_are_reported(one_sum, tmp_pa
 
 def test_a_round_with_too_few_users_releases_nothing_and_a_nan_harms_nobody():
     sampler = make_sampler("full", 3, 3)
-    aggregator = skellam.Skellam(quantile=0.1).sized(sampler, 0.0, 5).applied(sampler, 0.0)
+    aggregator = skellam.Skellam(quantile=0.1).with_length(sampler, 0.0, 5).with_noise(sampler, 0.0)
     sent, key = jnp.array([[0.3] * 5, [np.nan] * 5, [1e30] * 5]), jax.random.key(0)
 
     @jax.jit
     def finish(sizes):
         keys = jax.random.split(key, 3)
-        total = aggregator.contribute(1.0, sent, vectors.norms(sent), sizes, keys)
-        return aggregator.finish(1.0, (), total, jax.random.key_data(key))
+        total = aggregator.clip_and_sum(1.0, sent, vectors.norms(sent), sizes, keys)
+        return aggregator.noisy_mean(1.0, (), total, randomness.noise_key(0))
 
     whole, short = finish(np.array([1, 1, 1])), finish(np.array([1, 1, 0]))
     np.testing.assert_allclose(whole.vector, 0.1, atol=1e-3)
@@ -195,6 +223,11 @@ def test_dropout_thins_cohorts_rescales_the_mean_and_earns_no_epsilon(one_sum, t
         ({"privacy.trust": "local", "algorithm": "whitened", "head.cohort_size": 9}, "sees who"),
         ({"privacy.trust": "distributed", "privacy.noise": "blt"} | TURNS, "trusts none"),
         (TURNS | {"privacy.trust": "distributed", "privacy.noise_multiplier": 1e9}, "too large"),
+        (
+            {"privacy.trust": "distributed", "privacy.sampling": "full"}
+            | {"privacy.declared_population": 61},
+            "true number, 60",
+        ),
         ({"algorithm": "whitened", "head.cohort_size": 61}, "head.cohort_size is 61"),
     ],
 )
