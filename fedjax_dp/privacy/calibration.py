@@ -47,7 +47,7 @@ def make_plan(
     correlation = saved.correlation if saved else None
     fitted = (
         dataclasses.replace(
-            s, aggregator=s.aggregator.fitted(s.accounted_sampler, s.rounds, correlation)
+            s, aggregator=s.aggregator.for_stage(s.accounted_sampler, s.rounds, correlation)
         )
         for s in stages
     )

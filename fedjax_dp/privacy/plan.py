@@ -80,13 +80,13 @@ class StagePlan:
 
     @property
     def applied_aggregator(self) -> Aggregator:
-        return self.aggregator.applied(self.sampler, self.applied_noise_multiplier)
+        return self.aggregator.with_noise(self.sampler, self.applied_noise_multiplier)
 
     def with_dropout(self, dropout: float) -> "StagePlan":
         return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, dropout=dropout))
 
     def in_silos(self, silos: int) -> "StagePlan":
-        return dataclasses.replace(self, aggregator=self.aggregator.among(silos))
+        return dataclasses.replace(self, aggregator=self.aggregator.with_silos(silos))
 
     def drawing_from(self, users: int) -> "StagePlan":
         """Returns this stage for `users` real users, where its population is only declared."""
@@ -99,7 +99,9 @@ class StagePlan:
 
     def sized(self, length: int) -> "StagePlan":
         """Returns this stage prepared for users' vectors of `length` numbers."""
-        aggregator = self.aggregator.sized(self.accounted_sampler, self.noise_multiplier, length)
+        aggregator = self.aggregator.with_length(
+            self.accounted_sampler, self.noise_multiplier, length
+        )
         return dataclasses.replace(self, aggregator=aggregator)
 
     def release(self, rounds: int, adjacency: str) -> Release:

@@ -68,7 +68,7 @@ def _rules(config: Config, in_sweep: bool) -> Iterator[tuple[object, str, Set[st
     yield privacy.delta is not None, "beside privacy.delta", {"privacy.paper_delta"}
     yield privacy.trust != "silo", "without privacy.trust=silo", {"privacy.declared_silos"}
     # A sweep's seeds also count its repeats, and personalisation draws from the public seed.
-    reads_seed = not config.secret or in_sweep or config.personalize.epochs
+    reads_seed = not privacy.secret_seed or in_sweep or config.personalize.epochs
     yield not reads_seed, "beside privacy.secret_seed", {"seed"}
 
     one_step = method_of(config).scored_once and model.tune == "head"

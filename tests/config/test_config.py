@@ -93,6 +93,6 @@ def test_the_fingerprint_ignores_paths_and_speed_settings():
 def test_a_fingerprint_never_changes():
     """Or a stopped run would go on with other noise. A new setting at its default has no part."""
     config, plan = resolve({"rounds": 7}), helpers.plan_for(helpers.client_data([1]), z=2.0)
-    text = b'[{"rounds": 7}, [{"the weights": "w"}, [2.0]]]'
+    text = b'[{"rounds": 7}, [{"the weights": "w"}, 1, [2.0]]]'
     found = identity.fingerprint(config, {"the weights": "w", "the test data": "t"}, plan)
     assert found == hashlib.sha256(text).hexdigest()

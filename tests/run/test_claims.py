@@ -14,7 +14,7 @@ from fedjax_dp.storage import export
 from fedjax_dp.sweeps import search
 from reports import Page
 
-CLEAN = {"privacy.secret_seed": True, "privacy.delta": 1e-4, "rounds": 1}
+CLEAN = {"seed": None, "privacy.delta": 1e-4, "rounds": 1}
 CHOOSERS = [{"keep": "best"}, {"patience": 2}, {"sweep.trials": 2}]
 
 
@@ -57,42 +57,62 @@ def test_shared_users_may_validate_where_no_epsilon_rests_on_it(head_config, tmp
 
 @pytest.mark.parametrize("chooser", CHOOSERS[::2], ids=str)
 @pytest.mark.parametrize("ids", [None, range(60, 66)])
-def test_validation_data_without_ids_is_a_caveat(head_config, tmp_path, chooser, ids):
+def test_validation_data_without_ids_is_unfit(head_config, tmp_path, chooser, ids):
     folder = released(with_validation(head_config, tmp_path, ids) | chooser, tmp_path / "run")
-    for text in (" ".join(saved_claim(folder)["caveats"]), Page(tmp_path / "run").text):
+    for text in (" ".join(saved_claim(folder)["unfit"]), Page(tmp_path / "run").text):
         assert ("has no user ids" in text) == (ids is None)
 
 
 @pytest.mark.parametrize(
-    ("change", "words"),
+    ("change", "words", "fit"),
     [
-        ({}, None),
-        ({"privacy.secret_seed": False}, "seed is public"),
-        ({"privacy.delta": 0.011}, "delta of 0.011 is large"),
-        ({"algorithm": "closed_form", "head.public_data": "public.npy"}, "head.public_data"),
-        ({"head.public_data": "public.npy"}, None),  # fedopt does not read it.
+        ({}, None, True),
+        ({"privacy.secret_seed": False}, "seed is public", False),
+        ({"privacy.delta": 0.011}, "delta of 0.011 is large", False),
+        ({"algorithm": "closed_form", "head.public_data": "public.npy"}, "head.public_data", True),
+        ({"head.public_data": "public.npy"}, None, True),  # fedopt does not read it.
     ],
 )
-def test_a_caveat_reaches_every_output(head_config, tmp_path, monkeypatch, capsys, change, words):
+def test_a_caveat_reaches_every_output(
+    head_config, tmp_path, monkeypatch, capsys, change, words, fit
+):
     monkeypatch.chdir(tmp_path)
-    np.save("public.npy", helpers.feature_arrays()["train_x"][:20])
+    np.save("public.npy", helpers.feature_arrays()["test_x"][:20])
     claim = fedjax_dp.train(head_config | CLEAN | change, "run")["privacy"]
     warned = capsys.readouterr().err
-    exported = fedjax_dp.export("run", format="torch", out="out")["privacy"]
-    assert claim == saved_claim(tmp_path / "run") == exported
+    assert claim == saved_claim(tmp_path / "run")
+    assert claim["fit_for_release"] == fit == fedjax_dp.statement("run")["fit_for_release"]
+    if fit:
+        assert fedjax_dp.export("run", format="torch", out="out")["privacy"] == claim
+        exporting = capsys.readouterr().err
+    else:
+        with pytest.raises(InputError, match="--no_guarantee") as refusal:
+            fedjax_dp.export("run", format="torch", out="out")
+        exporting = str(refusal.value)
     assert len(claim["caveats"]) == bool(words)
     assert ("has this guarantee" in claim["statement"]) == (not words)
     for line in claim["caveats"]:
-        texts = claim["statement"], warned, capsys.readouterr().err, Page(tmp_path / "run").text
+        texts = claim["statement"], warned, exporting, Page(tmp_path / "run").text
         assert words in line and all(line in text for text in texts)
     if words == "head.public_data":  # A later model holds the same whitening.
         later = fedjax_dp.train(head_config | CLEAN | {"model.start": "run"}, "later")["privacy"]
         assert later["caveats"] == claim["caveats"]
 
 
+def test_public_data_that_also_trains_is_unfit(head_config, tmp_path):
+    np.save(tmp_path / "public.npy", helpers.feature_arrays()["train_x"][:20])
+    config = head_config | CLEAN
+    public = {"algorithm": "closed_form", "head.public_data": tmp_path / "public.npy"}
+    claim = fedjax_dp.train(config | public, tmp_path / "run")["privacy"]
+    assert claim == saved_claim(tmp_path / "run") and not claim["fit_for_release"]
+    assert ["also in the training data" in reason for reason in claim["unfit"]] == [True]
+    later = fedjax_dp.train(config | {"model.start": tmp_path / "run"}, tmp_path / "later")
+    assert later["privacy"]["unfit"] == claim["unfit"]
+
+
 @pytest.mark.parametrize(
     ("population", "delta", "warns"),
-    [(5, None, True), (66, None, False), (50, 0.01, False), (1000, 0.001, True)],
+    [(5, None, False), (5, 0.17, True), (50, 0.01, False), (1000, 0.001, True)],
 )
 def test_a_large_delta_is_a_caveat(capsys, population, delta, warns):
     question = {"population": population, "cohort_size": 5, "rounds": 1, "delta": delta}

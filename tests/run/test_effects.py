@@ -53,6 +53,8 @@ CASES = [
     ("privacy.clip privacy.clip_quantile", PLAIN | FIXED, PLAIN, HEAD),
     ("privacy.clip_learning_rate", {}, PLAIN, {"privacy.clip_quantile": 0}),
     ("privacy.delta privacy.noise privacy.trust", {}, PLAIN),
+    ("privacy.paper_delta", {}, PLAIN, {"privacy.delta": 1e-6}),
+    ("privacy.declared_silos", {"privacy.trust": "silo"}, {}),
     ("privacy.population privacy.noise_cohort_size", {}, PLAIN),
     (
         "privacy.bits",
@@ -73,7 +75,7 @@ NEVER_IDLE = """
     model.start model.start_is_public client.max_examples client.dropout privacy.noise_multiplier
     personalize.epochs engine.backend engine.num_devices engine.block_size engine.coordinator
     engine.compilation_cache data.layout data.split_column data.split_values data.label_values
-    data.silo_column data.classes
+    data.silo_column data.classes data.multi_label data.mixed_sizes data.user_ids
 """.split()  # noqa: SIM905
 
 

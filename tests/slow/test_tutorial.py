@@ -55,5 +55,5 @@ def test_the_tutorial_ends_in_an_exported_private_model(resnet_file, tmp_path, m
     assert {Path(path).stem: label for path, label in labels} == {name: name for name in COLOURS}
     privacy = json.loads(Path("exported/export.json").read_text())["privacy"]
     assert privacy["guarantee"] == "formal" and privacy["epsilon"] <= 8
-    assert privacy["caveats"] == []
+    assert privacy["fit_for_release"] and privacy["caveats"] == []
     assert Path("exported/model.py").exists()

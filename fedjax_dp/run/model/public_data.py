@@ -62,9 +62,14 @@ def features_of(
 
 def overlaps(public: np.ndarray | None, train: ClientData) -> bool:
     """Says whether any public features are a training user's too, and logs how many."""
-    shared = 0 if public is None else _count_shared(public, train)
-    if shared:
-        log.warning("%d inputs in head.public_data are also in the training data.", shared)
+    if public is None:
+        return False
+    if shared := _count_shared(public, train):
+        log.warning(
+            "%d of the %d inputs in head.public_data are also in the training data, or nearly so. "
+            "They reach the model without noise, so it will not be fit for release.",
+            *(shared, len(public)),
+        )
     return shared > 0
 
 
