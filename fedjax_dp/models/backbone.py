@@ -14,6 +14,9 @@ from flax import traverse_util
 from fedjax_dp.aliases import PyTree
 
 LORA = "lora"  # The Flax collection that holds low-rank adapters.
+Rgb = tuple[float, float, float]
+HALF: Rgb = (0.5, 0.5, 0.5)
+CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 class MixedPrecision(nn.Module):
@@ -40,8 +43,8 @@ class Backbone:
     module: nn.Module
     variables: Mapping[str, PyTree]
     film: str = r"(?i).*norm[^/]*/(scale|bias)"
-    mean: tuple[float, float, float] = (0.485, 0.456, 0.406)
-    std: tuple[float, float, float] = (0.229, 0.224, 0.225)
+    mean: Rgb = (0.485, 0.456, 0.406)
+    std: Rgb = (0.229, 0.224, 0.225)
     interpolation: str = "bilinear"
     center_crop: bool = False
     crop_share: float = 224 / 256

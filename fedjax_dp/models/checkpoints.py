@@ -15,21 +15,19 @@ from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.models import hub
 from fedjax_dp.models.backbone import unflatten
 
-_WRAPPERS = r"^((module|_orig_mod)\.)*"  # What DataParallel and torch.compile put before each key.
+# What DataParallel, torch.compile and a classifier around the backbone put before each key.
+_WRAPPERS = r"^((module|_orig_mod)\.)*"
+_PREFIX = r"((resnet|bit|vit|dinov2|dinov2_with_registers|vision_model|text_model)\.)?"
 _TORCH_NAME = {"kernel": "weight", "scale": "weight", "mean": "running_mean", "var": "running_var"}
 
 
-def read_tensors(path: Path, prefix: str = "", only: str = "") -> dict[str, np.ndarray]:
-    """The tensors by key, from one file or from the shards that an index lists.
-
-    `prefix` is what a classifier's checkpoint puts before its backbone. `only` is a regular
-    expression for the start of the keys to read, with their prefix.
-    """
-    shards = map(path.with_name, hub.shard_names(path)) if path.suffix == ".json" else [path]
+def read_tensors(path: Path, text_tower: bool = False) -> dict[str, np.ndarray]:
+    """Reads the image network's tensors by key, or the text tower's, from a file or its shards."""
+    only = _WRAPPERS + ("(text_|logit_)" if text_tower else r"(?!(\w+\.)*(text_|logit_))")
     tensors = {}
-    for shard in shards:
-        for stored, tensor in _read(shard, _WRAPPERS + f"({only})").items():
-            if (key := re.sub(_WRAPPERS, "", stored).removeprefix(prefix)) in tensors:
+    for shard in hub.shards(path):
+        for stored, tensor in _read(shard, only).items():
+            if (key := re.sub(_WRAPPERS + _PREFIX, "", stored)) in tensors:
                 raise InputError(f"{path} holds the tensor {key} twice. Keep one.")
             tensors[key] = tensor
     return tensors
@@ -60,21 +58,16 @@ def rewritten(key: str, rewrites: Mapping[str, str]) -> str:
     return key
 
 
-def unfuse(tensors: dict[str, np.ndarray], fused: str, *parts: str) -> None:
-    """Splits each tensor whose key has `fused` in it into one for each of `parts`."""
-    for key in [key for key in tensors if fused in key]:
-        pieces = np.array_split(np.atleast_1d(tensors.pop(key)), len(parts))
-        tensors |= {key.replace(fused, p): piece for p, piece in zip(parts, pieces, strict=True)}
-
-
 def torch_key(path: str) -> str:
     """params/layer1/bn1/scale -> layer1.bn1.weight"""
     _, *modules, leaf = path.split("/")
     return ".".join([*modules, _TORCH_NAME.get(leaf, leaf)])
 
 
-def from_torch_layout(tensor: np.ndarray) -> np.ndarray:
+def from_torch_layout(path: str, tensor: np.ndarray) -> np.ndarray:
     """PyTorch keeps kernels as [O, I, H, W] or [O, I]; Flax as [H, W, I, O] or [I, O]."""
+    if not path.endswith("kernel"):
+        return tensor
     return tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
 
 
@@ -83,8 +76,8 @@ def import_strictly(
     tensors: dict[str, np.ndarray],
     shapes: dict[str, tuple[int, ...]],
     key_of: Callable[[str], str],
-    convert: Callable[[str, np.ndarray], np.ndarray],
     unused: str,
+    convert: Callable[[str, np.ndarray], np.ndarray] = from_torch_layout,
 ) -> dict[str, PyTree]:
     """Fills every variable from `tensors`, or fails and names the tensor.
 
@@ -93,8 +86,8 @@ def import_strictly(
         tensors: the checkpoint. Each is taken out as it is used, so that memory holds one copy.
         shapes: the variables to fill, by path.
         key_of: a variable's path -> its key in the checkpoint.
-        convert: a variable's path and its tensor -> the tensor in the module's layout.
         unused: a regular expression for keys that the module has no use for.
+        convert: a variable's path and its tensor -> the tensor in the module's layout.
     """
     keys = {path: key_of(path) for path in shapes}
     missing = sorted(set(keys.values()) - set(tensors))

@@ -4,21 +4,14 @@ import dataclasses
 import functools
 import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
-from fedjax_dp.errors import log
-from fedjax_dp.models import bit, resnet, transformer, vit
-from fedjax_dp.models.backbone import Loaded, Options
-from fedjax_dp.models.entries import Entries
+from fedjax_dp.models import resnet, transformer
+from fedjax_dp.models.hub import Entries
 
 _MAX_DEPTH = 256
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
 _ACTIVATIONS = {name: name for name in ("gelu", "quick_gelu", *_TANH_GELUS)}
-_DROPOUTS = (
-    *("hidden_dropout_prob", "attention_probs_dropout_prob", "attention_dropout"),
-    *("drop_path_rate", "drop_rate", "dropout"),
-)
 # Bookkeeping, initialisation, the heads that are dropped, and outputs other than the features.
 _HARMLESS = (
     r"_.*|architectures|model_type|transformers_version|(torch_)?dtype|name_or_path|use_cache"
@@ -28,6 +21,7 @@ _HARMLESS = (
     r"|reshape_hidden_states|chunk_size_feed_forward|\w+_token_id|attn_implementation"
     r"|num_classes|num_features|labels|label_(names|descriptions|offset)|pretrained_cfg"
     r"|logit_scale_init_value|projection_dim|dynamic_img_size"
+    r"|\w*dropout(_prob)?|drop_(path_)?rate"  # Backbones run without dropout.
     # Older versions of transformers wrote their defaults for generating text into each tower.
     r"|add_cross_attention|is_(encoder_)?decoder|tie_\w+|\w+_penalty|\w*no_repeat_ngram_size"
     r"|(max|min)_length|num_(beams|beam_groups|return_sequences)|do_sample|early_stopping"
@@ -35,7 +29,7 @@ _HARMLESS = (
     r"|pruned_heads|torchscript|use_bfloat16|tf_legacy_loss"
 )
 _DEPTHS = {50: (3, 4, 6, 3), 101: (3, 4, 23, 3), 152: (3, 8, 36, 3), 200: (3, 24, 36, 3)}
-_CHANNELS = (64, 128, 256, 512)
+_CHANNELS, _WIDTHS = resnet.R18.widths, resnet.BIT_R50.widths
 _VIT_SIZES = {  # Width, depth and heads.
     "tiny": (192, 12, 3),
     "small": (384, 12, 6),
@@ -47,11 +41,12 @@ _TIMM_VIT = rf"vit_({'|'.join(_VIT_SIZES)})_patch(8|14|16|32)_(224|384)"
 
 
 class Design(NamedTuple):
-    """`side` is the image size that the config names, where the processor's does not say."""
+    """A network's shape, the image size that it is for, and a transformer's `vit.load` terms."""
 
-    arch: resnet.Architecture | bit.Architecture | transformer.Architecture
-    load: Callable[[Path, Options], Loaded]
+    arch: resnet.Architecture | resnet.BitArchitecture | transformer.Architecture
     side: int = 224
+    family: str = ""
+    grid: int = 0
 
     def description(self) -> dict[str, object]:
         """Leaves out defaults, so that a new field changes no digest."""
@@ -68,26 +63,25 @@ def design(config: Entries) -> Design:
     else:
         read, options = config.choice("model_type", None, _TRANSFORMERS), config
         options.require(num_channels=3)
-    found = read(options)
-    _finish(options)
+    described = read(options)
+    options.finish(_HARMLESS)
     config.finish(_HARMLESS)
-    return found
+    return described
 
 
 def text_tower(config: Entries) -> transformer.Text:
     """Of a config whose model_type is siglip or clip."""
     text = _tower(config, "text")
     if config.get("model_type") == "clip":
-        arch = _blocks(text, 0, 1e-5, "quick_gelu", width=512, heads=8)
-        arch = dataclasses.replace(arch, mlp=text.size("intermediate_size", 2048), causal=True)
+        arch = dataclasses.replace(_blocks(text, 0, 1e-5, "quick_gelu", 512, heads=8), causal=True)
         vocabulary, length, features = 49408, 77, config.size("projection_dim", 512)
     else:
-        arch = _siglip_blocks(text, patch=0)
+        arch = _blocks(text, 0, 1e-6, "gelu_pytorch_tanh")
         vocabulary, length, features = 32000, 64, text.size("projection_size", arch.width)
         if features != _tower(config, "vision").size("hidden_size", 768):
             text.refuse("projection_size", "the vision tower's hidden_size")
     sizes = text.size("vocab_size", vocabulary), text.size("max_position_embeddings", length)
-    _finish(text)
+    text.finish(_HARMLESS)
     return transformer.Text(arch, *sizes, features)
 
 
@@ -95,9 +89,8 @@ def _tower(config: Entries, name: str) -> Entries:
     """Returns a tower's section. An older CLIP has two, of which upstream takes the `_dict`."""
     usual, older = f"{name}_config", f"{name}_config_dict"
     section = config.section(usual)
-    return (
-        config.section(older) if older in config and config.get("model_type") == "clip" else section
-    )
+    has_two = older in config and config.get("model_type") == "clip"
+    return config.section(older) if has_two else section
 
 
 def _timm_family(config: Entries) -> tuple[Callable[[Entries], Design], str]:
@@ -108,13 +101,6 @@ def _timm_family(config: Entries) -> tuple[Callable[[Entries], Design], str]:
     if name not in _TIMM:
         config.refuse("architecture", f"{', '.join(_TIMM)} or a ViT like vit_small_patch16_224")
     return _TIMM[name], "avg"
-
-
-def _finish(config: Entries) -> None:
-    for key in _DROPOUTS:
-        if config.get(key):
-            log.warning("%s: %s is not applied. Backbones run without dropout.", config.where, key)
-    config.finish(_HARMLESS)
 
 
 def _stages(
@@ -128,7 +114,7 @@ def _stages(
 
 def _resnet(config: Entries) -> Design:
     config.require(hidden_act="relu")
-    depths, widths = _stages(config, ("depths", "hidden_sizes"), _DEPTHS[50], bit.R50.widths)
+    depths, widths = _stages(config, ("depths", "hidden_sizes"), _DEPTHS[50], _WIDTHS)
     bottleneck = config.choice("layer_type", "bottleneck", {"basic": False, "bottleneck": True})
     arch = resnet.Architecture(
         depths,
@@ -138,7 +124,7 @@ def _resnet(config: Entries) -> Design:
         first_stride=2 if config.flag("downsample_in_first_stage", False) else 1,
         strides_early=config.flag("downsample_in_bottleneck", False) and bottleneck,
     )
-    return Design(arch, functools.partial(resnet.load, arch=arch))
+    return Design(arch)
 
 
 def _timm_resnet(depths: tuple[int, ...], base_width: int, config: Entries) -> Design:
@@ -147,53 +133,52 @@ def _timm_resnet(depths: tuple[int, ...], base_width: int, config: Entries) -> D
     arch = resnet.Architecture(depths, channels)
     if base_width:
         base_width = config.size("base_width", base_width)
-        inner = tuple(max(1, each * base_width // 64) for each in channels)
-        arch = resnet.Architecture(depths, tuple(4 * each for each in channels), inner)
-    return Design(arch, functools.partial(resnet.load, arch=arch))
+        inner = tuple(max(1, width * base_width // 64) for width in channels)
+        arch = resnet.Architecture(depths, tuple(4 * width for width in channels), inner)
+    return Design(arch)
 
 
 def _bit(config: Entries) -> Design:
     config.require(layer_type="preactivation", hidden_act="relu", embedding_dynamic_padding=False)
-    depths, widths = _stages(config, ("depths", "hidden_sizes"), _DEPTHS[50], bit.R50.widths)
+    depths, widths = _stages(config, ("depths", "hidden_sizes"), _DEPTHS[50], _WIDTHS)
     if config.size("output_stride", 32) < 2 << len(depths):  # Later stages would be dilated.
         config.refuse("output_stride", f"at least {2 << len(depths)}")
-    factor, stem = config.number("width_factor", 1, 64), config.size("embedding_size", 64)
-    return _bit_design(config, depths, widths, factor, stem, config.size("num_groups", 32))
+    stem, groups = config.size("embedding_size", 64), config.size("num_groups", 32)
+    arch = resnet.BitArchitecture(depths, widths, stem=stem, groups=groups)
+    return _widened(config, arch, config.number("width_factor", 1, 64))
 
 
 def _timm_bit(depths: tuple[int, ...], factor: float, config: Entries) -> Design:
-    depths, widths = _stages(config, ("layers", "channels"), depths, bit.R50.widths)
+    depths, widths = _stages(config, ("layers", "channels"), depths, _WIDTHS)
     factor = config.number("width_factor", factor, 64)
     stem = _in_eights(config.size("stem_chs", 64) * factor)
-    return _bit_design(config, depths, widths, factor, stem, 32)
+    return _widened(config, resnet.BitArchitecture(depths, widths, stem=stem), factor)
 
 
-def _bit_design(
-    config: Entries,
-    depths: tuple[int, ...],
-    widths: tuple[int, ...],
-    factor: float,
-    stem: int,
-    groups: int,
-) -> Design:
-    widths = tuple(_in_eights(width * factor) for width in widths)
+def _widened(config: Entries, arch: resnet.BitArchitecture, factor: float) -> Design:
+    widths = tuple(_in_eights(width * factor) for width in arch.widths)
     inner = tuple(_in_eights(width / 4) for width in widths)
-    if any(width % groups for width in (stem, *widths, *inner)):
+    if any(width % arch.groups for width in (arch.stem, *widths, *inner)):
         config.refuse("num_groups", "a divisor of every width")
-    arch = bit.Architecture(depths, widths, inner, stem, groups)
-    return Design(arch, functools.partial(bit.load, arch=arch))
+    return Design(dataclasses.replace(arch, widths=widths, inner=inner))
 
 
 def _in_eights(width: float) -> int:
     """The nearest multiple of 8, or the next if that is over a tenth too low."""
     nearest = max(8, int(width + 4) // 8 * 8)
-    return nearest + 8 * (nearest < 0.9 * width)
+    return nearest + 8 if nearest < 0.9 * width else nearest
 
 
 def _blocks(
-    config: Entries, patch: int, eps: float, activation: str, width: int = 768, heads: int = 12
+    config: Entries,
+    patch: int,
+    eps: float,
+    activation: str,
+    usual_width: int = 768,
+    heads: int = 12,
 ) -> transformer.Architecture:
-    width, heads = config.size("hidden_size", width), config.size("num_attention_heads", heads)
+    width = config.size("hidden_size", usual_width)
+    heads = config.size("num_attention_heads", heads)
     activation = config.choice("hidden_act", activation, _ACTIVATIONS)
     if width % heads:
         config.refuse("num_attention_heads", "a divisor of hidden_size")
@@ -203,6 +188,7 @@ def _blocks(
         patch and config.side("patch_size", patch),
         config.size("num_hidden_layers", 12, _MAX_DEPTH),
         config.number("layer_norm_eps", eps),
+        mlp=config.size("intermediate_size", 4 * usual_width),
         tanh_gelu=activation in _TANH_GELUS,
         quick_gelu=activation == "quick_gelu",
     )
@@ -211,8 +197,8 @@ def _blocks(
 def _vit(config: Entries) -> Design:
     arch = _blocks(config, 16, 1e-12, "gelu")
     config.require(pooler_act="tanh", pooler_output_size=arch.width)
-    mlp, bias = config.size("intermediate_size", 3072), config.flag("qkv_bias", True)
-    return _transformer(config, vit.load_vit, dataclasses.replace(arch, mlp=mlp, qkv_bias=bias))
+    arch = dataclasses.replace(arch, qkv_bias=config.flag("qkv_bias", True))
+    return _transformer(config, "vit", arch)
 
 
 def _timm_vit(size: str, patch: int, side: int, config: Entries) -> Design:
@@ -229,7 +215,7 @@ def _timm_vit(size: str, patch: int, side: int, config: Entries) -> Design:
         qkv_bias=config.flag("qkv_bias", True),
         antialias=True,
     )
-    return Design(arch, functools.partial(vit.load_timm, arch=arch), config.side("img_size", side))
+    return Design(arch, config.side("img_size", side), "timm_vit")
 
 
 def _dinov2(config: Entries, has_registers: bool = False) -> Design:
@@ -239,51 +225,40 @@ def _dinov2(config: Entries, has_registers: bool = False) -> Design:
         registers = config.size("num_register_tokens", 4)
         arch = dataclasses.replace(arch, registers=registers, antialias=True)
     gated = config.flag("use_swiglu_ffn", False)
-    config.get("intermediate_size")  # Some configs have it, but upstream reads only the ratio.
+    # Some configs have an intermediate_size, but upstream reads only the ratio.
     mlp = max(1, int(arch.width * config.number("mlp_ratio", 4, 64)))
     mlp = (mlp * 2 // 3 + 7) // 8 * 8 if gated else mlp
     bias = config.flag("qkv_bias", True)
     arch = dataclasses.replace(arch, mlp=mlp, qkv_bias=bias, gated=gated, layer_scale=True)
-    found = _transformer(config, vit.load_dinov2, arch)
-    return found._replace(side=min(found.side, 224))  # Its positions are for 518 px.
-
-
-def _siglip_blocks(config: Entries, patch: int) -> transformer.Architecture:
-    arch = _blocks(config, patch, 1e-6, "gelu_pytorch_tanh")
-    return dataclasses.replace(arch, mlp=config.size("intermediate_size", 3072))
+    described = _transformer(config, "dinov2", arch)
+    return described._replace(side=min(described.side, 224))  # Its positions are for 518 px.
 
 
 def _siglip_vision(config: Entries) -> Design:
     config.require(vision_use_head=True, num_channels=3)
-    arch = dataclasses.replace(_siglip_blocks(config, 16), attention_pool=True)
-    return _transformer(config, vit.load_tower, arch)
-
-
-def _clip_vision(config: Entries, projection: int) -> Design:
-    config.require(num_channels=3)
-    arch, mlp = _blocks(config, 32, 1e-5, "quick_gelu"), config.size("intermediate_size", 3072)
-    arch = dataclasses.replace(arch, mlp=mlp, pre_norm=True, projection=projection)
-    return _transformer(config, vit.load_tower, arch)
+    arch = _blocks(config, 16, 1e-6, "gelu_pytorch_tanh")
+    return _transformer(config, "siglip", dataclasses.replace(arch, attention_pool=True))
 
 
 def _two_towers(config: Entries) -> Design:
     _tower(config, "text")  # `text_tower` checks it, if it is used.
     vision = _tower(config, "vision")
+    vision.require(num_channels=3)
     if config.get("model_type") == "clip":
-        found = _clip_vision(vision, config.size("projection_dim", 512))
+        arch, features = _blocks(vision, 32, 1e-5, "quick_gelu"), config.size("projection_dim", 512)
+        arch = dataclasses.replace(arch, pre_norm=True, projection=features)
+        described = _transformer(vision, "clip", arch)
     else:
-        found = _siglip_vision(vision)
-    _finish(vision)
-    return found
+        described = _siglip_vision(vision)
+    vision.finish(_HARMLESS)
+    return described
 
 
-def _transformer(
-    config: Entries, load: Callable[..., Loaded], arch: transformer.Architecture
-) -> Design:
+def _transformer(config: Entries, family: str, arch: transformer.Architecture) -> Design:
     side = config.side("image_size", 224)
     if side < arch.patch:
         config.refuse("image_size", "at least patch_size")
-    return Design(arch, functools.partial(load, arch=arch, grid=side // arch.patch), side)
+    return Design(arch, side, family, side // arch.patch)
 
 
 _TRANSFORMERS: dict[str, Callable[[Entries], Design]] = {
@@ -300,7 +275,7 @@ _TIMM: dict[str, Callable[[Entries], Design]] = {
     "resnet18": functools.partial(_timm_resnet, (2, 2, 2, 2), 0),
     "resnet34": functools.partial(_timm_resnet, (3, 4, 6, 3), 0),
     "resnet26": functools.partial(_timm_resnet, (2, 2, 2, 2), 64),
-    **{f"resnet{n}": functools.partial(_timm_resnet, each, 64) for n, each in _DEPTHS.items()},
+    **{f"resnet{n}": functools.partial(_timm_resnet, _DEPTHS[n], 64) for n in _DEPTHS},
     **{f"wide_resnet{n}_2": functools.partial(_timm_resnet, _DEPTHS[n], 128) for n in (50, 101)},
     **{
         f"resnetv2_{n}x{factor}_bit": functools.partial(_timm_bit, _DEPTHS[n], factor)

@@ -1,16 +1,22 @@
-"""Finds the files of a checkpoint, in a folder or on the Hugging Face hub."""
+"""A checkpoint's files, in a folder or on the Hugging Face hub, and the settings in its JSON."""
 
 import errno
+import json
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn, TypeVar
 
 from fedjax_dp import files
 from fedjax_dp.errors import InputError
+from fedjax_dp.models.backbone import Rgb
 
+K = TypeVar("K")
+T = TypeVar("T")
 PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _SUFFIXES = (".safetensors", ".npz", ".json", *PICKLES)
+_MAX_SIZE = 2**20
 
 
 class Checkpoint(NamedTuple):
@@ -44,16 +50,16 @@ def locate(place: str, key: str = "model.weights") -> Path:
     path = files.user_path(place)
     if path.exists() and not path.is_dir():
         return path
-    if not path.exists() and not _is_hub_id(place):
+    if not path.exists() and not is_hub_id(place):
         raise InputError(
             f"{key}: {place} does not exist. Give a .safetensors or .npz file, a folder that holds "
             "one, or a Hugging Face id such as timm/resnet18.a1_in1k."
         )
-    if found := find(place, _WHOLE, _INDEX):
-        for shard in shard_names(found) if found.name == _INDEX else ():
-            if not find(place, shard):
-                raise InputError(f"{key}: {place} lacks the shard {shard}. Fetch it again.")
-        return found
+    if file := find(place, _WHOLE, _INDEX):
+        for shard in shards(file):
+            if not find(place, shard.name):
+                raise InputError(f"{key}: {place} lacks the shard {shard.name}. Fetch it again.")
+        return file
     if not path.is_dir():
         raise InputError(
             f"{key}: {place} is not here, and the Hugging Face hub has no {_WHOLE} under that id. "
@@ -68,72 +74,156 @@ def locate(place: str, key: str = "model.weights") -> Path:
     return others[0]
 
 
-def shard_names(index: Path) -> list[str]:
-    """The files beside a model.safetensors.index.json that hold its tensors."""
-    content = files.read_json(index)
-    shards = content.get("weight_map") if isinstance(content, dict) else None
-    names = list(shards.values()) if isinstance(shards, dict) else []
+def shards(file: Path) -> list[Path]:
+    """Returns the files that hold the tensors: this one, or those that it lists as an index."""
+    if file.suffix != ".json":
+        return [file]
+    weight_map = Entries.of(file).get("weight_map")
+    names = list(weight_map.values()) if isinstance(weight_map, dict) else []
     if not names or not all(re.fullmatch(r"\w[\w.-]*\.safetensors", str(name)) for name in names):
-        raise InputError(f"{index} needs a weight_map that names .safetensors files beside it.")
-    return sorted(set(names))
+        raise InputError(f"{file} needs a weight_map that names .safetensors files beside it.")
+    return [file.with_name(name) for name in sorted(set(names))]
 
 
-def _is_hub_id(place: str) -> bool:
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place)) and not place.endswith(_SUFFIXES)
+def is_hub_id(place: str) -> bool:
+    has_the_form = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", place) and not place.endswith(_SUFFIXES)
+    return bool(has_the_form) and not files.user_path(place).exists()
 
 
 def find(place: str, *names: str) -> Path | None:
     """Returns the local copy of the first of these files that a folder or hub id has."""
-    path = files.user_path(place)
-    if path.exists() or not _is_hub_id(place):
-        return next((path / name for name in names if (path / name).is_file()), None)
-    import huggingface_hub  # Slow to import, and not needed for local files.
-
-    # A copy in the cache wins, so that runs start offline and weights never change under a study.
-    # The cache gives a path, None for a file never asked for, or a mark for one known to be absent.
-    try:
-        cached = {name: huggingface_hub.try_to_load_from_cache(place, name) for name in names}
-    except ValueError as error:
-        raise InputError(f"{place} is neither a folder nor a Hugging Face id: {error}") from error
-    for copy in cached.values():
-        if isinstance(copy, str):
-            return Path(copy)
-    fetched = (_download(place, name) for name in names if cached[name] is None)
-    return next(filter(None, fetched), None)
+    folder = _snapshot(place, names) if is_hub_id(place) else files.user_path(place)
+    return next((folder / name for name in names if (folder / name).is_file()), None)
 
 
-def _download(repository: str, name: str) -> Path | None:
-    """None only if the hub says that it has no such file. A lost connection proves nothing."""
-    import huggingface_hub.constants
-    import huggingface_hub.errors
+def _snapshot(repository: str, names: tuple[str, ...]) -> Path:
+    """Returns the repository's folder in the cache. It downloads `names` if that has none of them.
 
-    # Asking for `main` again would move the cache to the newest commit, and so to other weights.
-    cache = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    So runs start offline. All files are of one commit, so weights never change under a study.
+    """
+    import huggingface_hub as client  # Slow to import, and not needed for local files.
+
+    cache = Path(client.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     commit = (cache / "refs/main").read_text() if (cache / "refs/main").is_file() else None
+    if commit and any((cache / "snapshots" / commit / name).is_file() for name in names):
+        return cache / "snapshots" / commit
     try:
-        return Path(huggingface_hub.hf_hub_download(repository, name, revision=commit))
+        # The settings come with the first file. Later, offline, they would seem not to exist.
+        wanted = [*names, "*config.json"]
+        return Path(client.snapshot_download(repository, revision=commit, allow_patterns=wanted))
     except Exception as error:  # The client passes on the errors of whichever HTTP library it has.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise
-        responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+        responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
         statuses = {getattr(response, "status_code", None) for response in responses}
-        if isinstance(error, huggingface_hub.errors.RevisionNotFoundError):
+        page = f"https://huggingface.co/{repository}"
+        if isinstance(error, client.errors.RevisionNotFoundError):
             fix = f"The hub no longer has the cached commit. Move {cache} away to use the newest."
-        elif 404 in statuses:
-            return None
-        elif statuses & {401, 403}:
-            fix = (
-                "The id is mistyped, or the repository is gated or private. Check the id, accept "
-                f"any terms at https://huggingface.co/{repository}, and set HF_TOKEN."
-            )
+        elif isinstance(error, client.errors.HFValidationError) or statuses & {401, 403, 404}:
+            fix = f"The id is mistyped, or the repository is gated: see {page}, and set HF_TOKEN."
         else:
-            fix = (
-                f"Fetch the files of https://huggingface.co/{repository} on a machine with a "
-                "network, copy them here and pass --config.model.weights=FOLDER (--weights to use "
-                "a model)."
-            )
+            fix = f"Fetch the files of {page} on a machine with a network, and copy them here."
         reason = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"{repository} is not a folder here, and its {name} cannot be downloaded: {reason}\n"
-            + fix
+            f"{repository} is not a folder here, and cannot be downloaded: {reason}\n{fix} For a "
+            "local copy, pass --config.model.weights=FOLDER (--weights to use a model)."
         ) from error
+
+
+class Entries:
+    """One JSON object, read strictly, so that an option which we lack cannot pass unnoticed.
+
+    Each reader checks an entry, and `finish` refuses those that none has read.
+    An entry that is absent or null has the `default`, which is that of the library that wrote it.
+    """
+
+    def __init__(self, content: object, where: str) -> None:
+        if not isinstance(content, dict):
+            raise InputError(f"{where} must hold a JSON object.")
+        self.where = where
+        self._values = {key: value for key, value in content.items() if value is not None}
+        self._unread = set(self._values)
+
+    @classmethod
+    def of(cls, file: Path) -> "Entries":
+        return cls(files.read_json(file), str(file))
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, key: str, default: object = None) -> object:
+        self._unread.discard(key)
+        return self._values.get(key, default)
+
+    def section(self, key: str) -> "Entries":
+        return Entries(self.get(key, {}), f"{self.where}, {key}")
+
+    def size(self, key: str, default: int, most: int = _MAX_SIZE) -> int:
+        return self._size(key, self.get(key, default), most)
+
+    def sizes(self, key: str, default: tuple[int, ...], most: int = _MAX_SIZE) -> tuple[int, ...]:
+        """One for each stage of a network."""
+        values = self.get(key, default)
+        if not isinstance(values, list | tuple) or not 1 <= len(values) <= 8:
+            self.refuse(key, "a list of 1 to 8 integers")
+        return tuple(self._size(key, value, most) for value in values)
+
+    def side(self, key: str, default: int) -> int:
+        """Of a square: N, [N, N], [3, N, N] or {"height": N, "width": N}."""
+        value = self.get(key, default)
+        if isinstance(value, dict) and value.keys() == {"height", "width"}:
+            value = list(value.values())
+        if isinstance(value, list) and len(value) > 1 and value[:-2] in ([], [3]):
+            if value[-1] != value[-2]:
+                self.refuse(key, "a square")
+            value = value[-1]
+        return self._size(key, value, 2**14)
+
+    def number(self, key: str, default: float, most: float = 1.0) -> float:
+        value = self.get(key, default)
+        if not isinstance(value, int | float) or not 1e-30 < value <= most:
+            self.refuse(key, f"a number above 0 and up to {most:g}")
+        return float(value)
+
+    def channels(self, key: str, default: Rgb, least: float) -> Rgb:
+        """A number for each of red, green and blue."""
+        value = self.get(key, default)
+        values = value if isinstance(value, list | tuple) else [value] * 3
+        usable = [float(v) for v in values if isinstance(v, int | float) and least <= v <= 1e6]
+        if not len(usable) == len(values) == 3:
+            self.refuse(key, f"one number or three, from {least:g} to 1e6")
+        return usable[0], usable[1], usable[2]
+
+    def choice(self, key: str, default: object, meanings: Mapping[K, T]) -> T:
+        value = self.get(key, default)
+        for option, meaning in meanings.items():
+            if value == option:
+                return meaning
+        self.refuse(key, " or ".join(map(json.dumps, meanings)))
+
+    def flag(self, key: str, default: bool) -> bool:
+        return self.choice(key, default, {True: True, False: False})
+
+    def require(self, **values: object) -> None:
+        """For options of which only the default is implemented."""
+        for key, value in values.items():
+            self.choice(key, value, {value: value})
+
+    def finish(self, harmless: str = "") -> None:
+        """`harmless` is a regular expression for the keys that have no bearing on the features."""
+        for key in sorted(self._unread):
+            if not re.fullmatch(harmless, key):
+                self.refuse(key)
+
+    def refuse(self, key: str, wanted: str = "") -> NoReturn:
+        value = json.dumps(self._values[key])[:80] if key in self else "null"
+        allowed = f"; it must be {wanted}" if wanted else ""
+        raise InputError(
+            f"{self.where}: {key}={value} is not implemented{allowed}. Choose another checkpoint, "
+            "or bring your own backbone as FILE.py:FUNCTION."
+        )
+
+    def _size(self, key: str, value: object, most: int) -> int:
+        if type(value) is not int or not 1 <= value <= most:
+            self.refuse(key, f"whole, from 1 to {most:,}")
+        return value

@@ -3,17 +3,13 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
-from fedjax_dp.errors import InputError, log
 from fedjax_dp.models import hub
-from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.models.entries import Entries
+from fedjax_dp.models.backbone import CLIP_MEAN, CLIP_STD, HALF, Backbone, Rgb
+from fedjax_dp.models.hub import Entries
 
-OWN_FILE, SHARED_FILE = "preprocessor_config.json", "processor_config.json"
-HALF = (0.5,) * 3
-CLIP_STATISTICS = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+_OWN_FILE, _SHARED_FILE = "preprocessor_config.json", "processor_config.json"
 _KINDS = {"resnet": "ConvNext", "vit": "ViT"}  # By model_type. Any other is Siglip.
 _KINDS |= dict.fromkeys(("bit", "dinov2", "dinov2_with_registers", "clip"), "Bit")
 _TYPES = ("image_processor_type", "feature_extractor_type")
@@ -30,8 +26,8 @@ class Inputs(NamedTuple):
     resized: int
     whole: bool
     interpolation: str
-    mean: tuple[float, float, float]
-    std: tuple[float, float, float]
+    mean: Rgb
+    std: Rgb
 
     def applied_to(self, backbone: Backbone) -> Backbone:
         return dataclasses.replace(
@@ -44,37 +40,32 @@ class Inputs(NamedTuple):
         )
 
 
-Reader: TypeAlias = Callable[[hub.Checkpoint, Entries], Inputs | None]
+def inputs(checkpoint: hub.Checkpoint, config: Entries, older: bool = False) -> Inputs | None:
+    """Reads them as upstream does, or gives None if the checkpoint does not say.
 
-
-def inputs(checkpoint: hub.Checkpoint, config: Entries) -> Inputs | None:
-    """None if the checkpoint does not say."""
+    Some stored models were trained by an `older` reading, which prefers preprocessor_config.json
+    and ignores `default_to_square`.
+    """
     if "pretrained_cfg" in config:
         return _timm(config.section("pretrained_cfg"))
-    processor = next(filter(None, map(_image_processor, checkpoint.places)), None)
-    return from_transformers(processor, config, _is_square) if processor else None
+    names = (_OWN_FILE, _SHARED_FILE) if older else (_SHARED_FILE, _OWN_FILE)
+    for place in checkpoint.places:
+        file = hub.find(place, *names)
+        if file and file.name == _SHARED_FILE:
+            if "image_processor" in (shared := Entries.of(file)):
+                return _transformers(shared.section("image_processor"), config, older)
+            file = hub.find(place, _OWN_FILE)
+        if file:
+            return _transformers(Entries.of(file), config, older)
+    return None
 
 
-def _image_processor(place: str) -> Entries | None:
-    """Reads its section of the shared file, or else its own file, as transformers does."""
-    try:
-        shared = hub.find(place, SHARED_FILE)
-    except InputError:  # A cache that was filled without asking for it must still work offline.
-        if not (own := hub.find(place, OWN_FILE)):
-            raise
-        log.warning("Cannot ask %s for a %s. Using its %s.", place, SHARED_FILE, OWN_FILE)
-        return Entries.of(own)
-    if shared and "image_processor" in (entries := Entries.of(shared)):
-        return entries.section("image_processor")
-    return Entries.of(own) if (own := hub.find(place, OWN_FILE)) else None
-
-
-def _is_square(processor: Entries, kind: str) -> bool:
+def _is_square(processor: Entries, kind: str, older: bool) -> bool:
     """Whether a `size` that is not named a shortest edge stands for both sides."""
-    if "size" not in processor:
-        return kind in ("ViT", "Siglip")
-    is_number = isinstance(processor.get("size"), int)
-    return not is_number or processor.flag("default_to_square", kind == "ViT")
+    size = processor.get("size")
+    if older or size is None:
+        return kind in ("ViT", "Siglip") or isinstance(size, dict)
+    return not isinstance(size, int) or processor.flag("default_to_square", kind == "ViT")
 
 
 def _timm(config: Entries) -> Inputs:
@@ -84,20 +75,13 @@ def _timm(config: Entries) -> Inputs:
     whole = config.choice("crop_mode", "center", {"center": False, "squash": True})
     if whole and resized != side:
         config.refuse("crop_mode", "center, unless crop_pct is 1")
-    filters = {name: name for name in ("bilinear", "bicubic")}
-    return Inputs(
-        side,
-        resized,
-        whole,
-        config.choice("interpolation", "bicubic", filters),
-        config.channels("mean", Backbone.mean, -1e6),
-        config.channels("std", Backbone.std, 1e-6),
-    )
+    resample = config.choice("interpolation", "bicubic", {f: f for f in ("bilinear", "bicubic")})
+    mean = config.channels("mean", Backbone.mean, -1e6)
+    std = config.channels("std", Backbone.std, 1e-6)
+    return Inputs(side, resized, whole, resample, mean, std)
 
 
-def from_transformers(
-    config: Entries, model: Entries, is_square: Callable[[Entries, str], bool]
-) -> Inputs:
+def _transformers(config: Entries, model: Entries, older: bool) -> Inputs:
     """Reads an image processor's `config`. Its kind, by default the `model`'s, has the defaults."""
     kind = _KINDS.get(str(model.get("model_type")), "Siglip")
     for key in reversed(_TYPES):
@@ -107,9 +91,9 @@ def from_transformers(
                 config.refuse(key, "that of ViT, Siglip, Bit, CLIP or ConvNext")
             kind = match[1].replace("CLIP", "Bit")  # They have the same steps and defaults.
     config.require(do_resize=True, do_pad=False)
-    side, resized, whole = _geometry(config, kind, is_square(config, kind))
+    side, resized, whole = _geometry(config, kind, _is_square(config, kind, older))
     resample = config.choice("resample", 2 if kind == "ViT" else 3, {2: "bilinear", 3: "bicubic"})
-    usual_mean, usual_std = CLIP_STATISTICS if kind == "Bit" else (HALF, HALF)
+    usual_mean, usual_std = (CLIP_MEAN, CLIP_STD) if kind == "Bit" else (HALF, HALF)
     mean = config.channels("image_mean", usual_mean, -1e6)
     std = config.channels("image_std", usual_std, 1e-6)
     if not config.flag("do_normalize", True):

@@ -1,9 +1,8 @@
 """Finds a backbone: built in by name, described by a checkpoint's config, or the user's own."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
 from pathlib import Path
-from typing import NamedTuple
 
 import flax.core
 import jax
@@ -11,25 +10,17 @@ import numpy as np
 
 from fedjax_dp import files, plugins
 from fedjax_dp.errors import InputError, log
-from fedjax_dp.models import bit, families, hub, processors, resnet, vit
+from fedjax_dp.models import families, hub, processors, resnet, transformer, vit
 from fedjax_dp.models.backbone import Backbone, Loaded, Options, blank_images, weights_digest
-from fedjax_dp.models.entries import Entries
-from fedjax_dp.models.transformer import Architecture
+from fedjax_dp.models.families import Design
+from fedjax_dp.models.hub import Entries
 
 _ENOUGH = 0.75  # Of a checkpoint's own image size. At 0.63, DINOv2-base falls behind DINOv2-small.
-
-
-class _BuiltIn(NamedTuple):
-    load: Callable[[Path, Options], Loaded]
-    default_weights: str
-    least_size: int  # Smaller images get a warning. The shipped configs use 32 and 140.
-
-
-BACKBONES = {
-    "resnet18": _BuiltIn(resnet.load, "timm/resnet18.a1_in1k", 32),
-    "bit_r50": _BuiltIn(bit.load, "timm/resnetv2_50x1_bit.goog_in21k", 168),
-    "vit_b16": _BuiltIn(vit.load_vit, "google/vit-base-patch16-224-in21k", 168),
-    "dinov2_s": _BuiltIn(vit.load_dinov2, "facebook/dinov2-small", 140),
+BACKBONES = {  # The design, the default weights, and the least image size that gets no warning.
+    "resnet18": (Design(resnet.R18), "timm/resnet18.a1_in1k", 32),
+    "bit_r50": (Design(resnet.BIT_R50), "timm/resnetv2_50x1_bit.goog_in21k", 168),
+    "vit_b16": (Design(vit.VIT_B16, family="vit"), "google/vit-base-patch16-224-in21k", 168),
+    "dinov2_s": (Design(vit.DINOV2_S, family="dinov2"), "facebook/dinov2-small", 140),
 }
 
 
@@ -40,27 +31,26 @@ def is_checkpoint(source: str | Backbone) -> bool:
 
 
 def load_backbone(
-    source: str | Backbone,
-    weights: str,
-    options: Options,
-    read_inputs: processors.Reader = processors.inputs,
-    trained_on: str = "",
+    source: str | Backbone, weights: str, options: Options, trained_on: str = ""
 ) -> Loaded:
-    """`source` is a built-in name, a hub id, a folder, "FILE.py:FUNCTION" or a Backbone."""
+    """Loads a built-in name, a hub id, a folder, "FILE.py:FUNCTION" or a Backbone.
+
+    `trained_on` is the digest in a stored model, whose preprocessing is then kept.
+    """
     if isinstance(source, str) and source in BACKBONES:
-        entry = BACKBONES[source]
-        loaded = entry.load(hub.locate(weights or entry.default_weights), options)
-        _warn_if_small(source, options.image_size, 224, entry.least_size)
-        return loaded
+        design, default_weights, least_size = BACKBONES[source]
+        _warn_if_small(source, options.image_size, design.side, least_size)
+        return _load(design, hub.locate(weights or default_weights), options)
     if isinstance(source, str) and is_checkpoint(source):
-        return _from_config(hub.Checkpoint(source, weights), options, read_inputs)
+        return _from_config(hub.Checkpoint(source, weights), options, trained_on)
     if isinstance(source, str):
         with plugins.user_errors(f"model.backbone={source}", source):
             source = plugins.load_object(source)(weights, options.image_size)
     backbone = _checked(source, options.image_size)
     statistics = np.array([backbone.mean, backbone.std], float).tolist()
     inputs = f"{statistics} {backbone.interpolation} {backbone.center_crop}"
-    inputs += "" if backbone.crop_share == Backbone.crop_share else f" {backbone.crop_share}"
+    if backbone.crop_share != Backbone.crop_share:
+        inputs += f" {backbone.crop_share}"
     return Loaded(backbone, weights_digest(backbone.variables, inputs))
 
 
@@ -74,30 +64,48 @@ def read_config(checkpoint: hub.Checkpoint) -> Entries:
     )
 
 
-def _from_config(
-    checkpoint: hub.Checkpoint, options: Options, read_inputs: processors.Reader
-) -> Loaded:
+def _load(design: Design, file: Path, options: Options) -> Loaded:
+    if isinstance(design.arch, resnet.Architecture):
+        return resnet.load(file, options, design.arch)
+    if isinstance(design.arch, resnet.BitArchitecture):
+        return resnet.load_bit(file, options, design.arch)
+    return vit.load(file, options, design.arch, design.family, design.grid)
+
+
+def _from_config(checkpoint: hub.Checkpoint, options: Options, trained_on: str) -> Loaded:
     """The digest names the architecture, the preprocessing and the weights, wherever they are."""
     config, name = read_config(checkpoint), checkpoint.backbone
     if checkpoint.weights:
         log.info("The architecture is that of %s.", config.where)
     design = families.design(config)
-    if options.tune == "lora" and not isinstance(design.arch, Architecture):
+    if options.tune == "lora" and not isinstance(design.arch, transformer.Architecture):
         raise InputError(f"LoRA needs a transformer, and {name} is none. Try model.tune=film.")
-    if options.pre_logits and config.get("model_type") != "vit":
+    if options.pre_logits and design.family != "vit":
         log.warning("model.pre_logits has no effect on %s, which has no such layer.", name)
-    inputs = read_inputs(checkpoint, config)
-    backbone, tensors_digest = design.load(checkpoint.tensor_file(), options)
-    if inputs:
-        backbone = inputs.applied_to(backbone)
-    else:
+    bare, tensors_digest = _load(design, checkpoint.tensor_file(), options)
+
+    def with_inputs(inputs: processors.Inputs | None) -> Loaded:
+        backbone = inputs.applied_to(bare) if inputs else bare
+        crop = backbone.center_crop, backbone.crop_share
+        how = backbone.mean, backbone.std, backbone.interpolation, *crop
+        return Loaded(backbone, files.digest([design.description(), how, tensors_digest]))
+
+    if trained_on:
+        with contextlib.suppress(InputError):  # The older reading refuses some files.
+            older = with_inputs(processors.inputs(checkpoint, config, older=True))
+            if older.digest == trained_on:
+                return older
+    if not (inputs := processors.inputs(checkpoint, config)):
+        if hub.is_hub_id(name):  # Offline, a file that was never fetched looks the same.
+            raise InputError(
+                f"{name} gives no preprocessor_config.json. Run once with a network, or copy its "
+                "files to a folder for model.backbone, which takes its family's preprocessing."
+            )
         note = "%s has no preprocessor_config.json. Taking its family's mean %s and deviation %s."
-        log.warning(note, name, backbone.mean, backbone.std)
+        log.warning(note, name, bare.mean, bare.std)
     side = inputs.side if inputs else design.side
     _warn_if_small(name, options.image_size, side, _ENOUGH * side)
-    crop = backbone.center_crop, backbone.crop_share
-    how = backbone.mean, backbone.std, backbone.interpolation, *crop
-    return Loaded(backbone, files.digest([design.description(), how, tensors_digest]))
+    return with_inputs(inputs)
 
 
 def _warn_if_small(name: str, size: int, own_size: int, least: float) -> None:

@@ -1,6 +1,6 @@
-"""ResNets (He et al. 2016) with frozen BatchNorm statistics.
+"""ResNets (He et al. 2016) with frozen BatchNorm, and BiT (Kolesnikov et al. 2020) with GroupNorm.
 
-Reads the keys of timm and torchvision, which are the same, and those of transformers.
+Reads the keys of timm and torchvision, which are the same, those of transformers, and BiT's .npz.
 """
 
 import dataclasses
@@ -12,18 +12,14 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 
-from fedjax_dp.models import checkpoints
-from fedjax_dp.models.backbone import (
-    Backbone,
-    Loaded,
-    MixedPrecision,
-    Options,
-    variable_shapes,
-    weights_digest,
-)
-from fedjax_dp.models.conv import Conv, max_pool
+from fedjax_dp.models import backbone, checkpoints
+from fedjax_dp.models.backbone import HALF, Backbone, Loaded, MixedPrecision, Options
+from fedjax_dp.models.conv import Conv, max_pool, standardized
 
 FILM = r"(.*/)?bn[123]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
+BIT_FILM = r"(.*/norm3|norm)/(scale|bias)"  # The norm after each 3x3 convolution, and the last one.
+_UNUSED = r"(fc|head\.fc|classifier)\..*|resnet/head/.*|.*\.num_batches_tracked"
+_GroupNorm = functools.partial(nn.GroupNorm, epsilon=1e-5, use_fast_variance=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,7 +48,18 @@ class Architecture:
         return (self.inner[stage], 1, early), (self.inner[stage], 3, late), (width, 1, 1)
 
 
-R18 = Architecture()
+@dataclasses.dataclass(frozen=True)
+class BitArchitecture:
+    """Each stage's blocks, output channels and inner channels. By default, BiT's R50x1."""
+
+    depths: tuple[int, ...] = (3, 4, 6, 3)
+    widths: tuple[int, ...] = (256, 512, 1024, 2048)
+    inner: tuple[int, ...] = (64, 128, 256, 512)
+    stem: int = 64
+    groups: int = 32
+
+
+R18, BIT_R50 = Architecture(), BitArchitecture()
 
 
 class FrozenBatchNorm(nn.Module):
@@ -114,7 +121,48 @@ class ResNet(MixedPrecision):
         return x.mean(axis=(1, 2))
 
 
-ResNet18 = ResNet  # With `arch` at its default.
+class Bottleneck(nn.Module):
+    arch: BitArchitecture
+    stage: int
+    first: bool
+    on_cpu: bool
+    eps: float | None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        width, inner = self.arch.widths[self.stage], self.arch.inner[self.stage]
+        stride = 2 if self.first and self.stage > 0 else 1
+        conv = functools.partial(Conv, on_cpu=self.on_cpu, standardize_eps=self.eps)
+        norm = functools.partial(_GroupNorm, self.arch.groups)
+        y = nn.relu(norm(name="norm1")(x))
+        if self.first:
+            x = conv(width, 1, stride, name="downsample")(y)
+        y = nn.relu(norm(name="norm2")(conv(inner, 1, name="conv1")(y)))
+        y = nn.relu(norm(name="norm3")(conv(inner, 3, stride, name="conv2")(y)))
+        return x + conv(width, 1, name="conv3")(y)
+
+
+class BiT(MixedPrecision):
+    """Maps images [N, S, S, 3] to features [N, D].
+
+    Kernels are standardised with `eps` at each call. With None they must be standardised already.
+    """
+
+    on_cpu: bool = False
+    eps: float | None = None
+    remat: bool = False
+    arch: BitArchitecture = BIT_R50
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        x = Conv(self.arch.stem, 7, 2, self.on_cpu, self.eps, name="stem")(x)
+        x = max_pool(x, self.on_cpu, fill=0.0)
+        block = nn.remat(Bottleneck) if self.remat else Bottleneck
+        for stage, depth in enumerate(self.arch.depths):
+            for unit in range(depth):
+                name = f"stage{stage}_{unit}"
+                x = block(self.arch, stage, unit == 0, self.on_cpu, self.eps, name=name)(x)
+        return nn.relu(_GroupNorm(self.arch.groups, name="norm")(x)).mean(axis=(1, 2))
 
 
 def _timm_key(path: str) -> str:
@@ -134,15 +182,51 @@ def _transformers_key(path: str) -> str:
     return f"{place}.{kind}.{checkpoints.torch_key(path).rpartition('.')[2]}"
 
 
+def _bit_official_key(path: str) -> str:
+    """params/stage0_2/norm3/scale -> resnet/block1/unit03/c/group_norm/gamma"""
+    _, *modules, leaf = path.split("/")
+    key = {"kernel": "standardized_conv2d/kernel", "scale": "group_norm/gamma"}
+    prefix = "root_block/" if modules == ["stem"] else ""
+    if unit := re.fullmatch(r"stage(\d)_(\d+)", modules[0]):
+        part = "a/proj" if modules[1] == "downsample" else "abc"[int(modules[1][-1]) - 1]
+        prefix = f"block{int(unit[1]) + 1}/unit{int(unit[2]) + 1:02}/{part}/"
+    return f"resnet/{prefix}{key.get(leaf, 'group_norm/beta')}"
+
+
+def _bit_timm_key(path: str) -> str:
+    """params/stage0_2/norm3/scale -> stages.0.blocks.2.norm3.weight"""
+    key = re.sub(r"stage(\d)_(\d+)", r"stages.\1.blocks.\2", checkpoints.torch_key(path))
+    return re.sub(r"(stem|downsample)", r"\1.conv", key)
+
+
+def _bit_transformers_key(path: str) -> str:
+    key = _bit_timm_key(path).replace("stem.conv", "embedder.convolution")
+    return key.replace("stages.", "encoder.stages.").replace("blocks", "layers")
+
+
 def load(file: Path, options: Options, arch: Architecture = R18) -> Loaded:
-    tensors = checkpoints.read_tensors(file, prefix="resnet.")
-    variables = checkpoints.import_strictly(
-        file,
-        tensors,
-        variable_shapes(ResNet(arch=arch), options.image_size),
-        key_of=_transformers_key if any(k.startswith("encoder.") for k in tensors) else _timm_key,
-        convert=lambda _, tensor: checkpoints.from_torch_layout(tensor),
-        unused=r"(fc|classifier)\..*|.*\.num_batches_tracked",
-    )
-    backbone = Backbone(ResNet(options.on_cpu, options.remat, arch), variables, FILM)
-    return Loaded(backbone, weights_digest(variables))
+    module, tensors = ResNet(options.on_cpu, options.remat, arch), checkpoints.read_tensors(file)
+    key_of = _transformers_key if any(k.startswith("encoder.") for k in tensors) else _timm_key
+    shapes = backbone.variable_shapes(ResNet(arch=arch), options.image_size)
+    variables = checkpoints.import_strictly(file, tensors, shapes, key_of, _UNUSED)
+    return Loaded(Backbone(module, variables, FILM), backbone.weights_digest(variables))
+
+
+def load_bit(file: Path, options: Options, arch: BitArchitecture = BIT_R50) -> Loaded:
+    tensors = checkpoints.read_tensors(file)
+    shapes = backbone.variable_shapes(BiT(arch=arch), options.image_size)
+    imported = functools.partial(checkpoints.import_strictly, file, tensors, shapes, unused=_UNUSED)
+    if any(key.startswith("resnet/") for key in tensors):
+        variables, eps = imported(_bit_official_key, convert=lambda _, tensor: tensor), 1e-10
+    elif any(key.startswith("encoder.") for key in tensors):
+        variables, eps = imported(_bit_transformers_key), 1e-8
+    else:
+        variables, eps = imported(_bit_timm_key), 1e-8
+    digest = backbone.weights_digest(variables, f"eps {eps}")
+    frozen_kernels = options.tune in ("head", "film")
+    if frozen_kernels:
+        flat = backbone.flatten(variables)
+        folded = {p: standardized(v, eps) for p, v in flat.items() if p.endswith("kernel")}
+        variables = backbone.unflatten(flat | folded)
+    module = BiT(options.on_cpu, None if frozen_kernels else eps, options.remat, arch)
+    return Loaded(Backbone(module, variables, BIT_FILM, mean=HALF, std=HALF), digest)

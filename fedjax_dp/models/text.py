@@ -11,8 +11,7 @@ import numpy as np
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.models import checkpoints, families, registry, transformer, vit
 from fedjax_dp.models.backbone import flatten, weights_digest
-from fedjax_dp.models.entries import Entries
-from fedjax_dp.models.hub import Checkpoint
+from fedjax_dp.models.hub import Checkpoint, Entries
 from fedjax_dp.progress import progress_bar
 
 _BATCH = 8
@@ -38,7 +37,7 @@ def class_head(
     """
     text, checkpoint = check(source, prompt, weights), Checkpoint(source, weights)
     ids = token_ids(checkpoint, text, prompt, class_names)
-    file, tensors = checkpoint.tensor_file(), _tensors(checkpoint)
+    tensors = checkpoints.read_tensors(file := checkpoint.tensor_file(), text_tower=True)
     scale = _scalar(file, tensors, "logit_scale")
     bias = 0.0 if text.is_clip else _scalar(file, tensors, "logit_bias")
     features = _features(file, tensors, text, ids)
@@ -48,13 +47,8 @@ def class_head(
 
 def digest(source: str, weights: str = "") -> str:
     """Names the text tower's weights."""
-    tensors = _tensors(Checkpoint(source, weights))
+    tensors = checkpoints.read_tensors(Checkpoint(source, weights).tensor_file(), text_tower=True)
     return weights_digest({key: np.atleast_1d(value) for key, value in tensors.items()})
-
-
-def _tensors(checkpoint: Checkpoint) -> dict[str, np.ndarray]:
-    file = checkpoint.tensor_file()
-    return checkpoints.read_tensors(file, "text_model.", only="text_|logit_")
 
 
 def check(
@@ -113,8 +107,8 @@ def _tokeniser(checkpoint: Checkpoint, is_clip: bool) -> tuple[Callable[[str], l
             f"head.prompt needs the tokeniser of {checkpoint.backbone}. Put its tokenizer.json or "
             "spiece.model beside its config.json."
         )
-    found = checkpoint.find("tokenizer_config.json")
-    config = Entries.of(found) if found else Entries({}, "")
+    settings = checkpoint.find("tokenizer_config.json")
+    config = Entries.of(settings) if settings else Entries({}, "")
     pad = _CLIP_END if is_clip else config.get("pad_token", "</s>")
     pad = str(pad.get("content") if isinstance(pad, dict) else pad)
     strips = re.fullmatch(r"SiglipTokenizer\w*|None", str(config.get("tokenizer_class")))
@@ -161,7 +155,6 @@ def _features(
         tensors,
         {path: leaf.shape for path, leaf in blank.items()},
         key_of=lambda path: checkpoints.rewritten(checkpoints.torch_key(path), keys),
-        convert=lambda path, tensor: tensor.T if path.endswith("kernel") else tensor,
         unused=r".*position_ids",
     )
     variables, apply, batches = jax.device_put(variables), jax.jit(module.apply), []

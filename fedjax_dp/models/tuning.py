@@ -141,10 +141,8 @@ def feature_extractor(
         variables = unflatten(frozen | cast(trained))
 
         def features(images: jax.Array) -> jax.Array:
-            found: PyTree = backbone.module.apply(
-                variables, images if is_mixed else images.astype(dtype)
-            )
-            return found.astype(jnp.float32)
+            x = images if is_mixed else images.astype(dtype)
+            return jnp.asarray(backbone.module.apply(variables, x), jnp.float32)
 
         return features(images) if trusted else jax.vmap(features)(images[:, None])[:, 0]
 

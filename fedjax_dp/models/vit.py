@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import math
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +12,7 @@ import numpy as np
 from fedjax_dp.aliases import Params
 from fedjax_dp.errors import InputError
 from fedjax_dp.models import backbone, checkpoints
-from fedjax_dp.models.backbone import LORA, Backbone, Loaded, Options
-from fedjax_dp.models.processors import CLIP_STATISTICS, HALF
+from fedjax_dp.models.backbone import CLIP_MEAN, CLIP_STD, HALF, LORA, Backbone, Loaded, Options
 from fedjax_dp.models.transformer import PROJECTIONS, Architecture, VisionTransformer
 
 VIT_B16 = Architecture(width=768, heads=12, patch=16)
@@ -95,77 +95,47 @@ _UNUSED = (
     r"(head/|pre_logits/|pooler\.|classifier\.).*|head\.(weight|bias)"
     r"|embeddings\.(mask_token|position_ids)"
 )
+_FUSED = {  # Some checkpoints hold several tensors as one.
+    "qkv": ("query", "key", "value"),
+    "in_proj_": ("query.", "key.", "value."),
+    "weights_in": ("gate_proj", "up_proj"),
+    "weights_out": ("down_proj",),
+}
+_CENTRE = {"interpolation": "bicubic", "center_crop": True}
+# Each family's keys, their newer forms, and how it wants its images unless a checkpoint says.
+_FAMILIES: dict[str, tuple[dict[str, str], dict[str, str], dict[str, Any]]] = {
+    "vit": (_HUB_VIT, _RENAMED_VIT, {"mean": HALF, "std": HALF}),
+    "timm_vit": (_TIMM, {}, {"mean": HALF, "std": HALF}),
+    "dinov2": (_HUB_DINOV2, _RENAMED, _CENTRE),
+    "siglip": (_VISION_TOWER, {}, {"mean": HALF, "std": HALF, "interpolation": "bicubic"}),
+    "clip": (_VISION_TOWER, {}, {"mean": CLIP_MEAN, "std": CLIP_STD, **_CENTRE}),
+}
 
 
-def load_vit(
-    file: Path, options: Options, arch: Architecture | None = None, grid: int = 0
-) -> Loaded:
-    """Loads a ViT whose position embeddings span `grid` patches a side. 0: as many as they hold."""
-    tensors = checkpoints.read_tensors(file, prefix="vit.")
-    official = any(key.startswith("Transformer/") for key in tensors)
-    if options.pre_logits and not any(k.startswith(("pre_logits/", "pooler.")) for k in tensors):
-        raise InputError(f"{file} has no pre_logits (pooler) layer. Set model.pre_logits=false.")
-    # The official code and transformers differ in eps and GELU, so the layout decides both.
-    arch = arch or dataclasses.replace(VIT_B16, eps=1e-6 if official else 1e-12, tanh_gelu=official)
-    arch = dataclasses.replace(arch, pre_logits=options.pre_logits)
-    tables = [_OFFICIAL] if official else [_HUB_VIT, _RENAMED_VIT if _renamed(tensors) else {}]
-    network, digest = _load(file, tensors, arch, grid, tables, options)
-    return Loaded(dataclasses.replace(network, mean=HALF, std=HALF), digest)
-
-
-def load_timm(file: Path, options: Options, arch: Architecture) -> Loaded:
-    tensors = checkpoints.read_tensors(file)
-    checkpoints.unfuse(tensors, "qkv", "query", "key", "value")
-    network, digest = _load(file, tensors, arch, 0, [_TIMM], options)
-    return Loaded(dataclasses.replace(network, mean=HALF, std=HALF), digest)
-
-
-def load_dinov2(
-    file: Path, options: Options, arch: Architecture = DINOV2_S, grid: int = 0
-) -> Loaded:
-    prefix = "dinov2_with_registers." if arch.registers else "dinov2."
-    tensors = checkpoints.read_tensors(file, prefix)
-    checkpoints.unfuse(tensors, "weights_in", "gate_proj", "up_proj")
-    checkpoints.unfuse(tensors, "weights_out", "down_proj")
-    tables = [_HUB_DINOV2, _RENAMED if _renamed(tensors) else {}, _GATED if arch.gated else {}]
-    network, digest = _load(file, tensors, arch, grid, tables, options)
-    return Loaded(dataclasses.replace(network, interpolation="bicubic", center_crop=True), digest)
-
-
-def load_tower(file: Path, options: Options, arch: Architecture, grid: int) -> Loaded:
-    """Loads SigLIP's vision tower, or CLIP's."""
-    not_text = r"(?!(\w+\.)*(text_|logit_))"
-    tensors = checkpoints.read_tensors(file, prefix="vision_model.", only=not_text)
-    checkpoints.unfuse(tensors, "in_proj_", "query.", "key.", "value.")
-    network, digest = _load(file, tensors, arch, grid, [_VISION_TOWER], options)
-    mean, std = (HALF, HALF) if arch.attention_pool else CLIP_STATISTICS
-    network = dataclasses.replace(network, mean=mean, std=std, interpolation="bicubic")
-    return Loaded(dataclasses.replace(network, center_crop=not arch.attention_pool), digest)
-
-
-def _renamed(tensors: dict[str, np.ndarray]) -> bool:
-    return any(".q_proj." in key for key in tensors)
-
-
-def _load(
-    file: Path,
-    tensors: dict[str, np.ndarray],
-    arch: Architecture,
-    grid: int,
-    tables: list[dict[str, str]],
-    options: Options,
-) -> Loaded:
+def load(file: Path, options: Options, arch: Architecture, family: str, grid: int = 0) -> Loaded:
+    """Loads a transformer whose positions span `grid` patches a side. 0: as many as they hold."""
     if options.image_size < arch.patch:
         raise InputError(f"model.image_size must be at least one patch of {arch.patch} pixels.")
-    official = tables[0] is _OFFICIAL
+    tensors, (keys, newer_keys, inputs) = _unfused(file), _FAMILIES[family]
+    tables = [keys, newer_keys] if any(".q_proj." in key for key in tensors) else [keys]
+    if official := any(key.startswith("Transformer/") for key in tensors):
+        tables = [_OFFICIAL]
+    if arch.gated:
+        tables.append(_GATED)
+    if arch is VIT_B16:  # The official code and transformers differ in eps and GELU.
+        arch = dataclasses.replace(arch, eps=1e-6 if official else 1e-12, tanh_gelu=official)
+    if options.pre_logits and family == "vit":
+        if not any(key.startswith(("pre_logits/", "pooler.")) for key in tensors):
+            raise InputError(f"{file} has no pooler (pre_logits). Set model.pre_logits=false.")
+        arch = dataclasses.replace(arch, pre_logits=True)
 
     def key_of(path: str) -> str:
         key = path.removeprefix("params/") if official else checkpoints.torch_key(path)
         return functools.reduce(checkpoints.rewritten, tables, key)
 
     def convert(path: str, tensor: np.ndarray) -> np.ndarray:
-        if path.endswith("kernel") and not official:
-            tensor = checkpoints.from_torch_layout(tensor)
+        if not official:
+            tensor = checkpoints.from_torch_layout(path, tensor)
         if path == "params/patches/kernel" and tensor.shape[:3] == (arch.patch, arch.patch, 3):
             return tensor.reshape(3 * arch.patch**2, -1)
         if path in ("params/positions", "params/token"):
@@ -184,13 +154,22 @@ def _load(
     module = VisionTransformer(arch, options.remat, options.on_cpu)
     grid = grid or math.isqrt(max(1, tokens - 1))
     shapes = backbone.variable_shapes(module, arch.patch * grid)
-    variables = checkpoints.import_strictly(file, tensors, shapes, key_of, convert, _UNUSED)
+    variables = checkpoints.import_strictly(file, tensors, shapes, key_of, _UNUSED, convert)
     digest = backbone.weights_digest(variables, f"eps {arch.eps}")
     params, new_grid = variables["params"], options.image_size // arch.patch
     params["positions"] = _resampled(params["positions"], grid, new_grid, arch.antialias)
     if options.tune == "lora":
         variables[LORA] = _lora(arch, options.lora_rank)
-    return Loaded(Backbone(module, variables), digest)
+    return Loaded(Backbone(module, variables, **inputs), digest)
+
+
+def _unfused(file: Path) -> dict[str, np.ndarray]:
+    tensors = checkpoints.read_tensors(file)
+    for fused, parts in _FUSED.items():
+        for key in [key for key in tensors if fused in key]:
+            pieces = np.array_split(np.atleast_1d(tensors.pop(key)), len(parts))
+            tensors.update(zip((key.replace(fused, part) for part in parts), pieces, strict=True))
+    return tensors
 
 
 def _resampled(positions: np.ndarray, old: int, new: int, antialias: bool) -> np.ndarray:

@@ -5,7 +5,7 @@ import pytest
 import fedjax_dp
 import helpers
 from fedjax_dp.engine.computation import Computation, Hyper
-from fedjax_dp.methods.whitened import turnout
+from fedjax_dp.methods.whitened import pipeline
 
 
 def test_rounds_are_averaged_into_steps_with_their_noise():
@@ -16,7 +16,7 @@ def test_rounds_are_averaged_into_steps_with_their_noise():
         lambda f, p, h, user: (p["head/bias"], 0.0), update, lambda p, h: np.int32(0)
     )
     workload = helpers.head_workload(helpers.client_data([2]))
-    outer, hyper = turnout._averaging(inner, workload), Hyper(noise_on_mean=6.0, rounds_a_step=4)
+    outer, hyper = pipeline._averaging(inner, workload), Hyper(noise_on_mean=6.0, rounds_a_step=4)
     params, biases = workload.model.params, []
     state = outer.init(params, hyper)
     for t in range(8):

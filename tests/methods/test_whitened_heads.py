@@ -8,7 +8,7 @@ import pytest
 
 import helpers
 from fedjax_dp.engine.computation import Hyper
-from fedjax_dp.methods.whitened import closed_form, descent, moments, student
+from fedjax_dp.methods.whitened import closed_form, descent, moments
 from fedjax_dp.models import tuning, whitening
 from helpers import unit
 from oracles import heads
@@ -157,5 +157,5 @@ def test_self_training_on_public_inputs_removes_noise_from_the_head():
             params, state = update(params, state, hyper, mean)
         return np.mean((x[1000:] @ params["head/kernel"]).argmax(axis=1) == y[1000:])
 
-    taught = student.with_student(plain, workload._replace(public=x[:1000]))
+    taught = descent.with_student(plain, workload._replace(public=x[:1000]))
     assert accuracy(taught) > accuracy(plain) + 0.1

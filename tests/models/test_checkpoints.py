@@ -1,8 +1,7 @@
-import hashlib
-
 import numpy as np
 import pytest
 import safetensors.numpy
+from fake_hub import OLD, FakeHub
 
 import helpers
 from fedjax_dp import InputError
@@ -52,27 +51,20 @@ def test_a_folder_is_searched_and_a_missing_file_is_not_taken_for_a_hub_id(resne
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_downloading_from_a_hub(resnet_file, tmp_path):
-    body = resnet_file.read_bytes()
-    headers = {"ETag": f'"{hashlib.sha256(body).hexdigest()}"', "X-Repo-Commit": "a" * 40}
-    available = False
-
-    def respond(request):
-        wanted = request.path == "/timm/resnet18.a1_in1k/resolve/main/model.safetensors"
-        return (200, headers, body) if available and wanted else (404, {}, b"")
-
+    fake = FakeHub({OLD: {"model.safetensors": resnet_file.read_bytes()}}, refusal=(404, {}))
     data = helpers.save_npz(tmp_path / "images.npz", helpers.image_arrays())
-    config = {"data.path": data, "model.image_size": 16, "rounds": 1, "cohort_size": 4}
+    config = {"data.path": data, "model.image_size": 16, "rounds": 1, "cohort_size": 4, "seed": 0}
 
     def train(url, status):
         arguments = ["train", *helpers.flags(config), f"--workdir={tmp_path / 'run'}"]
         hub = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         return helpers.finish(helpers.launch(*arguments, **hub), status)[1]
 
-    with helpers.serving(respond) as url:
+    with helpers.serving(fake) as url:
         message = train(url, 2)
         assert "--config.model.weights=" in message
         assert "Traceback" not in message
-        available = True
+        fake.refusal = None
         train(url, 0)
-        available = False
+        fake.refusal = 404, {}
         assert "finished already" in train(url, 0)  # From the cached copy.

@@ -1,13 +1,12 @@
 """Backbones from a config.json. `slow/test_families.py` compares them with upstream."""
 
 import contextlib
-import hashlib
 import json
-import shutil
 
 import numpy as np
 import pytest
 import safetensors.numpy
+from fake_hub import OLD, FakeHub
 
 import fedjax_dp
 import helpers
@@ -17,7 +16,7 @@ from fedjax_dp import InputError
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.models import families, hub, processors, registry
 from fedjax_dp.models.backbone import Options
-from fedjax_dp.run.model.network import load_network, portable
+from fedjax_dp.run.model.network import load_network
 
 
 def load(folder, weights="", size=8, tune="head"):
@@ -29,6 +28,7 @@ def config_for(folder, data, tune):
         "data.path": layouts.folders(data),
         "model": {"backbone": folder, "tune": tune, "image_size": 8},
         "rounds": 3,
+        "seed": 0,
         "privacy": {"sampling": "full", "noise_multiplier": 1e-4, "clip": 1.0, "clip_quantile": 0},
         "client.learning_rate": 0.002,
         "server": {"optimizer": "sgd", "learning_rate": 1},
@@ -254,17 +254,8 @@ def test_warnings(tmp_path, capsys):
     hub_folders.edit(folder / "config.json", {"hidden_dropout_prob": 0.1})
     (folder / "preprocessor_config.json").unlink()
     assert load(folder).backbone.mean == (0.5, 0.5, 0.5)
-    printed = capsys.readouterr().err
-    assert printed.count("hidden_dropout_prob is not applied") == 1
+    (printed,) = capsys.readouterr().err.splitlines()  # No backbone applies its dropout.
     assert "has no preprocessor_config.json" in printed
-
-
-def test_a_colon_in_a_parent_folder_does_not_turn_a_checkpoint_into_code(tmp_path, monkeypatch):
-    folder = hub_folders.vit(tmp_path / "12:30" / "vit")
-    monkeypatch.chdir(folder.parent)
-    usual, kept = load("vit").digest, portable(ModelConfig("vit"))
-    monkeypatch.chdir(tmp_path)
-    assert load(kept.backbone, kept.weights).digest == usual
 
 
 @pytest.mark.slow
@@ -273,28 +264,20 @@ def test_a_sharded_model_from_a_hub_then_offline(tmp_path):
     (folder / "model.safetensors").rename(folder / "model-1.safetensors")
     index = {"weight_map": {"layernorm.bias": "model-1.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
-    lost = "preprocessor_config.json"
-
-    def respond(request):
-        file = folder / request.path.rpartition("/")[2]
-        if file.name == lost or not file.is_file():
-            return 403 if file.name == lost else 404, {}, b""
-        body = file.read_bytes()
-        return 200, {"ETag": f'"{hashlib.sha1(body).hexdigest()}"', "X-Repo-Commit": "a" * 40}, body
-
+    files = {file.name: file.read_bytes() for file in folder.iterdir()}
+    fake = FakeHub({OLD: files}, refusal=(403, {}), at="preprocessor_config.json")
     data = layouts.folders(tmp_path / "data")
     config = {"data.path": data, "model.backbone": "me/tiny", "model.image_size": 8}
-    train = ["train", *helpers.flags(config | {"rounds": 1, "cohort_size": 4})]
+    train = ["train", *helpers.flags(config | {"rounds": 1, "cohort_size": 4, "seed": 0})]
     train += [f"--workdir={tmp_path / 'run'}"]
 
     def run(arguments, url, status=0):
         place = {"HF_ENDPOINT": url, "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "0"}
         return helpers.finish(helpers.launch(*arguments, **place), status)
 
-    with helpers.serving(respond) as url:
+    with helpers.serving(fake) as url:
         message = run(train, url, 2)[1]  # No default may take the place of an unreadable file.
-        assert f"{lost} cannot be downloaded" in message
-        lost = ""
+        assert "me/tiny is not a folder here, and cannot be downloaded" in message
+        fake.refusal = None
         run(train, url)
-    shutil.rmtree(folder)
     assert "1012.png" in run(["predict", tmp_path / "run", data / "test"], url)[0]

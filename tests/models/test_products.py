@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fedjax_dp.models import attention, conv, norms, products, resnet, transformer, tuning, vit
+from fedjax_dp.models import attention, conv, products, resnet, transformer, tuning, vit
 from fedjax_dp.models.backbone import Backbone, unflatten, variable_shapes
 from fedjax_dp.models.products import Form
 
@@ -52,7 +52,7 @@ def test_layer_norm(form):
     def applied(module):
         return lambda x, s, b: module.apply({"params": {"scale": s, "bias": b}}, x + 3)
 
-    ours, flax = norms.LayerNorm(0.1, form), nn.LayerNorm(0.1, use_fast_variance=False)
+    ours, flax = transformer.LayerNorm(0.1, form), nn.LayerNorm(0.1, use_fast_variance=False)
     arrays = normal((2, 3, 5, 8), (2, 8), (2, 8))
     assert_same_with_gradients(applied(ours), applied(flax), arrays, form.result_type)
 

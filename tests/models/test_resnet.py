@@ -23,7 +23,7 @@ def images(side):
 
 @pytest.mark.parametrize(("fast", "side"), [(False, 45), (True, 45)])
 def test_features_match_numpy(backbone, resnet_file, fast, side):
-    backbone = dataclasses.replace(backbone, module=resnet.ResNet18(fast))
+    backbone = dataclasses.replace(backbone, module=resnet.ResNet(fast))
     model = tuning.feature_extractor(backbone, tuning.NOTHING, side)
     found = jax.jit(model.apply)(model.frozen, model.params, images(side))
     expected = oracle.features(safetensors.numpy.load_file(resnet_file), images(side))
@@ -48,7 +48,7 @@ def test_what_each_mode_trains(backbone, tune, adapter):
 @pytest.mark.parametrize("tune", ["film", pytest.param("all", marks=pytest.mark.slow)])
 def test_fast_gradients_equal_plain_ones(backbone, tune):
     def gradients(fast):
-        plain = dataclasses.replace(backbone, module=resnet.ResNet18(fast))
+        plain = dataclasses.replace(backbone, module=resnet.ResNet(fast))
         frozen, params, apply = tuning.feature_extractor(
             plain, tuning.trainable_pattern(plain, tune), 24
         )
@@ -70,7 +70,7 @@ def test_remat_and_bfloat16_give_float32_gradients_near_the_usual(
     backbone, remat, dtype, low, high
 ):
     def gradients(remat, dtype):
-        variant = dataclasses.replace(backbone, module=resnet.ResNet18(True, remat))
+        variant = dataclasses.replace(backbone, module=resnet.ResNet(True, remat))
         frozen, params, apply = tuning.feature_extractor(variant, backbone.film, 24, dtype)
         return jax.jit(jax.grad(lambda p, f: (apply(f, p, images(24)) ** 2).sum()))(params, frozen)
 

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 import pytest
 
-from fedjax_dp.models import bit, transformer, tuning, vit
+from fedjax_dp.models import resnet, transformer, tuning, vit
 from fedjax_dp.models.backbone import Backbone, blank_images, flatten, unflatten
 
 SMALL = transformer.Architecture(width=8, heads=2, patch=4, depth=2, layer_scale=True)
@@ -17,13 +17,13 @@ IMAGES = np.float32(np.random.default_rng(0).normal(size=(3, 8, 8, 3)))
     ("module", "total", "film"),
     [
         (transformer.VisionTransformer(vit.VIT_B16), 85_798_656, 38_400),
-        (bit.BiT(), 23_500_352, 11_648),
+        (resnet.BiT(), 23_500_352, 11_648),
     ],
 )
 def test_the_papers_parameter_counts(module, total, film):
     variables = jax.eval_shape(module.init, jax.random.key(0), blank_images(224))
     sizes = {path: leaf.size for path, leaf in flatten(variables["params"]).items()}
-    pattern = bit.FILM if isinstance(module, bit.BiT) else Backbone.film
+    pattern = resnet.BIT_FILM if isinstance(module, resnet.BiT) else Backbone.film
     assert sum(sizes.values()) == total
     assert sum(size for path, size in sizes.items() if re.fullmatch(pattern, path)) == film
 

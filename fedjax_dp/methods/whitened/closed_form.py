@@ -7,9 +7,9 @@ from fedjax_dp.aliases import Params, PyTree, Scalar
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, User
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods.method import Method, MethodConfig, Stage, VectorAndLoss, Workload
-from fedjax_dp.methods.whitened import moments, pipeline, vectors
-from fedjax_dp.methods.whitened.vectors import BIAS_FEATURE
-from fedjax_dp.models import prompt
+from fedjax_dp.methods.whitened import moments, pipeline
+from fedjax_dp.methods.whitened.moments import BIAS_FEATURE
+from fedjax_dp.models import tuning
 from fedjax_dp.models.whitening import unit, whitened
 
 # This head is overconfident, and would drown the class names. Chosen on held-out CIFAR-100 users.
@@ -32,15 +32,15 @@ def check(config: MethodConfig) -> None:
 def class_statistics(workload: Workload) -> Computation:
     """Releases class sums, and solves for the head as if the covariance were now I / d."""
     (width, classes), multi_label = workload.model.params["head/kernel"].shape, workload.multi_label
-    weight = _WEIGHT_BESIDE_PROMPT if prompt.KERNEL in workload.model.frozen else 1.0
+    weight = _WEIGHT_BESIDE_PROMPT if tuning.PROMPT_KERNEL in workload.model.frozen else 1.0
 
     def client(frozen: Params, params: Params, hyper: Hyper, user: User) -> VectorAndLoss:
-        y = vectors.targets(user, classes)
+        y = moments.targets(user, classes)
         if multi_label:  # A last label that every example has gives the negatives too.
-            a = jnp.hstack([y, vectors.real_rows(user)])
+            a = jnp.hstack([y, moments.real_rows(user)])
         else:
-            a = y * vectors.class_weights(y)
-        vector = vectors.head_vector(user._replace(x=whitened(params, user.x)), a)
+            a = y * moments.class_weights(y)
+        vector = moments.head_vector(user._replace(x=whitened(params, user.x)), a)
         return vector, jnp.float32(jnp.nan)
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:

@@ -5,7 +5,7 @@
     the head      the method's own stage
     fedopt        only where `model.tune` trains more than the head
 
-With `head.public_data` the matrix comes from that (`public`), and there is no covariance round. A
+With `head.public_data` the matrix comes from that, and there is no covariance round. A
 run that goes on from `model.start` has a whitening and a head, and takes only its last stage.
 
 In all but the last, every user takes part, with a bound of 1. Its mean is scaled to that length.
@@ -17,14 +17,15 @@ import dataclasses
 from collections.abc import Callable, Set
 
 import dp_accounting
+import jax
+import jax.numpy as jnp
 
-from fedjax_dp.aliases import Params
-from fedjax_dp.engine.computation import Computation
+from fedjax_dp.aliases import Json, Params, PyTree
+from fedjax_dp.engine.computation import Computation, Hyper, User
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import fedopt
-from fedjax_dp.methods.method import MethodConfig, Stage, Workload
-from fedjax_dp.methods.whitened import public, turnout
-from fedjax_dp.methods.whitened.moments import covariance_stage, mean_stage
+from fedjax_dp.methods.method import MethodConfig, Stage, VectorAndLoss, Workload, vector_shapes
+from fedjax_dp.methods.whitened import moments
 from fedjax_dp.models import whitening
 from fedjax_dp.privacy.aggregators import MAX_CLIP, Gaussian, aggregator_class
 from fedjax_dp.privacy.calibration import delta_for
@@ -38,6 +39,7 @@ _HIGH_NOISE = 0.12  # From this noise on a mean, times the classes, the covarian
 _MOST_SAVED = 0.95  # Of its share. The rest still finds a direction that dwarfs the others.
 _SAVED_FOR_MEAN = 0.15  # The head gets the rest of what is saved.
 _AMPLE_EPSILON = 100  # From here on nothing is saved.
+_MOST_ROUNDS_A_STEP = 20  # Cohorts of under a twentieth are then large, or the run would be long.
 
 
 def stages(
@@ -53,21 +55,21 @@ def stages(
         aggregator = aggregator_class(config.privacy).with_unit_bound(config.privacy)
         plan = StagePlan(name, rounds, everyone, aggregator, share, trains=build is head)
         whole = Stage(plan, build, on_pretrained_features=True)
-        return turnout.in_cohorts(whole, config.head.cohort_size, exact and build is head)
+        return _in_cohorts(whole, config.head.cohort_size, exact and build is head)
 
     if config.warm_start:
         built = [stage(name, rounds, head, 1.0)] if config.tune == "head" else []
     elif config.head.public_data:
-        share *= public.MEAN_SHARE
+        share *= moments.PUBLIC_MEAN_SHARE
         built = [
-            stage("mean", 1, public.mean_and_basis, share),
+            stage("mean", 1, moments.mean_and_basis, share),
             stage(name, rounds, head, 1 - share),
         ]
     else:
         saved = share * (1 - _MEAN_SHARE) * _saved_on_covariance(config, population, rounds)
         built = [
-            stage("mean", 1, mean_stage, share * _MEAN_SHARE + saved * _SAVED_FOR_MEAN),
-            stage("covariance", 1, covariance_stage, share * (1 - _MEAN_SHARE) - saved),
+            stage("mean", 1, moments.mean_stage, share * _MEAN_SHARE + saved * _SAVED_FOR_MEAN),
+            stage("covariance", 1, moments.covariance_stage, share * (1 - _MEAN_SHARE) - saved),
             stage(name, rounds, head, 1 - share + saved * (1 - _SAVED_FOR_MEAN)),
         ]
     if config.tune == "head":
@@ -100,13 +102,15 @@ def _saved_on_covariance(config: MethodConfig, population: int, rounds: int) -> 
 def reads(config: MethodConfig) -> Set[str]:
     if config.warm_start:
         return {"head.cohort_size"} if config.tune == "head" else fedopt.reads(config)
-    own = {"head.cohort_size", "head.public_data", "head.ridge", "head.whitening_share"}
-    return own if config.tune == "head" else {*own, "head.share", *fedopt.reads(config)}
+    keys = {"head.cohort_size", "head.public_data", "head.ridge", "head.whitening_share"}
+    return keys if config.tune == "head" else {*keys, "head.share", *fedopt.reads(config)}
 
 
 def revision(config: MethodConfig) -> str:
     """Revision 3 differs only with public data, and in a head that goes on from a start."""
-    return "3" if (config.tune == "head" if config.warm_start else config.head.public_data) else "2"
+    if config.warm_start:
+        return "3" if config.tune == "head" else "2"
+    return "3" if config.head.public_data else "2"
 
 
 def check(config: MethodConfig) -> None:
@@ -136,3 +140,61 @@ def check_model(width: int, start: Params | None) -> None:
             f"A whitened head takes at most {_MOST_FEATURES:,} features, and these are {width:,}. "
             "Use algorithm=fedopt, a narrower backbone, or a projection chosen on public data."
         )
+
+
+def _in_cohorts(stage: Stage, cohort_size: int, exact_rounds: bool) -> Stage:
+    """Samples the stage's users, unless `cohort_size` is 0. With `exact_rounds`, it adds none.
+
+    With a share q of the users in each round, about 1 / q rounds see each user once. The server
+    averages that many rounds into one step, so the method meets nearly the means and the noise that
+    it would with everyone, and keeps its defaults.
+    """
+    population = stage.plan.sampler.population
+    if cohort_size > population:
+        raise InputError(
+            f"head.cohort_size is {cohort_size:,}, but the population is {population:,} training "
+            "users. Lower it, or set it to 0 for everyone."
+        )
+    if not cohort_size:
+        return stage
+    steps = stage.plan.rounds
+    per_step = 1 if exact_rounds else min(_MOST_ROUNDS_A_STEP, round(population / cohort_size))
+    sampler = make_sampler("poisson", population, cohort_size)
+    plan = dataclasses.replace(stage.plan, sampler=sampler, rounds=steps * per_step, steps=steps)
+
+    def computation(workload: Workload) -> Computation:
+        return _averaging(stage.computation(workload), workload)
+
+    return stage._replace(plan=plan, computation=computation)
+
+
+def _averaging(inner: Computation, workload: Workload) -> Computation:
+    """Averages rounds into steps. Its state is that of `inner`, a sum of means, and their count."""
+
+    def per_step(hyper: Hyper) -> Hyper:
+        noise = hyper.noise_on_mean / hyper.rounds_a_step**0.5
+        return dataclasses.replace(hyper, noise_on_mean=noise)
+
+    def client(frozen: Params, params: Params, hyper: Hyper, user: User) -> VectorAndLoss:
+        return inner.client(frozen, params, per_step(hyper), user)
+
+    def init(params: Params, hyper: Hyper) -> PyTree:
+        zero = jax.tree.map(jnp.zeros_like, vector_shapes(inner, workload, params, hyper))
+        return inner.init(params, per_step(hyper)), zero, jnp.int32(0)
+
+    def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
+        before, total, count = state
+        total, count = jax.tree.map(jnp.add, total, mean), count + 1
+
+        def step() -> tuple[Params, PyTree]:
+            average = jax.tree.map(lambda leaf: leaf / count, total)
+            moved, after = inner.update(params, before, per_step(hyper), average)
+            return moved, (after, jax.tree.map(jnp.zeros_like, total), jnp.int32(0))
+
+        due = count >= hyper.rounds_a_step
+        return jax.lax.cond(due, step, lambda: (params, (before, total, count)))
+
+    def describe(params: Params, state: PyTree, hyper: Hyper) -> Json:
+        return inner.describe(params, state and state[0], per_step(hyper))
+
+    return inner._replace(client=client, update=update, init=init, describe=describe)
