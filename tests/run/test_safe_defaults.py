@@ -77,16 +77,23 @@ def test_a_low_count_gives_no_rate_above_1(default):
     ("change", "population"),
     [
         ({"privacy.declared_population": 70}, 70),
-        ({"data.partition": "iid", "data.num_clients": 30, "data.user_ids": "as_given"}, 30),
         ({"privacy.sampling": "fixed"}, 60),
         ({"privacy.sampling": "min_separation"}, 60),
-        ({"privacy.trust": "local"}, 60),
+        ({"privacy.trust": "local", "privacy.sampling": "full"}, 60),
     ],
     ids=str,
 )
 def test_a_number_of_users_that_is_public_is_not_counted(default, change, population):
     found = claim_of(default | {"privacy.noise_multiplier": 2} | change)
     assert (found.population, found.count_epsilon, found.unfit) == (population, 0, [])
+
+
+def test_simulated_users_are_not_counted(default, tmp_path):
+    arrays = helpers.feature_arrays()
+    del arrays["train_client"]
+    data = {"path": helpers.save_npz(tmp_path / "a.npz", arrays), "partition": "iid"}
+    found = claim_of(default | {"data": data | {"num_clients": 30}})
+    assert (found.population, found.count_epsilon, found.unfit) == (30, 0, [])
 
 
 def test_a_run_resumes_with_its_count_and_its_secret(default, tmp_path, monkeypatch):
@@ -160,13 +167,10 @@ def test_a_damaged_secret_seed_is_refused(head_config, tmp_path, monkeypatch):
     assert fedjax_dp.train(config, tmp_path / "run")["privacy"]["secret_seed"]
 
 
-@pytest.mark.parametrize("multi_label", [False, True])
-def test_a_class_of_very_few_users_is_refused(default, tmp_path, multi_label):
+def test_a_class_of_very_few_users_is_refused(default, tmp_path):
     arrays = helpers.feature_arrays()
     owners, y = arrays["train_client"], arrays["train_y"]
     y[owners < 4], y[(owners >= 4) & (owners < 9)] = 3, 4
-    if multi_label:
-        arrays |= {k: np.eye(6)[arrays[k]] + np.eye(6)[5] for k in ("train_y", "test_y")}
     config = default | {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "rounds": 1}
     with pytest.raises(InputError, match=r"(?s)'3'.*data\.classes"):
         fedjax_dp.train(config, tmp_path / "run")

@@ -18,7 +18,7 @@ def test_a_private_run_and_its_folder(head_config, tmp_path):
     config = head_config | {"rounds": 20, "seed": 918273645, "data.val_clients": 10}
     summary = fedjax_dp.train(config, tmp_path / "run")
     assert summary == json.loads((tmp_path / "run/summary.json").read_text())
-    assert summary["format_version"] == 3
+    assert summary["format_version"] == 4
     assert summary["test"]["accuracy"] > 0.9
     assert summary["parameters"] == {"backbone": 0, "adapter": 0, "head": 27, "trainable": 27}
     assert summary["communication"] == {
