@@ -44,11 +44,23 @@ def test_extraction_carries_on_after_an_interruption(monkeypatch):
     np.testing.assert_array_equal(features.cached_features(X, "key", None), 2 * X)
 
 
-def test_a_damaged_cache_is_rebuilt(cache):
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content: content[:-8],
+        lambda content: content[:-40] + bytes(8) + content[-32:],
+        lambda content: content.replace(b"<f4", b"<i4"),
+        lambda content: content.replace(b"(23, 2)", b"(2, 23)"),
+        lambda content: content.replace(b"}", b"("),
+    ],
+)
+def test_a_damaged_cache_is_rebuilt(cache, damage, capsys):
     features.cached_features(X, "key", doubler())
     path = next(cache.glob("features/*/features.npy"))
-    path.write_bytes(path.read_bytes()[:-8])
+    path.write_bytes(damage(path.read_bytes()))
     np.testing.assert_array_equal(features.cached_features(X, "key", doubler()), 2 * X)
+    assert "are damaged" in capsys.readouterr().err
+    np.testing.assert_array_equal(features.cached_features(X, "key", None), 2 * X)
 
 
 def test_the_cache_follows_pixels_weights_and_preprocessing_only(

@@ -12,7 +12,7 @@ import helpers
 import tiny
 from fedjax_dp import InputError, guarantee
 from fedjax_dp.cli import main
-from fedjax_dp.methods.whitened.warm_start import start_noise
+from fedjax_dp.methods.whitened.descent import start_noise
 from fedjax_dp.run.model.saved_model import saved_guarantee
 from fedjax_dp.storage import export
 

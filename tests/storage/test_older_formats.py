@@ -80,8 +80,8 @@ def stored(folder, name="summary.json"):
 
 
 def snapshot(folder):
-    paths = (path for path in Path(folder).rglob("*") if path.suffix != ".lock")
-    return {path: path.read_bytes() for path in paths if path.is_file() and path.name != ".lock"}
+    paths = (path for path in Path(folder).rglob("*") if not path.name.endswith(".lock"))
+    return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
 def old_command(folder):
@@ -257,7 +257,10 @@ def test_a_finished_sweep_gives_its_results(enter, sweep):
     for column in ("test_mean", "epsilon"):
         assert [row[column] for row in rows] == pytest.approx([float(r[column]) for r in expected])
     assert {row["guarantee"] for row in rows} == {"formal" if "3/" in sweep else "approximate"}
-    assert "hance is 33.3%" in rows[0]["verdict"] or not sweep.startswith(("1", "first"))
+
+
+def test_a_report_tells_chance_without_a_breakdown(enter):
+    assert "hance is 33.3%" in fedjax_dp.report(enter("first/finished"))[0]["verdict"]
 
 
 @pytest.mark.parametrize("sweep", ["2/sweep", "2/search", "3/sweep", "3/search"])

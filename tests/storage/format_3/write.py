@@ -94,7 +94,7 @@ def write_turns():
 
 
 def write_federation():
-    """A recipe, a server's folder, and two nodes' ledgers, of which node1 falls silent after round 2."""
+    """A recipe, a server's folder and two nodes' ledgers. node1 falls silent after round 2."""
     with tempfile.TemporaryDirectory() as scratch:
         fedjax_dp.train(SILOS, f"{scratch}/run")
         fedjax_dp.export(f"{scratch}/run", format="flower", out=f"{scratch}/app")
