@@ -15,9 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fedjax_dp.aliases import Json
-from fedjax_dp.reporting import study
-from fedjax_dp.reporting.labels import Labels, Line, budget, terms
-from fedjax_dp.reporting.results import SeedGroup, grouped
+from fedjax_dp.reporting.labels import Labels, Line, budget, by_upload, score_name, terms
+from fedjax_dp.reporting.results import Estimate, SeedGroup, grouped
 
 # In inches, as are the heights below. It fits a paper's column or a phone without shrinking much.
 _WIDTH = 4.5
@@ -62,20 +61,20 @@ def comparisons(groups: Sequence[SeedGroup], validated: Sequence[SeedGroup]) -> 
         "by_model": ("Side by side", lambda f: _by_model(f, reported)),
         "communication": ("Communication cost", lambda f: _communication(f, groups)),
     }
-    found = {}
+    drawn = {}
     with style():
-        for name, (heading, draw) in drawings.items() if groups else ():
+        for name, (heading, draw) in drawings.items():
             figure = Figure((_WIDTH, 2.7), layout="constrained")
-            if (notes := draw(figure)) is not None:
+            if groups and (notes := draw(figure)) is not None:
                 _add_legend_and_notes(figure, notes)
-                found[name] = Drawing(heading, svg(figure), pdf(figure))
-    return found
+                drawn[name] = Drawing(heading, svg(figure), pdf(figure))
+    return drawn
 
 
 def _add_legend_and_notes(figure: Figure, notes: Sequence[str]) -> None:
     """Puts the legend above and the notes beneath, with room for each line of either."""
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
-    entries = {label: handle for each in pairs for handle, label in each}
+    entries = {label: handle for of_axes in pairs for handle, label in of_axes}
     lines = [part for note in notes for part in textwrap.wrap(note, _CHARACTERS)]
     if lines:
         figure.supxlabel("\n".join(lines), x=0.015, ha="left", size=9, color="0.3")
@@ -116,13 +115,13 @@ def _by_cohort(figure: Figure, labels: Labels) -> list[str] | None:
 
     if "cohort_size" not in labels.keys:
         return None
-    keys = study.varying_keys(labels.groups, besides=["cohort_size"])
-    lines = []
-    for alike in study.by_values([g for g in labels.groups if g.guarantee.stages], keys):
-        alike.sort(key=size)
+    keys, lines = [key for key in labels.keys if key != "cohort_size"], []
+    for groups in labels.by_values(labels.varying(besides=["cohort_size"])):
+        if not (alike := sorted((g for g in groups if g.guarantee.stages), key=size)):
+            continue
         # One noise multiplier can lead to several epsilons.
         budgets = dict.fromkeys(budget(g).text + labels.mark(g) for g in alike)
-        lines.append(Line(labels.name(alike, "cohort_size"), f", {', '.join(budgets)}", alike))
+        lines.append(Line(labels.name(alike, keys), f", {', '.join(budgets)}", alike))
     if not any(size(line.groups[0]) < size(line.groups[-1]) for line in lines):
         return None
     drawn, notes = _styled(lines)
@@ -139,7 +138,7 @@ def _progress(figure: Figure, labels: Labels, by_bytes: bool) -> list[str] | Non
     curves = [(b, g.progress(), look) for line, look in drawn for b, g in line.cells]
     if not any(len(curve) > 1 for _, curve, _ in curves):
         return None
-    panels = grouped(sorted(curves, key=lambda each: each[0]), lambda each: each[0])
+    panels = grouped(sorted(curves, key=lambda curve: curve[0]), lambda curve: curve[0])
     if len(panels) > _MAX_PANELS:
         notes.append(f"{_MAX_PANELS} of {len(panels):,} epsilons are shown.")
         panels = [panels[round(i)] for i in np.linspace(0, len(panels) - 1, _MAX_PANELS)]
@@ -149,7 +148,7 @@ def _progress(figure: Figure, labels: Labels, by_bytes: bool) -> list[str] | Non
         for _, curve, look in panel:
             rounds, sent, score = np.reshape(curve, (-1, 3)).T
             x = np.where(sent > 0, sent, np.nan) if by_bytes else rounds
-            axes.plot(x, 100 * score, markevery=[-1] * bool(curve), **look)
+            axes.plot(x, 100 * score, markevery=[-1] if curve else [], **look)
     if by_bytes:
         axes.set(xscale="log", xlabel="Uploaded so far by all users")
         low, high = axes.get_xlim()
@@ -159,7 +158,7 @@ def _progress(figure: Figure, labels: Labels, by_bytes: bool) -> list[str] | Non
     else:
         axes.set(xlabel="Round", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
-    column[(len(panels) - 1) // 2].set_ylabel(study.score_name(labels.groups, "val"))
+    column[(len(panels) - 1) // 2].set_ylabel(score_name(labels.groups, "val"))
     figure.set(figheight=max(2.7, 0.5 + 1.6 * len(panels)))
     shown = "Scores and bytes" if by_bytes else "Scores"
     notes.append(f"{shown} are means over seeds, and are outside the guarantee.")
@@ -170,10 +169,9 @@ def _by_model(figure: Figure, labels: Labels) -> list[str] | None:
     """Draws a bar for each level of privacy, under each method's name."""
 
     def bar(text: str, group: SeedGroup) -> _Bar:
-        (mean,), (error,) = _scores([group])
+        score = group.score() or Estimate(0, None)
         # An interval of few seeds can be wider than the scale, so it is written, not drawn.
-        score = f"{mean:.1f}" + ("" if np.isnan(error) else f" ± {error:.1f}")
-        return _Bar(text, mean, score, _COLOURS[0] if terms(group) else _GREY)
+        return _Bar(text, 100 * score.mean, score.percent(), _COLOURS[0] if terms(group) else _GREY)
 
     if not 1 < len(labels.groups) <= _MAX_BARS:  # The tables have them all.
         return None
@@ -182,7 +180,7 @@ def _by_model(figure: Figure, labels: Labels) -> list[str] | None:
         for line in labels.lines()
     ]
     axes, longest = _plot_bars(figure, clusters), max(1.0, _scores(labels.groups)[0].max())
-    axes.set(xlabel=study.score_name(labels.groups), xlim=(0, 1.4 * longest))
+    axes.set(xlabel=score_name(labels.groups), xlim=(0, 1.4 * longest))
     axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(100, 1.4 * longest)])
     return labels.guarantees(labels.groups)
 
@@ -190,7 +188,7 @@ def _by_model(figure: Figure, labels: Labels) -> list[str] | None:
 def _communication(figure: Figure, groups: Sequence[SeedGroup]) -> list[str]:
     """Draws the parameters that each method sends."""
     clusters = []
-    for name, alike in study.by_upload(groups):
+    for name, alike in by_upload(groups):
         count = max(group.summary["communication"]["parameters"] for group in alike)
         clusters.append((_wrapped(name, width=46), [_Bar("", count, f"{count:,}")]))
     axes, most = _plot_bars(figure, clusters), max(bars[0].length for _, bars in clusters)
@@ -230,7 +228,7 @@ def _styled(lines: Sequence[Line]) -> tuple[list[tuple[Line, Json]], list[str]]:
         for line, colour, marker in zip(kept, _COLOURS, _MARKERS, strict=False)
     ]
     note = f"The highest {len(kept)} of {len(lines):,} lines are shown."
-    return styled, [note] * (len(kept) < len(lines))
+    return styled, [note] if len(kept) < len(lines) else []
 
 
 def _groups_of(drawn: Sequence[tuple[Line, Json]]) -> list[SeedGroup]:
@@ -242,7 +240,7 @@ def _plot_scores(
 ) -> Axes:
     """Draws each line's scores with their intervals, over a logarithmic axis."""
     groups = [group for points, _ in lines for group in points.values()]
-    axes = figure.add_subplot(xscale="log", xlabel=xlabel, ylabel=study.score_name(groups))
+    axes = figure.add_subplot(xscale="log", xlabel=xlabel, ylabel=score_name(groups))
     for points, look in lines:
         axes.errorbar(list(points), *_scores(list(points.values())), capsize=3, **look)
     plain_log_ticks(axes, sorted({x for points, _ in lines for x in points}))

@@ -13,13 +13,14 @@ from scipy import special
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Value
-from fedjax_dp.config.schema import is_tuned
+from fedjax_dp.config.schema import is_tuned, keys_of
 from fedjax_dp.guarantee import TERMS, Guarantee
-from fedjax_dp.reporting import cost
-from fedjax_dp.reporting.runs import SavedRun
+from fedjax_dp.privacy import composition
+from fedjax_dp.storage.runs import SavedRun
 
 T = TypeVar("T")
 SPLIT_NAMES = {"test": "test", "val": "validation"}
+_PERSONAL = keys_of("personalize.")
 
 
 class Estimate(NamedTuple):
@@ -29,7 +30,8 @@ class Estimate(NamedTuple):
     ci95: float | None
 
     def percent(self) -> str:
-        return f"{100 * self.mean:.1f}" + ("" if self.ci95 is None else f" ± {100 * self.ci95:.1f}")
+        mean = f"{100 * self.mean:.1f}"
+        return mean if self.ci95 is None else f"{mean} ± {100 * self.ci95:.1f}"
 
 
 class SeedGroup(NamedTuple):
@@ -58,12 +60,17 @@ class SeedGroup(NamedTuple):
 
     @property
     def summary(self) -> Json:
-        """Returns one seed's summary, for what all share: the guarantee and the sizes."""
+        """Returns one seed's summary, for what all share, such as the sizes."""
         return self.finished[0].summary if self.finished else {}
 
     @property
     def guarantee(self) -> Guarantee:
-        return self.finished[0].guarantee
+        """Returns the weakest of the seeds' guarantees, which differ with their noisy counts."""
+        return max((run.guarantee for run in self.finished), key=lambda claim: claim.epsilon)
+
+    @property
+    def is_refit(self) -> bool:
+        return bool(self.runs[0].tuned_without)
 
     @property
     def split(self) -> str:
@@ -88,6 +95,17 @@ class SeedGroup(NamedTuple):
         parts += [part.get("val", {}) for part in parts]
         return estimate([part["after"] for part in parts if part.get("split") == split])
 
+    def personalizes(self, field: Iterable["SeedGroup"]) -> bool:
+        """Says whether users fine-tune its model, and the `field` of rivals differs in how."""
+        settings = self.runs[0].settings
+        differ = (g.runs[0].settings[key] != settings[key] for g in field for key in _PERSONAL)
+        return bool(settings["personalize.epochs"]) and any(differ)
+
+    def ranked_score(self, split: str, field: Iterable["SeedGroup"]) -> float | None:
+        """Returns the mean score to rank by: after personalisation, if `field` differs in that."""
+        score = self.personalized(split) if self.personalizes(field) else self.score(split)
+        return score.mean if score else None
+
     def progress(self) -> list[tuple[int, float, float]]:
         """Lists each round that all seeds scored, with the means of `_progress` over the seeds."""
         seeds = [_progress(run, self.metric) for run in self.finished]
@@ -98,14 +116,14 @@ class SeedGroup(NamedTuple):
 
 def _progress(run: SavedRun, metric: str) -> dict[int, tuple[int, float]]:
     """Maps each scored round to the bytes that all users have sent, and the validation score."""
-    traffic, sent, found = run.summary["communication"], 0, {}
+    traffic, sent, scored = run.summary["communication"], 0, {}
     sizes = {stage["name"]: stage["upload_bytes"] for stage in traffic.get("stages", ())}
     for row in run.metrics():
         measured = row["unprotected"]
         sent += measured["cohort_size"] * sizes.get(row.get("stage"), traffic["upload_bytes"])
         if "val" in measured:
-            found[row["round"]] = sent, measured["val"][metric]
-    return found
+            scored[row["round"]] = sent, measured["val"][metric]
+    return scored
 
 
 def estimate(values: Sequence[float]) -> Estimate | None:
@@ -123,45 +141,65 @@ def summarise(runs: Iterable[SavedRun]) -> list[SeedGroup]:
         return *SeedGroup([run]).settings.items(), run.tuned_without, contents
 
     groups = [SeedGroup(_one_for_each_seed(alike)) for alike in grouped(runs, without_seed)]
-    chosen = [(case, _choose(case)) for case in by_case(groups)]
-    return [group._replace(selected=group is best) for case, best in chosen for group in case]
+    chosen = [(case, _selected(case)) for case in by_case(groups)]
+    return [group._replace(selected=group is winner) for case, winner in chosen for group in case]
 
 
 def _one_for_each_seed(runs: list[SavedRun]) -> list[SavedRun]:
     """Drops copies of a run, which would narrow the interval, and prefers a finished one."""
-
-    def seed(run: SavedRun) -> Hashable:
-        return run.path if run.settings["privacy.secret_seed"] else run.settings["seed"]
-
-    return [max(copies, key=lambda run: bool(run.summary)) for copies in grouped(runs, seed)]
+    by_seed = grouped(runs, lambda run: run.draws)
+    return [max(copies, key=lambda run: bool(run.summary)) for copies in by_seed]
 
 
-def _choose(groups: list[SeedGroup]) -> SeedGroup | None:
+def best(rivals: Sequence[SeedGroup], field: Sequence[SeedGroup] = ()) -> SeedGroup:
+    """Picks the highest rival on validation data, or the first of those that tie.
+
+    Args:
+        rivals: finished groups. If any lacks a validation score, the reported scores decide.
+        field: all that they are compared with, for `validation_score`. By default the rivals.
+    """
+    field = field or rivals
+    scores = [validation_score(group, field) for group in rivals]
+    if None in scores:
+        scores = [g.ranked_score("test", field) or g.ranked_score("val", field) for g in rivals]
+    return rivals[max(range(len(rivals)), key=lambda i: scores[i] or 0.0)]
+
+
+def best_run(runs: Iterable[SavedRun]) -> SavedRun:
+    """Picks a random search's winner. Its theorem needs one fixed order, so seeds break ties."""
+    ordered = sorted(runs, key=lambda run: (run.settings["seed"] or 0, run.path), reverse=True)
+    return best([SeedGroup([run]) for run in ordered]).runs[0]
+
+
+def validation_score(group: SeedGroup, field: Sequence[SeedGroup]) -> float | None:
+    """Returns a group's validation score. A refit has the one that it was chosen with."""
+    tried = [group]
+    if group.is_refit:
+        tried = [other for other in field if not other.is_refit and other.case == group.case]
+    scores = (other.ranked_score("val", field) for other in tried)
+    return max((score for score in scores if score is not None), default=None)
+
+
+def _selected(case: list[SeedGroup]) -> SeedGroup | None:
     """Picks a refit, the only group, or the best on validation data. Test scores take no part."""
-    groups = [group for group in groups if group.runs[0].tuned_without] or groups
+    groups = [group for group in case if group.is_refit] or case
     if len(groups) == 1:
         return groups[0] if groups[0].finished else None
     # A refit gives its choice more seeds, which must not undo that choice.
-    shared = set.intersection(*({run.settings["seed"] for run in group.runs} for group in groups))
-
-    def compared(group: SeedGroup) -> list[SavedRun]:
-        return [run for run in group.runs if run.settings["seed"] in shared] or group.runs
-
-    def on_validation(group: SeedGroup) -> float:
-        return statistics.fmean(run.summary["val"][group.metric] for run in compared(group))
-
-    scored = [group for group in groups if all("val" in run.summary for run in compared(group))]
-    return max(scored, key=on_validation, default=None)
+    shared = set.intersection(*({run.draws for run in group.runs} for group in groups))
+    paired = [SeedGroup([run for run in g.runs if run.draws in shared] or g.runs) for g in groups]
+    scored = [group for group in paired if all("val" in run.summary for run in group.runs)]
+    return groups[paired.index(best(scored))] if scored else None
 
 
 def validated(groups: Sequence[SeedGroup]) -> list[SeedGroup]:
     """Lists the selected groups with validation scores. For a refit, that is the one it follows."""
-    found = []
+    chosen = []
     for case in by_case(groups):
         scored = [group for group in case if group.score("val")]
         if scored and any(group.selected for group in case):
-            found.append(next((group for group in scored if group.selected), _choose(scored)))
-    return [group for group in found if group]
+            chosen.append(next((group for group in scored if group.selected), _selected(scored)))
+    return [group for group in chosen if group]
 
 
 def by_case(groups: Iterable[SeedGroup]) -> list[list[SeedGroup]]:
@@ -178,34 +216,50 @@ def grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
 
 def varying(settings: Sequence[dict[str, Value]]) -> list[str]:
     """Lists the keys with more than one value, apart from None, which means "no effect here"."""
-    keys = dict.fromkeys(key for each in settings for key in each)
-    return [key for key in keys if len({each.get(key) for each in settings} - {None}) > 1]
+    keys = dict.fromkeys(key for values in settings for key in values)
+    return [key for key in keys if len({values.get(key) for values in settings} - {None}) > 1]
 
 
 def records(groups: Sequence[SeedGroup]) -> list[Json]:
     """Returns a row of results.csv for each group: the settings that vary, then its results."""
     keys = varying([group.settings for group in groups])
-    together = cost.columns([run for group in groups for run in group.finished])
-    any_start = any(group.guarantee.composed for group in groups if group.finished)
+    finished = [run for group in groups for run in group.finished]
+    private = [run for run in finished if run.guarantee.as_executed.private]
+    if any(run.guarantee.search for run in finished):  # A search's other runs are secret.
+        together = _columns(None, "all_runs_") | _columns(None, "private_runs_")
+    else:
+        together = _columns(_together(finished), "all_runs_")
+        together |= _columns(_together(private), "private_runs_")
+    any_start = any(run.guarantee.composed for run in finished)
     personal = [s for s in ("val", "test") if any(group.personalized(s) for group in groups)]
 
     def record(group: SeedGroup) -> Json:
-        found: Json = {key: group.settings.get(key) for key in keys}
-        found |= {"selected": group.selected, "metric": group.metric}
+        row: Json = {key: group.settings.get(key) for key in keys}
+        row |= {"selected": group.selected, "metric": group.metric}
         scores = {split: group.score(split) for split in ("val", "test")}
         scores |= {f"personalized_{split}": group.personalized(split) for split in personal}
         for name, score in scores.items():
-            found[f"{name}_mean"], found[f"{name}_ci95"] = score or (None, None)
-        found |= {"seeds": len(group.finished), "diverged": group.diverged}
+            row[f"{name}_mean"], row[f"{name}_ci95"] = score or (None, None)
+        row |= {"seeds": len(group.finished), "diverged": group.diverged}
         claim = group.guarantee if group.finished else None
-        found |= _columns(claim) | {"noise_multiplier": claim and claim.noise_multiplier}
-        found |= _columns(claim and claim.executed, "executed_", ("epsilon", "guarantee"))
+        row |= _columns(claim) | {"noise_multiplier": claim and claim.noise_multiplier}
+        row |= _columns(claim and claim.executed, "executed_", ("epsilon", "guarantee"))
         if any_start:
-            found |= _columns(claim and claim.composed, "composed_")
-        return {**found, **together, "runs": [str(run.path) for run in group.runs]}
+            row |= _columns(claim and claim.composed, "composed_")
+        row["fit_for_release"] = claim and all(r.guarantee.fit_for_release for r in group.finished)
+        return row | together | {"runs": [str(run.path) for run in group.runs]}
 
     return [record(group) for group in groups]
 
 
 def _columns(claim: Guarantee | None, prefix: str = "", terms: Sequence[str] = TERMS) -> Json:
     return {prefix + term: claim and claim.to_row()[term] for term in terms}
+
+
+def _together(runs: Sequence[SavedRun]) -> Guarantee | None:
+    """Computes what releasing all these runs and their starts would cost, each counted once."""
+    if not runs:
+        return None
+    spent = [composition.Run(run.guarantee, run.model, run.settings["seed"]) for run in runs]
+    claims, seeds = composition.with_starts(spent)
+    return composition.composed(claims, seeds) if len(claims) > 1 else claims[0].as_executed

@@ -1,24 +1,31 @@
 """The few sentences that a report begins with: what did best, at what cost, and beside what."""
 
+import shlex
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fedjax_dp.compat import stored
-from fedjax_dp.config.schema import keys_of
+from fedjax_dp.aliases import Json
 from fedjax_dp.guarantee import Guarantee, rounded_up
-from fedjax_dp.reporting import command
-from fedjax_dp.reporting.labels import BUDGET_KEYS, MODEL_KEYS, Labels, budget, terms
-from fedjax_dp.reporting.results import Estimate, SeedGroup, by_case, estimate, grouped, varying
-from fedjax_dp.reporting.tables import Table, display_text, percent
+from fedjax_dp.plugins import IN_MEMORY
+from fedjax_dp.reporting import results
+from fedjax_dp.reporting.labels import (
+    BUDGET_KEYS,
+    MODEL_KEYS,
+    Labels,
+    budget,
+    display_text,
+    percent,
+    terms,
+)
+from fedjax_dp.reporting.results import SeedGroup, grouped
+from fedjax_dp.reporting.tables import Table
+from fedjax_dp.storage.runs import SavedRun, non_default
 
 BEFORE_COMMAND = "To train it:"
 
-_TRAINED = {"head": "a head", "film": "FiLM", "all": "all weights", "lora": "LoRA"}
-_TRAINED |= {"ffa_lora": "FFA-LoRA"}
-_BUDGET = ("privacy.epsilon", "privacy.delta", "privacy.population", "privacy.trust")
-_PERSONAL = keys_of("personalize.")
-_IN_THE_TEXT = ("data", "algorithm", *MODEL_KEYS, *BUDGET_KEYS, "privacy.population")
+_BUDGET = [f"privacy.{key}" for key in ("epsilon", "delta", "paper_delta", "population", "trust")]
+_IN_THE_TEXT = ("data", *MODEL_KEYS, *BUDGET_KEYS, "privacy.population")
 
 
 class Choice(NamedTuple):
@@ -44,40 +51,28 @@ class Verdict(NamedTuple):
 
     @property
     def with_command(self) -> str:
-        return self.text + f" {BEFORE_COMMAND} {self.command}" * bool(self.command)
+        return f"{self.text} {BEFORE_COMMAND} {self.command}" if self.command else self.text
 
 
 def verdicts(groups: Sequence[SeedGroup]) -> list[Verdict]:
     """Gives a verdict for each data set, since their scores cannot be compared."""
-    scored, found = (group for group in groups if group.score()), []
+    scored = (group for group in groups if group.score())
     data_sets = grouped(scored, lambda g: (g.settings["data"], g.settings["data.label_column"]))
-    for alike in data_sets:
-        choices = _choices(alike)
-        best = _best([each for each in choices if each.group.guarantee.private] or choices, alike)
-        plain = [each for each in choices if not each.group.guarantee.private]
-        same_users = [c for c in plain if _data_values(c.group) == _data_values(best.group)]
-        sentences = [_result_sentence(best), _privacy_sentence(best.group.guarantee), best.lead]
-        sentences.append(
-            _baseline_sentence(best, _best(same_users or plain, alike) if plain else None)
-        )
-        data = f"On {display_text(best.group.settings['data'])}: " * (len(data_sets) > 1)
-        # Trained again on its own, the best of a random search would not have the search's epsilon.
-        won = best.validated and best.candidates > 1 and not best.group.guarantee.search
-        again = command.to_train(best.group.finished[0]) if won else ""
-        found.append(Verdict(best.group, data + " ".join(filter(None, sentences)), choices, again))
-    return found
+    return [_verdict(field, names_data=len(data_sets) > 1) for field in data_sets]
 
 
-def winners(found: Sequence[Verdict]) -> list[SeedGroup]:
+def winners(verdicts: Sequence[Verdict]) -> list[SeedGroup]:
     """Lists the groups that beat others with the same users and budget on validation data."""
-    return [c.group for each in found for c in each.choices if c.validated and c.candidates > 1]
+    return [c.group for v in verdicts for c in v.choices if c.validated and c.candidates > 1]
 
 
-def by_budget(found: Sequence[Verdict]) -> Table:
+def by_budget(verdicts: Sequence[Verdict]) -> Table | None:
     """Tabulates the best choice at each epsilon, if there was a choice at several."""
-    shown = [choice for each in found for choice in each.choices if choice.validated]
-    data, rows = ["data"] * (len(found) > 1), []
-    for group, name, *_ in shown if len(shown) > 1 and winners(found) else ():
+    shown = [choice for verdict in verdicts for choice in verdict.choices if choice.validated]
+    if len(shown) < 2 or not winners(verdicts):
+        return None
+    data, rows = ["data"] if len(verdicts) > 1 else [], []
+    for group, name, *_ in shown:
         claim, score = group.guarantee, _score_text(group) + _after_personalizing(group)
         cells = claim.brief, score, f"{claim.population:,}", name
         rows.append([*map(group.settings.get, data), *cells])
@@ -85,16 +80,48 @@ def by_budget(found: Sequence[Verdict]) -> Table:
     return Table(header, rows, "The best on validation data at each epsilon.")
 
 
-def chance(group: SeedGroup) -> tuple[float, float] | None:
-    """Returns the score of a uniform guess, and that of always naming the commonest class."""
-    if not (breakdown := group.summary["breakdown"].get(group.split)):
-        return stored.chance(group.finished[0].path) if group.metric == "accuracy" else None
-    counts = [each["examples"] for each in breakdown["classes"].values()]
-    if group.metric == "accuracy":
-        return 1 / len(counts), max(counts) / sum(counts)
-    # Under a random ranking, a label's AP is its share of the examples.
-    shares = [count / breakdown["examples"] for count in counts if count]
-    return (statistics.fmean(shares),) * 2 if shares else None
+def cost_of_all(records: Sequence[Json]) -> str:
+    """Says what releasing all the runs in these rows of results.csv costs, if there are several."""
+    count = sum(record["seeds"] for record in records)
+    if count < 2 or not records[0]["private_runs_guarantee"]:
+        return ""
+    everything, private = (
+        Guarantee.from_row(records[0], p) for p in ("all_runs_", "private_runs_")
+    )
+    simulated = any(record["guarantee"] == "simulated" for record in records)
+    runs = "finished runs, as they were executed," if simulated else "finished runs"
+    start = f"Releasing all {count:,} {runs} would"
+    if not everything.private:
+        return (
+            f"{start} give no privacy, since some have none. The private ones together would cost "
+            f"{private.terms}."
+        )
+    return f"{start} cost {everything.terms}."
+
+
+def _verdict(field: Sequence[SeedGroup], names_data: bool) -> Verdict:
+    choices = _choices(field)
+
+    def best_of(among: Sequence[Choice]) -> Choice:
+        groups = [choice.group for choice in among]
+        return among[groups.index(results.best(groups, field))]
+
+    plain = [choice for choice in choices if not choice.group.guarantee.private]
+    best = best_of([choice for choice in choices if choice.group.guarantee.private] or plain)
+    same_users = [c for c in plain if _data_values(c.group) == _data_values(best.group)]
+    baseline = _baseline_sentence(best, best_of(same_users or plain) if plain else None)
+    sentences = [
+        _result_sentence(best),
+        _privacy_sentence(best.group.guarantee),
+        best.lead,
+        baseline,
+    ]
+    if names_data:
+        sentences.insert(0, f"On {display_text(best.group.settings['data'])}:")
+    # Trained again on its own, the best of a random search would not have the search's epsilon.
+    won = best.validated and best.candidates > 1 and not best.group.guarantee.search
+    command = _command(best.group.finished[0]) if won else ""
+    return Verdict(best.group, " ".join(filter(None, sentences)), choices, command)
 
 
 def _data_values(group: SeedGroup) -> tuple[object, ...]:
@@ -111,110 +138,60 @@ def _choices(groups: Sequence[SeedGroup]) -> list[Choice]:
         with_start = both and (rounded_up(both.epsilon, 3), both.label)
         return _data_values(group), *map(group.case.get, _BUDGET), derived, claim.label, with_start
 
-    keys, choices = varying([group.settings for group in groups]), []
-    labels = Labels(groups)
+    def name(group: SeedGroup) -> str:
+        search = group.guarantee.search
+        keys = dict.fromkeys([*varying, *((search and search.settings) or ())])
+        hidden = (*_IN_THE_TEXT, "data.val_clients") if group.is_refit else _IN_THE_TEXT
+        return labels.name([group], [key for key in keys if key not in hidden], prose=True)
+
+    varying, labels = results.varying([group.settings for group in groups]), Labels(groups)
+    choices = []
     for rivals in grouped(groups, contest):
-        chosen = [group for group in rivals if group.selected]
-        validated = bool(chosen) and all(_validation_score(g, rivals) is not None for g in chosen)
-        best = _highest(chosen if validated else rivals, rivals)
-        candidates = sum(not group.runs[0].tuned_without for group in rivals)
+        selected = [group for group in rivals if group.selected]
+        scores = [results.validation_score(group, rivals) for group in selected]
+        validated = bool(selected) and None not in scores
+        finalists = selected if validated else rivals
+        best = results.best(finalists, rivals)
+        # The runner-up is the next method or, if there is only one, its next settings.
+        others = [group for group in finalists if group is not best]
+        if not others and not best.is_refit:
+            others = [group for group in rivals if group is not best]
         lead = ""
-        if second := _runner_up(best, chosen if validated else rivals, rivals):
-            lead = _lead_sentence(best, second, _describe(second, keys, labels), rivals)
-        name = _describe(best, keys, labels)
-        choices.append(Choice(best, name, max(1, candidates), validated, lead))
+        if others:
+            second = results.best(others, rivals)
+            lead = _lead_sentence(best, second, name(second), rivals)
+        candidates = sum(not group.is_refit for group in rivals)
+        choices.append(Choice(best, name(best), max(1, candidates), validated, lead))
     return choices
-
-
-def _runner_up(
-    best: SeedGroup, finalists: Sequence[SeedGroup], rivals: Sequence[SeedGroup]
-) -> SeedGroup | None:
-    """Picks the next method or, if there is only one, its next settings on as many users."""
-    others = [group for group in finalists if group is not best]
-    if not others and not best.runs[0].tuned_without:
-        others = [group for group in rivals if group is not best]
-    return _highest(others, rivals) if others else None
 
 
 def _lead_sentence(
     best: SeedGroup, second: SeedGroup, name: str, rivals: Sequence[SeedGroup]
 ) -> str:
     """Gives the mean of the differences seed by seed, with its 95% interval (Student's t)."""
-    on_test = all(_rank_by(group, "test", rivals) for group in (best, second))
+
+    def by_seed(group: SeedGroup) -> dict[int | str, float]:
+        scores = {run.draws: SeedGroup([run]).ranked_score(split, rivals) for run in group.finished}
+        return {draws: score for draws, score in scores.items() if score is not None}
+
+    on_test = None not in (best.ranked_score("test", rivals), second.ranked_score("test", rivals))
     split = "test" if on_test else "val"
-    ours, theirs = (_by_seed(group, split, rivals) for group in (best, second))
+    ours, theirs = by_seed(best), by_seed(second)
+    pairs = [(ours[draws], theirs[draws]) for draws in ours if draws in theirs]
+    if not pairs and all(isinstance(draws, str) for draws in ours | theirs):
+        pairs = list(zip(ours.values(), theirs.values(), strict=False))  # Independent secrets.
     if (budget(best), terms(best)) != (budget(second), terms(second)):
         name += f", with {second.guarantee.overall.terms}"
     start = f"The runner-up is {name}"
-    differences = [100 * (ours[seed] - theirs[seed]) for seed in ours if seed in theirs]
-    if not (found := estimate(differences)):
+    if not (lead := results.estimate([100 * (a - b) for a, b in pairs])):
         return f"{start}, but they have no seed in common to compare by."
-    measure = best.score_name(split) + " after personalisation" * _personalizes(best, rivals)
-    start += f". The difference in {measure} is {found.mean:+.2f} points"
-    if found.ci95 is None:
+    after = " after personalisation" if best.personalizes(rivals) else ""
+    start += f". The difference in {best.score_name(split)}{after} is {lead.mean:+.2f} points"
+    if lead.ci95 is None:
         return f"{start}, but one seed cannot tell whether that is chance."
-    low, high = found.mean - found.ci95, found.mean + found.ci95
-    interval = f"95% interval {low:+.2f} to {high:+.2f}, paired over {len(differences)} seeds"
-    return f"{start} ({interval}){', which may be chance' * (low <= 0 <= high)}."
-
-
-def _by_seed(group: SeedGroup, split: str, rivals: Sequence[SeedGroup]) -> dict[object, float]:
-    """Maps seeds to scores. Runs with secret seeds are independent, so they pair off in order."""
-    found: dict[object, float] = {}
-    for i, run in enumerate(group.finished):
-        if score := _rank_by(SeedGroup([run]), split, rivals):
-            secret = run.settings["privacy.secret_seed"]
-            found[f"secret {i}" if secret else run.settings["seed"]] = score.mean
-    return found
-
-
-def _best(choices: Sequence[Choice], groups: Sequence[SeedGroup]) -> Choice:
-    best = _highest([choice.group for choice in choices], groups)
-    return next(choice for choice in choices if choice.group is best)
-
-
-def _highest(rivals: Sequence[SeedGroup], groups: Sequence[SeedGroup]) -> SeedGroup:
-    """Picks the best rival: on validation data if all have some, else by the reported score."""
-    scores = [_validation_score(group, groups) for group in rivals]
-    if None in scores:
-        reported = (_rank_by(g, "test", groups) or _rank_by(g, "val", groups) for g in rivals)
-        scores = [score and score.mean for score in reported]
-    return max(zip(rivals, scores, strict=True), key=lambda pair: pair[1] or 0.0)[0]
-
-
-def _validation_score(group: SeedGroup, groups: Sequence[SeedGroup]) -> float | None:
-    """Returns a group's validation score. A refit has the one that it was chosen with."""
-    case = [group]
-    if group.runs[0].tuned_without:
-        case = next(case for case in by_case(groups) if case[0].case == group.case)
-        case = [each for each in case if not each.runs[0].tuned_without]
-    scores = filter(None, (_rank_by(each, "val", groups) for each in case))
-    return max((score.mean for score in scores), default=None)
-
-
-def _rank_by(group: SeedGroup, split: str, groups: Sequence[SeedGroup]) -> Estimate | None:
-    """Returns the score to rank by: after personalisation, if `groups` differ in that."""
-    return group.personalized(split) if _personalizes(group, groups) else group.score(split)
-
-
-def _personalizes(group: SeedGroup, groups: Sequence[SeedGroup]) -> bool:
-    own = group.runs[0].settings
-    differ = (g.runs[0].settings[key] != own[key] for g in groups for key in _PERSONAL)
-    return bool(own["personalize.epochs"]) and any(differ)
-
-
-def _describe(group: SeedGroup, keys: Sequence[str], labels: Labels) -> str:
-    settings = group.settings
-    backbone, tune = settings["model.backbone"], settings["model.tune"]
-    model = f"{_TRAINED.get(str(tune), 'chosen weights')} on "
-    model += "the given features" if backbone == "none" else display_text(backbone)
-    hidden = ("data.val_clients",) * bool(group.runs[0].tuned_without)
-    search = group.guarantee.search
-    searched = (search and search.settings) or {}
-    keys = [key for key in dict.fromkeys([*keys, *searched]) if key not in _IN_THE_TEXT]
-    shown = (key for key in keys if settings.get(key) is not None and key not in hidden)
-    details = ", ".join(f"{key}={display_text(settings[key])}" for key in shown)
-    return f"{labels.algorithm(group)} with {model}" + f" ({details})" * bool(details)
+    low, high = lead.mean - lead.ci95, lead.mean + lead.ci95
+    start += f" (95% interval {low:+.2f} to {high:+.2f}, paired over {len(pairs)} seeds)"
+    return f"{start}, which may be chance." if low <= 0 <= high else f"{start}."
 
 
 def _score_text(group: SeedGroup) -> str:
@@ -230,7 +207,8 @@ def _after_personalizing(group: SeedGroup) -> str:
 def _result_sentence(best: Choice) -> str:
     group = best.group
     score = f"{_score_text(group)} {group.score_name()}"
-    score += f" over {len(group.finished)} seeds" * (len(group.finished) > 1)
+    if len(group.finished) > 1:
+        score += f" over {len(group.finished)} seeds"
     score += _after_personalizing(group)
     if group.guarantee.search:
         return f"The best of the random search is {best.name}, which reaches {score}."
@@ -248,10 +226,12 @@ def _result_sentence(best: Choice) -> str:
 
 
 def _privacy_sentence(claim: Guarantee) -> str:
-    users = f"{claim.population:,} training user{'s' * (claim.population != 1)}"
+    users = "1 training user" if claim.population == 1 else f"{claim.population:,} training users"
+    if claim.count_epsilon and not claim.executed:
+        users += " by a noisy count"
     if not claim.private:
         return f"That is for {users}, without privacy."
-    text = f"That is {'simulated ' * bool(claim.executed)}for {users}, with {claim.terms}"
+    text = f"That is {'simulated ' if claim.executed else ''}for {users}, with {claim.terms}"
     if claim.composed:
         text += f"; with its start, {claim.composed.terms}"
     if executed := claim.executed:
@@ -264,14 +244,43 @@ def _privacy_sentence(claim: Guarantee) -> str:
 
 def _baseline_sentence(best: Choice, plain: Choice | None) -> str:
     parts = []
-    if guesses := chance(best.group):
-        uniform, commonest = guesses
-        skewed = f" ({percent(commonest)} by always naming the commonest class)"
-        parts.append(f"chance is {percent(uniform)}" + skewed * (commonest > uniform + 0.02))
+    if chance := _chance(best.group):
+        parts.append(f"chance is {chance}")
     if best.group.guarantee.private and plain:
-        other = f", by {plain.name}" * (plain.name != best.name)
-        parts.append(f"the best without privacy is {_score_text(plain.group)}{other}")
+        method = "" if plain.name == best.name else f", by {plain.name}"
+        parts.append(f"the best without privacy is {_score_text(plain.group)}{method}")
     elif best.group.guarantee.private:
         parts.append("this report has no run without privacy")
     text = ", and ".join(parts)
     return text and f"{text[0].upper()}{text[1:]}."
+
+
+def _chance(group: SeedGroup) -> str:
+    """Gives the score of a uniform guess and, if it is higher, that of the commonest class."""
+    breakdown = group.summary["breakdown"].get(group.split, {})
+    counts = [about["examples"] for about in breakdown.get("classes", {}).values()]
+    if group.metric != "accuracy":  # Under a random ranking, a label's AP is its share of examples.
+        shares = [count / breakdown["examples"] for count in counts if count]
+        return percent(statistics.fmean(shares)) if shares else ""
+    uniform = 1 / len(counts or group.finished[0].description["class_names"])
+    if counts and (commonest := max(counts) / sum(counts)) > uniform + 0.02:
+        return f"{percent(uniform)} ({percent(commonest)} by always naming the commonest class)"
+    return percent(uniform)
+
+
+def _command(run: SavedRun) -> str:
+    """Gives the command that trains a run's settings again, or "" if some came from Python.
+
+    It leaves out the seed, with which a reader of the report could remove the run's noise.
+    """
+    in_memory = run.config["model.backbone"] == "custom" or run.config["algorithm"] == IN_MEMORY
+    if in_memory or not run.settings["data"]:
+        return ""
+    flags = [
+        f"--config.{key}={str(value).lower() if isinstance(value, bool) else value}"
+        for key, value in non_default(run.config).items()
+        if not key.startswith("sweep.")
+    ]
+    # The config `custom` has every default.
+    command = shlex.join(["fedjax-dp", "train", "--config=custom", *flags, "--workdir=runs/best"])
+    return command if command.isprintable() else ""

@@ -10,11 +10,10 @@ from PIL.Image import Image
 from scipy import special
 
 from fedjax_dp.aliases import Json, PathLike
-from fedjax_dp.compat import datasets
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data.columns import Column
-from fedjax_dp.data.dataset import Dataset, for_scoring
+from fedjax_dp.data.dataset import Dataset, federate, for_scoring
 from fedjax_dp.data.spelling import split_named
 from fedjax_dp.data.store import Store
 from fedjax_dp.engine import hardware
@@ -29,7 +28,7 @@ from fedjax_dp.progress import progress_bar
 from fedjax_dp.run import evaluation
 from fedjax_dp.run.model import workloads
 from fedjax_dp.run.model.saved_model import SavedModel, check_shapes, load_saved
-from fedjax_dp.storage.rundir import RunDir
+from fedjax_dp.storage.export import run_record
 
 
 def predict(
@@ -144,7 +143,7 @@ def evaluate(
 
 def _users_of_the_run(folder: Path, store: Store, split: str) -> tuple[str, Dataset] | None:
     """If the run in `folder` held out users of this very data, the split as that run had it."""
-    record = RunDir(folder).record if (folder / "run.json").exists() else {}
+    record = run_record(folder / "model.safetensors")
     trained_on = record.get("contents", {}).get("the train data")
     if "train" not in store.splits or store.splits["train"].digest != trained_on:
         return None
@@ -152,7 +151,7 @@ def _users_of_the_run(folder: Path, store: Store, split: str) -> tuple[str, Data
     how = resolve(settings).data
     if not how.val_clients and not how.test_clients:
         return None
-    dataset = datasets.federate(store, how, record["format_version"])
+    dataset = federate(store, how)
     name = split_named(split) if split else "test" if "test" in dataset.splits else "val"
     held_out = {"train": True, "val": how.val_clients, "test": how.test_clients}
     if name is None or not held_out[name] or dataset.digests.items() - record["contents"].items():

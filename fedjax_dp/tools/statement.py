@@ -16,14 +16,13 @@ import numpy as np
 
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json, PathLike
-from fedjax_dp.compat import claims
 from fedjax_dp.errors import InputError, explained, log
 from fedjax_dp.guarantee import DAMAGE, Guarantee, Stage, rounded_up
 from fedjax_dp.privacy import composition
 from fedjax_dp.reporting import pages
-from fedjax_dp.reporting.runs import INDEX, non_default
 from fedjax_dp.reporting.tables import Table
-from fedjax_dp.storage.rundir import read_versioned
+from fedjax_dp.storage import migrate
+from fedjax_dp.storage.runs import INDEX, non_default
 from fedjax_dp.tools import spending
 from fedjax_dp.tools.spending import Spent, Total
 
@@ -128,9 +127,10 @@ def _stage(stage: Stage, population: int) -> Json:
 
 def _settings(model: Spent) -> Json:
     """Picks a few settings. run.json has the kind of a user's own code in place of its path."""
-    keys = [key for key in _SETTINGS if key in model.settings and key not in model.record["unread"]]
-    shown = (key for key in keys if model.claim.private or not key.startswith("privacy."))
-    return {key: model.settings[key] for key in shown}
+    if not model.record:
+        return {}
+    keys = [key for key in _SETTINGS if model.claim.private or not key.startswith("privacy.")]
+    return {key: model.record["settings"][key] for key in keys if key not in model.record["unread"]}
 
 
 def _total(claim: Guarantee, total: Total) -> Json:
@@ -220,8 +220,8 @@ def _real_noise(chain: Sequence[Guarantee]) -> str:
         )
     if all(run.secret_seed for run in chain):
         return (
-            "This model or its start is from before release 0.4, whose floating-point noise could "
-            "show what is under it. Before 0.3, the generator was not cryptographic either."
+            "This model or its start was begun before release 0.4, whose sums were not rounded, so "
+            "that the gaps between the noise's values could show what is under it."
         )
     return "The real noise follows from a public seed."
 
@@ -288,11 +288,12 @@ def _audit(model: Spent, folders: Sequence[Path]) -> Json:
 
 def _audit_of(model: Spent, path: Path) -> Json:
     """Reads an audit if it has the run's settings, but for the seed, and the run's mechanism."""
-    audit = read_versioned(path, ("violation", "privacy"))
-    if model.settings and non_default(audit.get("settings", {})) == non_default(model.settings):
+    audit = migrate.read_record(path, ("violation", "privacy"))
+    settings = audit.get("settings")
+    if settings and model.record and non_default(settings) == non_default(model.record["settings"]):
         search = model.claim.search
         run = search.best_run if search and search.best_run else model.claim
-        audited = claims.read(audit["privacy"], audit)
+        audited = Guarantee.from_json(audit["privacy"])
         # The noise follows a noisy count, which an audit does not share with the run.
         if run.count_epsilon or composition.releases_of(audited) == composition.releases_of(run):
             return audit
