@@ -12,7 +12,7 @@ from sklearn import metrics
 import fedjax_dp
 import helpers
 from fedjax_dp import guarantee
-from fedjax_dp.reporting import breakdown, curves, pages
+from fedjax_dp.reporting import pages, run_page
 from reports import Page, fake_run
 
 RATE = "server.learning_rate"
@@ -118,7 +118,7 @@ def test_the_confusion_matrix_is_small_and_true(count):
         for i, n in enumerate(sizes.tolist())
     }
     part = {"classes": classes, "confusion": np.c_[cells, counts].tolist()}
-    found = breakdown.of_summary({"test": {"accuracy": 0}, "breakdown": {"test": part}})
+    found = run_page.breakdown({"test": {"accuracy": 0}, "breakdown": {"test": part}})
 
     assert len(found.matrix.columns) <= 21 and len(found.matrix.rows) <= 20
     for name, row in found.matrix.rows:
@@ -140,7 +140,7 @@ def test_a_curve_stays_within_its_axes_and_reads_true(values):
     rows = [
         terms | {"round": i + 1, "unprotected": {"train_loss": v}} for i, v in enumerate(values)
     ]
-    (panel,) = curves.panels(rows)
+    (panel,) = run_page.panels(rows)
     places, labels = zip(*panel.y_ticks, strict=True)
     numbers = [float(label.replace(",", "")) for label in labels]
     assert len(panel.points) <= 501 and len(set(labels)) == len(labels) <= 7

@@ -15,7 +15,8 @@ import fedjax_dp
 import helpers
 from fedjax_dp import files
 from fedjax_dp.cli import main
-from fedjax_dp.reporting import results, runs, study, verdict
+from fedjax_dp.reporting import results, tables, verdict
+from fedjax_dp.storage import runs
 from reports import Page, edit, fake_run
 
 EPSILON, RATE = "privacy.epsilon", "server.learning_rate"
@@ -48,7 +49,7 @@ def groups_of(tmp_path, *runs_):
 
 
 def by_epsilon(groups):
-    return study.paper_tables([group for group in groups if group.selected])["by_epsilon"][1]
+    return tables.paper_tables([group for group in groups if group.selected])["by_epsilon"][1]
 
 
 def texts(svg):
