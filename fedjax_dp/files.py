@@ -22,8 +22,10 @@ from fedjax_dp.errors import InputError, explained, log, some, strerror
 MAX_UNPACKED_BYTES = 16 * 2**30
 # One slash is enough, since pathlib merges the two. One letter would be a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
-_CACHE_KINDS = {"data", "features", "pixels", "compiled", "downloads", "blt"}
-_CACHE_ENTRY = re.compile(r"[0-9a-f]{32}|tmp|jit_|pmap_")  # How the names of its entries begin.
+_PRIVATE_KINDS = ("data", "features", "pixels", "compiled")  # The rest of the cache is public.
+_CACHE_ENTRY = re.compile(
+    r"[0-9a-f]{32}|tmp|jit_|pmap_|\.lock"
+)  # How the names of its entries begin.
 
 
 def check_unpacked(path: Path, size: int, fix: str) -> None:
@@ -68,13 +70,19 @@ def cache_dir(kind: str) -> Path:
 
 def _close_cache(root: Path) -> None:
     """Makes a cache private that others can read. It may lie among a user's own folders."""
-    for folder in (root / kind for kind in _CACHE_KINDS):
-        if not (os.access(folder, os.R_OK) and folder.is_dir() and folder.stat().st_mode & 0o077):
-            continue
-        entries = [path.name for path in folder.iterdir()]
-        if entries and all(map(_CACHE_ENTRY.match, entries)):
-            private_dir(folder, ours=True)
-            private_dir(root, ours=all(path.name in _CACHE_KINDS for path in root.iterdir()))
+
+    def holds_only_entries(folder: Path) -> bool:
+        return all(_CACHE_ENTRY.match(path.name) for path in folder.iterdir())
+
+    with contextlib.suppress(OSError):  # Another account's folder cannot be closed.
+        folders = [root / kind for kind in _PRIVATE_KINDS if (root / kind).is_dir()]
+        exposed = [folder for folder in folders if folder.stat().st_mode & 0o077]
+        ours = [folder for folder in exposed if holds_only_entries(folder)]
+        if any(any(folder.iterdir()) for folder in ours):
+            if set(root.iterdir()) <= {*ours, root / "downloads", root / "blt"}:
+                ours.append(root)
+            for folder in ours:
+                folder.chmod(0o700)
 
 
 def to_json(value: object, indent: int | None = None) -> str:

@@ -1,12 +1,41 @@
-"""Run folders whose scores a test sets, and a report's page as parsed."""
+"""Finished runs that tests share, runs whose scores a test sets, and a report's page as parsed."""
 
 import html.parser
 import json
 
+import pytest
+
 import fedjax_dp
+import helpers
 from fedjax_dp import files
 from fedjax_dp.config.loading import resolve
-from fedjax_dp.storage import export
+from fedjax_dp.storage import export, migrate
+
+
+class SharedRuns:
+    """Trains a run on 60 users when it is first asked for. Copy it before you change it."""
+
+    def __init__(self, folder):
+        data = helpers.save_npz(folder / "patients.npz", helpers.feature_arrays())
+        self.folder, self.changes = folder, {}
+        self.config = {"data.path": data, "model.backbone": "none", "engine.num_devices": 1}
+        self.config |= {"rounds": 4, "cohort_size": 15}
+
+    def __call__(self, name, changes=None):
+        if name not in self.changes:
+            fedjax_dp.train(self.config | (changes or {}), self.folder / name)
+        assert self.changes.setdefault(name, changes) == changes, f"{name} names another run"
+        return self.folder / name
+
+
+_SHARED = {}  # A fixture is made anew for each module that imports it.
+
+
+@pytest.fixture(scope="session")
+def shared_runs(tmp_path_factory):
+    if not _SHARED:
+        _SHARED["runs"] = SharedRuns(tmp_path_factory.mktemp("runs"))
+    return _SHARED["runs"]
 
 
 class Page(html.parser.HTMLParser):
@@ -35,7 +64,7 @@ def edit(folder, name, changes):
 
 
 def fake_run(folder, changes, test, val=None, curve=()):
-    loaded = fedjax_dp.load_config({"data.name": "digits"}, changes)
+    loaded = fedjax_dp.load_config({"data.name": "digits", "seed": 0}, changes)
     epsilon, sent = loaded.privacy.epsilon, 100 ** len(loaded.model.tune)
     privacy = {"epsilon": epsilon, "delta": 1e-5, "noise_multiplier": 1, "adjacency": "replace"}
     privacy |= {"guarantee": "formal" if epsilon < 99 else "none"}
@@ -44,17 +73,19 @@ def fake_run(folder, changes, test, val=None, curve=()):
     privacy |= {"population": 500, "trust": "central"}
     privacy |= {"stages": [stage | {"cohort_size": loaded.cohort_size}]}
     traffic = {"parameters": sent, "upload_bytes": 4 * sent, "total_upload_bytes": 0}
-    summary = {"privacy": privacy, "communication": traffic}
+    summary = {"privacy": privacy, "communication": traffic, "breakdown": {}, "kept_round": 1}
     summary |= {"test": test if isinstance(test, dict) else {"accuracy": test}}
     summary |= {"val": {"accuracy": val}} if val else {}
-    record = dict.fromkeys(("contents", "noise_multipliers", "placement", "layouts"))
+    record = {key: {} for key in ("contents", "noise_multipliers", "placement", "layouts")}
     folder.mkdir()
     model = {"model": {}, "class_names": list("abcd"), "multi_label": False, "weights_digest": ""}
     export.save_model(folder / "model.safetensors", {}, model)
     files.write_json(folder / "config.json", loaded.to_dict())
     record["settings"] = resolve(loaded).defining()
     for name, content in (("run", record), ("summary", summary)):
-        files.write_json(folder / f"{name}.json", content | {"format_version": 3})
+        files.write_json(
+            folder / f"{name}.json", content | {"format_version": migrate.FORMAT_VERSION}
+        )
     for done, score in enumerate(curve, 1):
         measured = {"cohort_size": loaded.cohort_size, "val": {"accuracy": score}}
         row = {"round": done, "guarantee": privacy["guarantee"], "unprotected": measured}

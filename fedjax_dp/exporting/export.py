@@ -97,9 +97,10 @@ def _privacy(saved: SavedModel, no_guarantee: bool) -> Json:
         return _NO_GUARANTEE.to_row() | words | fitness
     with explained(f"The guarantee in {saved.file} is damaged", *DAMAGE, cause=repr):
         if claim.unfit:
+            reasons = " ".join(dict.fromkeys([*claim.unfit, *claim.caveats]))
             raise InputError(
-                f"{saved.file} is not fit for release as a private model. {' '.join(claim.unfit)} "
-                "To export it all the same, as a model that claims no privacy, pass --no_guarantee."
+                f"{saved.file} is not fit for release as a private model. {reasons} To export it "
+                "all the same, as a model that claims no privacy, pass --no_guarantee."
             )
         log.info("Exporting a model with %s.", claim.one_line)
         for line in claim.caveats:

@@ -12,6 +12,9 @@ from fedjax_dp.cli import main
 def test_privacy(capsys):
     question = ["privacy", "--population=500", "--cohort_size=100", "--rounds=500"]
     assert main([*question, "--noise_multiplier=2.254", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["delta"] == 1e-5
+    question.append("--paper_delta")
+    assert main([*question, "--noise_multiplier=2.254", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert answer["epsilon"] == pytest.approx(8, rel=1e-3)
     assert main([*question, "--noise_multiplier", "0", "--json"]) == 0

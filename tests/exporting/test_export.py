@@ -2,6 +2,7 @@
 
 import ast
 import json
+import re
 import shutil
 import sys
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import safetensors
+from PIL import Image
 
 import fedjax_dp
 import helpers
@@ -18,13 +20,14 @@ import tiny
 from fedjax_dp import InputError, cli
 from fedjax_dp.exporting import tracing
 from fedjax_dp.storage.export import load_model, save_model
+from reports import shared_runs as shared_runs
 
 OLD = helpers.ROOT / "tests/storage/format_1/trained"
 FILES = {"model.py", "weights.safetensors", "classes.json", "export.json"}
 
 
-def export(model, out, **options):
-    return fedjax_dp.export(model, format="torch", out=out, **options)
+def export(model, out, no_guarantee=True, **options):
+    return fedjax_dp.export(model, format="torch", out=out, no_guarantee=no_guarantee, **options)
 
 
 def changed(path, source=OLD / "fedopt_finished", **changes):
@@ -35,25 +38,28 @@ def changed(path, source=OLD / "fedopt_finished", **changes):
 
 
 def contents(folder):
-    return {path.name: path.read_bytes() for path in folder.iterdir() if path.is_file()}
+    return {path.name: path.read_bytes() for path in folder.glob("[!.]*") if path.is_file()}
 
 
-def test_the_guarantee_travels_and_no_seed_or_path_does(head_config, tmp_path, capsys):
-    run, out = tmp_path / "run", tmp_path / "new/out"
-    config = head_config | {"seed": 987654321, "privacy.secret_seed": True}
-    privacy = json.loads(json.dumps(fedjax_dp.train(config, run)["privacy"]))
+def test_the_guarantee_travels_and_no_seed_or_path_does(shared_runs, tmp_path, capsys):
+    run, out = (
+        shared_runs("counted", {"seed": 987654321, "privacy.secret_seed": True}),
+        tmp_path / "new/out",
+    )
+    privacy = json.loads((run / "summary.json").read_text())["privacy"]
+    assert privacy["fit_for_release"] and privacy["count_epsilon"]
     capsys.readouterr()
     assert cli.main(["export", str(run), "--format=torch", f"--out={out}", "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert set(printed["files"]) == {str(out / name) for name in FILES} and printed == export(
-        run, out
+        run, out, False
     )
     with safetensors.safe_open(out / "weights.safetensors", "np") as file:
         inside = json.loads(file.metadata()["fedjax_dp"])
     beside = json.loads((out / "export.json").read_text())
     assert printed["privacy"] == inside["privacy"] == beside["privacy"] == privacy
     assert contents(out).keys() == FILES
-    for secret in ("987654321", (run / "secret_seed").read_text(), tmp_path.name):
+    for secret in ("987654321", (run / "secret_seed").read_text(), tmp_path.name, run.parent.name):
         assert secret.encode() not in b"".join(contents(out).values())
 
 
@@ -69,22 +75,42 @@ def test_the_path_of_the_weights_stays_behind(tmp_path):
 @pytest.mark.parametrize(
     ("model", "fault"), [("fedopt_finished", "held out"), ("film_finished", "rounding")]
 )
-def test_a_model_of_format_1_keeps_only_a_guarantee_that_it_has(tmp_path, capsys, model, fault):
-    privacy = export(OLD / model, tmp_path / "a", backbone=tiny.SPEC)["privacy"]
-    assert privacy["guarantee"] == "approximate" and fault in privacy["statement"]
-    assert "not a proven bound" in capsys.readouterr().err
+def test_a_model_of_format_1_is_refused_for_its_faults(tmp_path, model, fault):
+    with pytest.raises(InputError, match="Its guarantee is approximate") as e:
+        export(OLD / model, tmp_path / "a", False, backbone=tiny.SPEC)
+    assert fault in str(e.value) and "not a proven bound" in str(e.value)
     alone = shutil.copy(OLD / model / "model.safetensors", tmp_path)
-    privacy = export(alone, tmp_path / "b", backbone=tiny.SPEC)["privacy"]
-    assert privacy["guarantee"] == "approximate" and "run folder" in privacy["statement"]
+    with pytest.raises(InputError, match="run folder"):
+        export(alone, tmp_path / "a", False, backbone=tiny.SPEC)
 
 
-def test_a_public_seed_is_warned_of_and_no_guarantee_is_said(head_config, tmp_path, capsys):
-    export(OLD / "fedopt_finished", tmp_path / "a")
-    assert "seed is public" in capsys.readouterr().err
-    fedjax_dp.train(head_config | {"privacy.epsilon": "inf"}, tmp_path / "run")
-    assert export(tmp_path / "run", tmp_path / "b")["privacy"]["epsilon"] == np.inf
-    privacy = json.loads((tmp_path / "b/export.json").read_text())["privacy"]
-    assert (privacy["epsilon"], privacy["guarantee"]) == ("inf", "none")
+def test_an_unfit_model_is_exported_only_as_one_without_privacy(shared_runs, tmp_path, capsys):
+    run = shared_runs("experiment", {"seed": 0})
+    command = ["export", str(run), "--format=torch", f"--out={tmp_path}/out"]
+    capsys.readouterr()
+    assert cli.main(command) == 2 and not (tmp_path / "out").exists()
+    said, unfit = capsys.readouterr().err, fedjax_dp.statement(run, tmp_path / "s")["unfit"]
+    assert unfit == load_model(run / "model.safetensors")[1]["privacy"]["unfit"]
+    assert "seed is public" in unfit[0] and unfit[0] in said and "--no_guarantee" in said
+    assert cli.main([*command, "--no_guarantee"]) == 0
+
+    # Nothing tells it from a model that was trained without privacy, on other users.
+    plain = shared_runs("plain", {"privacy.epsilon": "inf", "data.val_clients": 12})
+    assert export(plain, tmp_path / "plain", False)["privacy"]["epsilon"] == np.inf
+    for folder in (tmp_path / "out", tmp_path / "plain"):
+        privacy = json.loads((folder / "export.json").read_text())["privacy"]
+        assert (privacy["epsilon"], privacy["delta"], privacy["guarantee"]) == ("inf", 1, "none")
+        assert not re.search(b'"formal|population|noise_m', b"".join(contents(folder).values()))
+
+
+def test_pytorch_scales_deep_images_as_training_did(tmp_path):
+    model = changed(tmp_path / "m.safetensors", OLD / "film_finished", bit_depth=12)
+    assert export(model, tmp_path / "out", backbone=tiny.SPEC)["input"]["bit_depth"] == 12
+    code = ast.parse((tmp_path / "out/model.py").read_text())
+    code.body = [node for node in code.body if getattr(node, "name", "") == "_to_rgb"]
+    exec(compile(code, "model.py", "exec"), scope := {"np": np, "Image": Image})
+    image = Image.fromarray(np.array([[0, 1365, 4095]], np.uint16))
+    assert np.asarray(scope["_to_rgb"](image))[0, :, 0].tolist() == [0, 85, 255]
 
 
 def test_class_names_stay_out_of_the_code(tmp_path):
@@ -123,6 +149,8 @@ def test_an_earlier_export_is_replaced_unless_it_was_edited(tmp_path):
     export(OLD / "whitened_finished", out)
     export(OLD / "whitened_finished", tmp_path / "fresh")
     assert contents(out) == contents(tmp_path / "fresh") | {"notes.txt": b"mine"}
+    (out / ".fedjax_dp_export").unlink()  # An older export has only export.json to go by.
+    export(OLD / "fedopt_finished", out)
     (out / "export.json").unlink()  # As if the export had been killed before its last file.
     export(OLD / "whitened_finished", out)
     (out / "model.py").write_text("# edited")
@@ -139,8 +167,8 @@ def test_mistakes_name_their_cause(tmp_path, monkeypatch, capsys):
     with pytest.raises(InputError, match="the tensor head/bias is"):
         export(changed(tmp_path / "m.safetensors", class_names=["a"]), out)
     for privacy in (None, {}, {"epsilon": 1}, {"epsilon": [], "guarantee": "formal"}):
-        with pytest.raises(InputError, match=r"The guarantee in .* is damaged"):
-            export(changed(tmp_path / "m.safetensors", privacy=privacy), out)
+        with pytest.raises(InputError, match=r"damaged|not a complete model"):
+            export(changed(tmp_path / "m.safetensors", privacy=privacy), out, False)
     with pytest.raises(InputError, match=r"Cannot make the folder .* another --out"):
         export(model, tmp_path / "m.safetensors")
     monkeypatch.setitem(sys.modules, "onnx", None)

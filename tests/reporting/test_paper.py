@@ -18,6 +18,7 @@ from fedjax_dp.cli import main
 from fedjax_dp.reporting import results, tables, verdict
 from fedjax_dp.storage import runs
 from reports import Page, edit, fake_run
+from reports import shared_runs as shared_runs
 
 EPSILON, RATE = "privacy.epsilon", "server.learning_rate"
 HOSTILE = "a_b&c%#$^~{}\\<[|"
@@ -193,7 +194,7 @@ def test_a_real_sweeps_command_and_curves(head_config, tmp_path, monkeypatch, ca
     script = f"printf '%s\\n' {command}"
     words = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
     assert words.splitlines() == shlex.split(command) and not (tmp_path / "x").exists()
-    assert main(words.splitlines()[1:]) == 0
+    assert main([*words.splitlines()[1:], "--config.seed=0"]) == 0
     folders = tmp_path / "runs/best", winner.runs[0].path
     again, then = (files.read_json(folder / "config.json") for folder in folders)
     assert again == then
@@ -221,13 +222,13 @@ def test_a_refit_is_drawn_by_the_runs_that_chose_it(tmp_path):
         runs.load_run(fake_run(tmp_path / str(v), {RATE: v, "data.val_clients": 9}, 0.5, v, [v]))
         for v in (0.2, 0.4, 0.3)
     ]
-    refit = runs.load_run(fake_run(tmp_path / "refit", {RATE: 0.4}, 0.6), tuned_without=9)
+    refit = runs.load_run(fake_run(tmp_path / "refit", {RATE: 0.4}, 0.6), {"tuned_without": 9})
     (drawn,) = results.validated(results.summarise([*tried, refit]))
     assert [score for *_, score in drawn.progress()] == [0.4]
 
 
-def test_a_runs_page_shows_its_silos(head_config, tmp_path):
-    fedjax_dp.train(head_config, tmp_path / "run")
+def test_a_runs_page_shows_its_silos(shared_runs, tmp_path):
+    shutil.copytree(shared_runs("default"), tmp_path / "run")
     assert "silo's score" not in Page(tmp_path / "run").text
     silos = {"empty": (None, 0), "<i>north": (0.75, 1200), "void": (None, 0), "south": (0.5, 8)}
     silos = {name: {"score": score, "examples": n} for name, (score, n) in silos.items()}

@@ -14,8 +14,10 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError, files
 from fedjax_dp.cli import main
+from fedjax_dp.reporting import pages
 from fedjax_dp.reporting.tables import Table
-from reports import Page, fake_run
+from reports import Page, edit, fake_run
+from reports import shared_runs as shared_runs
 
 NASTY = '=<script>alert("$x^$")&amp;|_%\\'
 
@@ -104,11 +106,73 @@ def test_the_papers_tables_and_figures(tmp_path, monkeypatch, capsys):
     fedjax_dp.report(*folders[2:4])
     assert not list(out.glob("tables/overlap.*"))
     (out / "report.html").write_text("mine")
-    for target in (out, folders[0]):
-        with pytest.raises(InputError, match="is in use"):
+    for target, message in ((out, r"would overwrite report\.html"), (folders[0], "is in use")):
+        with pytest.raises(InputError, match=message):
             fedjax_dp.report(*folders, out=target)
     with pytest.raises(InputError, match="neither a run folder"):
         fedjax_dp.report(tmp_path / "nowhere")
+
+
+@pytest.mark.parametrize("name", ["results.csv", "tables/by_model.md", "figures/communication.svg"])
+def test_a_report_keeps_a_users_file_and_edit(tmp_path, name):
+    folders = [fake_run(tmp_path / str(i), {"rounds": i}, i / 4) for i in (1, 2, 3)]
+    path = tmp_path / "out" / name
+    path.parent.mkdir(parents=True)
+    path.write_text("mine")
+    with pytest.raises(InputError, match=name):
+        fedjax_dp.report(*folders, out=tmp_path / "out")
+    assert [file for file in tmp_path.glob("out/**/*") if file.is_file()] == [path]
+    path.unlink()
+    fedjax_dp.report(*folders[:2], out=tmp_path / "out")
+    path.write_text(edited := path.read_text() + "My note.")
+    with pytest.raises(InputError, match=name):
+        fedjax_dp.report(*folders, out=tmp_path / "out")
+    assert path.read_text() == edited
+
+
+def test_an_edited_page_never_fails_a_run(shared_runs, tmp_path):
+    run = shutil.copytree(shared_runs("default"), tmp_path / "run")
+    (run / "report.html").write_text("mine")
+    (run / "summary.json").unlink()
+    assert fedjax_dp.train(shared_runs.config, run)["test"]
+    with pytest.raises(InputError, match=r"report\.html"):
+        fedjax_dp.report(run)
+    assert (run / "report.html").read_text() == "mine"
+
+
+def test_an_older_report_is_written_again_and_its_edits_are_kept(tmp_path):
+    sweep = shutil.copytree(helpers.ROOT / "tests/storage/format_2/sweep_finished", tmp_path / "s")
+    (sweep / "report.html").write_bytes(pages.GENERATOR_MARK + b" and a note")
+    (sweep / "results.csv").write_text("edited")
+    assert fedjax_dp.report(sweep) == fedjax_dp.report(sweep)
+    assert "epsilon" in (sweep / "results.csv").read_text()
+    assert (sweep / "earlier_report_1/results.csv").read_text() == "edited"
+    assert (sweep / "earlier_report_1/report.html").read_text().endswith("a note")
+
+
+def test_default_runs_are_fit_and_stand_beside_experiments_and_older_runs(shared_runs, tmp_path):
+    default, old = shared_runs("default"), helpers.ROOT / "tests/storage/format_2/fedopt_finished"
+    again = shared_runs("counted", {"seed": 987654321, "privacy.secret_seed": True})
+    experiment, copy = (
+        shared_runs("experiment", {"seed": 0}),
+        shutil.copytree(default, tmp_path / "c"),
+    )
+    assert "This model is fit for release" in Page(default).text
+    assert "This model is not fit for release" in Page(experiment).text
+    rows = fedjax_dp.report(default, again, copy, experiment, old, out=tmp_path / "out")
+    found = [(row["seeds"], row["selected"], row["fit_for_release"]) for row in rows]
+    assert found == [(2, True, True), (1, True, False), (1, True, False)]
+    assert "seed" not in rows[0] and (tmp_path / "out").stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize("secrets", ["abba", "abcd"])
+def test_runs_with_secrets_are_paired_by_them_or_else_in_order(tmp_path, secrets):
+    scores = [0.5, 0.7, 0.6, 0.4] if secrets == "abba" else [0.5, 0.7, 0.4, 0.6]
+    for i, (secret, score) in enumerate(zip(secrets, scores, strict=True)):
+        changes = {"seed": None, "client.learning_rate": 1 + i // 2}
+        edit(fake_run(tmp_path / str(i), changes, score, score), "run", {"secret": secret})
+    first, _ = fedjax_dp.report(*sorted(tmp_path.iterdir()), out=tmp_path / "out")
+    assert "+10.00 points (95% interval +10.00 to +10.00, paired over 2" in first["verdict"]
 
 
 def test_multi_label_tables_and_users_text(tmp_path):
@@ -151,7 +215,7 @@ def test_each_warning_stands_once_on_one_line(tmp_path):
     fedjax_dp.report(*folders, out=tmp_path / "out")
     for folder in (folders[0], tmp_path / "out"):
         page = (folder / "report.html").read_text()
-        for words in ("The seed is public", "Train it again"):
+        for words in ("its seed is public", "Train it again"):
             assert page.count(words) == len(re.findall(f'warning">.*{words}.*</p>', page)) == 1
 
 

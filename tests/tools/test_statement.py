@@ -16,31 +16,25 @@ import helpers
 from fedjax_dp import InputError, files
 from fedjax_dp.cli import main
 from fedjax_dp.storage import export
+from reports import shared_runs as shared_runs
 
 OLD = helpers.ROOT / "tests/storage/format_2"
 DELTA = 1e-5
 BASE = {"model.backbone": "none", "rounds": 4, "cohort_size": 15, "engine.num_devices": 1}
-BASE |= {"privacy.noise_multiplier": 2.0, "privacy.delta": DELTA, "privacy.secret_seed": True}
-PUBLIC = {"privacy.secret_seed": False}
+BASE |= {"privacy.noise_multiplier": 2.0, "privacy.delta": DELTA, "privacy.declared_population": 60}
+PUBLIC = {"seed": 0}
 
 
-class Runs:
-    """Trains a run when it is first asked for. All have 60 users, and share one compilation."""
-
-    def __init__(self, folder):
-        self.folder = folder
-        data = helpers.save_npz(folder / "patients.npz", helpers.feature_arrays())
-        self.config = BASE | {"data.path": data}
-
-    def __call__(self, name, changes=None):
-        if not (self.folder / name).exists():
-            fedjax_dp.train(self.config | (changes or {}), self.folder / name)
-        return self.folder / name
+@pytest.fixture
+def runs(shared_runs):
+    """Runs with `BASE`, whose population is declared."""
+    return lambda name, changes=None: shared_runs(f"declared_{name}", BASE | (changes or {}))
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    return Runs(tmp_path_factory.mktemp("runs"))
+@pytest.fixture
+def with_true_count(runs, tmp_path):
+    """A model that states its number of users, and so can be totalled with older ones."""
+    return edited(runs("final"), tmp_path / "true_count", declared_population=False)
 
 
 @pytest.fixture
@@ -69,7 +63,8 @@ def by_pld(*parts, delta=DELTA):
 def checked(guarantee, key="releases"):
     """Returns the epsilon, once dp-accounting has found it from the JSON's numbers alone."""
     parts = [(r["sampling_rate"], r["noise_multiplier"], r["rounds"]) for r in guarantee[key]]
-    assert guarantee["epsilon"] == by_pld(*parts, delta=guarantee["delta"])
+    of_rounds = guarantee["epsilon"] - guarantee["count_epsilon"]
+    assert of_rounds == by_pld(*parts, delta=guarantee["delta"])
     return guarantee["epsilon"]
 
 
@@ -94,6 +89,29 @@ def test_a_run_that_is_fit_for_release(runs, state):
     assert found["versions"]["training"]["fedjax_dp"] == fedjax_dp.__version__
 
 
+def test_a_default_run_is_fit_and_its_noisy_count_can_be_checked(shared_runs, state):
+    first, second = (
+        shared_runs("default"),
+        shared_runs("counted", {"seed": 987654321, "privacy.secret_seed": True}),
+    )
+    found = state(first)
+    assert found["fit_for_release"] and found["caveats"] == [found["caveats"][0]]
+    assert checked(found["run"], "stages") == checked(found["total"]) == pytest.approx(8, rel=0.01)
+    assert found["run"]["count_epsilon"] == pytest.approx(0.16)
+    for words in (
+        "A noisy count",
+        "basic composition",
+        "ChaCha20",
+        "public grid",
+        "5 users or more",
+    ):
+        assert words in found["page"]
+    total = state(first, second)["total"]
+    assert checked(total) > 8 and total["count_epsilon"] == pytest.approx(0.32)
+    with pytest.raises(InputError, match="true number of users"):
+        state(first, shared_runs("experiment", PUBLIC))
+
+
 def test_the_model_file_alone_is_enough(runs, state, tmp_path):
     whole, alone = state(runs("final")), tmp_path / "a.safetensors"
     found = state(shutil.copy(runs("final") / "model.safetensors", alone))
@@ -102,14 +120,14 @@ def test_the_model_file_alone_is_enough(runs, state, tmp_path):
 
 @pytest.mark.parametrize("in_full", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_other_data_with_the_same_public_facts_changes_only_the_hash(
-    runs, state, tmp_path, in_full
+    with_true_count, state, tmp_path, in_full
 ):
     """The two differ in their number of users, their examples, their paths and their seeds."""
     texts = []
     for users, seed in ((53, 987654), (71, 123456)):
         folder = tmp_path / f"hospital_{users}"
         data = helpers.save_npz(f"{folder}.npz", helpers.feature_arrays(users, seed=seed))
-        config = BASE | {"data.path": data, "privacy.declared_population": 60, "seed": seed}
+        config = BASE | {"data.path": data, "seed": seed, "privacy.secret_seed": True}
         config |= {"privacy.delta": None}
         run = folder / "run"
         fedjax_dp.train(config, run)
@@ -117,17 +135,17 @@ def test_other_data_with_the_same_public_facts_changes_only_the_hash(
         if in_full:
             fedjax_dp.audit(run / "config.json", folder / "audit")
             later = {"model.start": run, "privacy.noise_cohort_size": 30}
-            fedjax_dp.train(config | PUBLIC | later, folder / "later")
+            fedjax_dp.train(config | {"privacy.secret_seed": False} | later, folder / "later")
             asked += [[folder / "later"], [run, folder / "later", folder / "audit"]]
         for folders in asked:
             found = state(*folders)
-            written = "".join(path.read_text() for path in sorted((tmp_path / "out").iterdir()))
+            written = "".join(path.read_text() for path in sorted(tmp_path.glob("out/statement.*")))
             texts.append(written.replace(found["model_sha256"], "").replace(found["date"], ""))
     assert texts[: len(asked)] == texts[len(asked) :]
     assert found["audit"]["violation"] is (False if in_full else None)
     assert found["run"]["population"] == 60
     with pytest.raises(InputError, match="true number of users"):
-        state(run, runs("final"))
+        state(run, with_true_count)
 
 
 def test_the_curve_and_the_total_of_gaussian_runs(state):
@@ -137,7 +155,7 @@ def test_the_curve_and_the_total_of_gaussian_runs(state):
     )
     stages = [s for path in summaries for s in json.loads(path.read_text())["privacy"]["stages"]]
     mu = math.sqrt(sum(stage["rounds"] / stage["noise_multiplier"] ** 2 for stage in stages))
-    assert found["unfit"] == ["Its seed is public, so anyone can remove the noise."]
+    assert "its seed is public" in found["unfit"][0]
     assert found["best_guess"] == pytest.approx(stats.norm.cdf(mu / 2))
     alarms, misses = np.array([list(point.values()) for point in found["trade_off"]]).T
     assert misses == pytest.approx(stats.norm.cdf(stats.norm.isf(alarms) - mu))
@@ -166,8 +184,10 @@ def test_each_run_counts_once(runs, state, tmp_path):
     assert state(other, sibling)["total"]["runs"] == 3  # The start of a spent run counts too.
 
 
-def test_a_sweep_costs_all_of_its_runs_with_the_cohorts_that_they_share(runs, state, tmp_path):
-    config, sweep = runs.config | PUBLIC, tmp_path / "sweep"
+def test_a_sweep_costs_all_of_its_runs_with_the_cohorts_that_they_share(
+    runs, shared_runs, state, tmp_path
+):
+    config, sweep = shared_runs.config | BASE | PUBLIC, tmp_path / "sweep"
     fedjax_dp.sweep(config, sweep, {"client.learning_rate": [0.1, 1e30]})
     fedjax_dp.sweep(config, sweep, {"seed": [7]})  # The first two are no longer in its grid.
     assert len(list(sweep.glob("*/diverged.json"))) == 1
@@ -189,8 +209,8 @@ def test_a_sweep_costs_all_of_its_runs_with_the_cohorts_that_they_share(runs, st
     assert checked(state(file, *first_two)["total"]) == by_pld((0.25, 2 / 3**0.5, 4))
 
 
-def test_a_stopped_run_is_charged_in_full(runs, state, tmp_path, monkeypatch):
-    helpers.interrupted(runs.config, tmp_path / "stopped", monkeypatch, after=1)
+def test_a_stopped_run_is_charged_in_full(runs, shared_runs, state, tmp_path, monkeypatch):
+    helpers.interrupted(shared_runs.config | BASE, tmp_path / "stopped", monkeypatch, after=1)
     found = state(runs("final"), tmp_path / "stopped", tmp_path / "stopped")
     assert checked(found["total"]) == by_pld((0.25, 2, 8))
 
@@ -213,15 +233,17 @@ def test_one_run_without_privacy_voids_the_total(runs, state):
     assert "gives no privacy guarantee" in found["unfit"][0]
 
 
-def test_a_random_search_is_added_whole_and_its_trials_stay_secret(runs, state, tmp_path):
+def test_a_random_search_is_added_whole_and_its_trials_stay_secret(
+    with_true_count, state, tmp_path
+):
     search = OLD / "search_finished"
-    own, alone = state(runs("final"))["run"], state(search)
+    own, alone = state(with_true_count)["run"], state(search)
     stored = export.load_model(search / "release/model.safetensors")[1]["privacy"]
     assert alone["run"]["epsilon"] == alone["total"]["epsilon"] == stored["epsilon"]
     assert alone["run"]["random_search"]["best_run"]["epsilon"] < stored["epsilon"]
     factor = math.exp(stored["epsilon"])
     assert alone["best_guess"] == pytest.approx((factor + stored["delta"]) / (factor + 1))
-    total = state(runs("final"), search, search / "release", OLD / "empty_search")["total"]
+    total = state(with_true_count, search, search / "release", OLD / "empty_search")["total"]
     assert total["epsilon"] == pytest.approx(own["epsilon"] + stored["epsilon"])
     assert total["delta"] == pytest.approx(own["delta"] + stored["delta"])
 
@@ -230,13 +252,13 @@ def test_a_random_search_is_added_whole_and_its_trials_stay_secret(runs, state, 
     (lost,) = set(copy.glob("trials/*/")) - {copy / best}
     for path in (lost, copy / "trials", shutil.copy(lost / "model.safetensors", tmp_path)):
         with pytest.raises(InputError, match="Give the search's own folder"):
-            state(runs("final"), path)
+            state(with_true_count, path)
     shutil.rmtree(lost)
     assert state(copy) == state(copy / best) == alone
 
 
-def test_the_total_has_the_weakest_terms(runs, state, tmp_path):
-    found = state(runs("final"), OLD / "distributed_finished")
+def test_the_total_has_the_weakest_terms(runs, with_true_count, state, tmp_path):
+    found = state(with_true_count, OLD / "distributed_finished")
     assert (found["total"]["adjacency"], found["total"]["trust"]) == ("zero_out", "central")
     assert {release["noise"] for release in found["total"]["releases"]} == {"gaussian", "skellam"}
     assert "adjacencies differ" in found["page"]
@@ -251,7 +273,7 @@ def test_silos_with_a_declared_population_and_classes(state, tmp_path):
     arrays = helpers.named(helpers.feature_arrays(), ["benign", "malignant", "rarity"])
     arrays["train_site"] = np.array(["north", "south", "east"])[arrays["train_client"] % 3]
     config = BASE | {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays)}
-    config |= {"data.silo_column": "site", "privacy.trust": "silo"}
+    config |= {"data.silo_column": "site", "privacy.trust": "silo", "privacy.declared_silos": 3}
     config |= {"data.classes": "benign,malignant", "privacy.declared_population": 75}
     fedjax_dp.train(config, tmp_path / "run")
     found = state(tmp_path / "run")
@@ -278,18 +300,17 @@ def test_fixed_cohorts_can_be_checked_from_the_json(runs, state):
 
 
 @pytest.mark.parametrize("old", ["format_1/finished", "format_2/secret_seed_finished"])
-def test_the_faults_of_older_formats_are_stated(runs, state, old):
-    for found in (state(OLD.parent / old), state(runs("final"), OLD.parent / old)):
+def test_the_faults_of_older_formats_are_stated(with_true_count, state, old):
+    for found in (state(OLD.parent / old), state(with_true_count, OLD.parent / old)):
         assert (found["total"]["guarantee"], found["fit_for_release"]) == ("approximate", False)
         assert "has an older format, in which" in found["page"]
 
 
-@pytest.mark.slow
 def test_a_public_seed_is_the_first_thing_on_the_page(runs, state):
     start = runs("public", PUBLIC)
-    assert "not fit for release. Its seed is public" in state(start)["page"][:100]
+    assert "not fit for release. This run is an experiment" in state(start)["page"][:100]
     then = state(runs("after_public", {"model.start": start}))
-    assert "not fit for release. The seed of its start is public" in then["page"][:100]
+    assert "not fit for release. The start's seed is public" in then["page"][:100]
 
 
 def test_only_an_audit_of_this_config_counts(runs, state, tmp_path):
@@ -333,9 +354,18 @@ def test_the_command(runs, tmp_path, capsys):
     assert printed == json.loads((tmp_path / "out/statement.json").read_text())
     assert main(command) == 0
     assert "this model, and 2 other runs" in capsys.readouterr().out
-    (tmp_path / "out/statement.html").write_text("mine")
-    assert main(command) == 2
-    assert (tmp_path / "out/statement.html").read_text() == "mine"
+    for name in ("statement.html", "statement.json"):
+        signed = (tmp_path / "out" / name).read_text() + "Approved."
+        (tmp_path / "out" / name).write_text(signed)
+        assert main(command) == 2 and name in capsys.readouterr().err
+        assert (tmp_path / "out" / name).read_text() == signed
+
+
+def test_an_older_run_that_stopped_is_charged(state):
+    alone, both = (
+        state(OLD / "fedopt_finished", *s)["total"] for s in ([], [OLD / "sweep_stopped"])
+    )
+    assert float(both["epsilon"]) > alone["epsilon"] and both["runs"] > 1
 
 
 @pytest.mark.parametrize(
@@ -346,7 +376,6 @@ def test_the_command(runs, tmp_path, capsys):
         ("empty_search", [], "drew no run"),
         ("fedopt_finished", ["missing"], "cost is unknown"),
         ("fedopt_finished", ["."], "name each"),
-        ("fedopt_finished", ["sweep_stopped"], "too old to tell"),
         ("fedopt_finished", ["search_stopped"], "run its command again"),
         ("fedopt_finished", ["search_stopped/trials"], "search's own folder"),
     ],
