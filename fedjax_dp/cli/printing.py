@@ -47,9 +47,9 @@ def grid(axes: Json) -> None:
 
 
 def forecast(found: Json) -> None:
-    from fedjax_dp.reporting import forecasts  # Here, so that --help loads no Matplotlib.
+    from fedjax_dp.sweeps.forecast import answer, table  # Here, so that --help loads no JAX.
 
-    print(forecasts.table(found).text(), "", *forecasts.answer(found), sep="\n")
+    print(table(found).text(), "", *answer(found), sep="\n")
 
 
 def report(records: list[Json]) -> None:

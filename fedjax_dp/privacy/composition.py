@@ -1,7 +1,8 @@
 """What several runs on the same users cost together, from their guarantees.
 
-Runs of one seed draw the same cohorts, so a user is in all of them or in none. That costs more than
-independent draws do, and their rounds are therefore charged as one round with less noise.
+Runs of one seed or one secret draw the same cohorts, so a user is in all of them or in none. That
+costs more than independent draws do, so their rounds are charged as one round with less noise.
+The rounds are planned from any noisy count of the users, so its epsilon is simply added to theirs.
 """
 
 import collections
@@ -33,17 +34,26 @@ class Run(NamedTuple):
     seed: int | None
 
 
-def composed(claims: Sequence[Guarantee], seeds: Sequence[Hashable]) -> Guarantee:
+def composed(claims: Sequence[Guarantee], seeds: Sequence[Hashable] = ()) -> Guarantee:
     """Computes the guarantee of releasing all these runs, as they were executed.
 
-    `seeds` has each run's seed, or None for a run whose draws no other shares (a secret seed). The
-    delta is the smallest of theirs.
+    Runs with equal `seeds` share their cohorts. None, the default, is for a run that shares them
+    with no other. The delta is the smallest of theirs.
     """
     terms = _common_terms(claims, math.inf, min(claim.delta for claim in claims))
     if not terms.private:
         return terms
-    epsilon = accounting.epsilon(joint_releases(claims, seeds), terms.delta, terms.adjacency)
-    return dataclasses.replace(terms, epsilon=epsilon)
+    of_counts = sum(counts(claims))
+    of_rounds = accounting.epsilon(joint_releases(claims, seeds), terms.delta, terms.adjacency)
+    return dataclasses.replace(terms, epsilon=of_counts + of_rounds, count_epsilon=of_counts)
+
+
+def counts(claims: Sequence[Guarantee]) -> list[float]:
+    """Lists the epsilons of the runs' noisy counts, once for runs that name the same draw."""
+    counted = (claim for claim in claims if claim.count_epsilon)
+    return list(
+        {claim.count_id or i: claim.count_epsilon for i, claim in enumerate(counted)}.values()
+    )
 
 
 def added(claims: Sequence[Guarantee]) -> Guarantee:
@@ -55,37 +65,39 @@ def added(claims: Sequence[Guarantee]) -> Guarantee:
 def with_starts(runs: Sequence[Run]) -> tuple[list[Guarantee], list[Hashable]]:
     """Lists different runs and their starts, each once, as the arguments of `composed`.
 
-    A run's cohorts follow its seed and the model that it started from. One whose seed is unknown,
-    as a start's is, may have drawn the cohorts of any run that started where it did.
+    A run's cohorts follow its seed or its secret, and the model that it started from. One whose
+    public seed is unknown, as a start's is, may have drawn those of any that started where it did.
     """
-    starts = {
-        start.model: (start, _start_digest(earlier[:index]), None)
-        for earlier in (run.claim.earlier for run in runs)
-        for index, start in enumerate(earlier)
-    }
-    listed = {run.model for run in runs if run.model}
-    draws = [
-        *(draw for model, draw in starts.items() if model not in listed),
-        *((run.claim, _start_digest(run.claim.earlier), run.seed) for run in runs),
-    ]
+    listed, draws = {run.model for run in runs if run.model}, []
+    for run in runs:
+        for index, start in enumerate(run.claim.earlier):
+            if start.model not in listed:
+                listed.add(start.model)
+                draws.append((start, _start_digest(run.claim.earlier[:index]), None))
+    draws += [(run.claim, _start_digest(run.claim.earlier), run.seed) for run in runs]
     unknown = {origin for claim, origin, seed in draws if seed is None and not claim.secret_seed}
-    return [claim for claim, _, _ in draws], [
-        None if claim.secret_seed else (origin, None if origin in unknown else seed)
-        for claim, origin, seed in draws
-    ]
+
+    def cohorts(claim: Guarantee, origin: str, seed: int | None) -> Hashable:
+        if claim.secret_seed:
+            return (origin, claim.secret_id) if claim.secret_id else None
+        return origin, None if origin in unknown else seed
+
+    return [claim for claim, _, _ in draws], [cohorts(*draw) for draw in draws]
 
 
 def best_guess(claim: Guarantee) -> float:
     """Bounds how often an attacker who has the model and its start guesses right at even odds.
 
-    That is (1 + delta at epsilon 0) / 2. Where the mechanism's own curve is not at hand, as for a
-    random search, it is the bound that epsilon and delta give alone.
+    The counts move the odds by a factor of e^epsilon at most, and the rounds then remove at most
+    their total variation from the chance of a mistake. Where their curve is not at hand, as for a
+    random search, this is the bound that epsilon and delta give alone.
     """
     terms = claim.composed or claim.as_executed
     if not (releases := _releases_behind(claim)):
         return terms.best_guess_bound
     variation = accounting.total_variation(releases, terms.adjacency, terms.epsilon)
-    return min((1 + variation) / 2, terms.best_guess_bound)
+    odds = _odds_of_counts(claim)
+    return min((odds + variation) / (odds + 1), terms.best_guess_bound)
 
 
 def trade_off(claim: Guarantee, false_positives: np.ndarray) -> np.ndarray:
@@ -96,8 +108,11 @@ def trade_off(claim: Guarantee, false_positives: np.ndarray) -> np.ndarray:
     bound = accounting.trade_off_of_pairs([terms.epsilon], [terms.delta], false_positives)
     if not (releases := _releases_behind(claim)):
         return bound
-    curve = accounting.trade_off(releases, terms.adjacency, terms.epsilon, false_positives)
-    return np.maximum(bound, curve)
+    # No count is over `odds` times as likely on one side, so it scales either error by no more.
+    odds = _odds_of_counts(claim)
+    alarms = np.append(false_positives, np.minimum(odds * false_positives, 1))
+    misses = accounting.trade_off(releases, terms.adjacency, terms.epsilon, alarms).reshape(2, -1)
+    return np.max([bound, misses[0] / odds, misses[1]], axis=0)
 
 
 def releases_of(claim: Guarantee) -> tuple[Release, ...]:
@@ -106,12 +121,18 @@ def releases_of(claim: Guarantee) -> tuple[Release, ...]:
     return plan.releases(plan.rounds)
 
 
-def joint_releases(claims: Sequence[Guarantee], seeds: Sequence[Hashable]) -> tuple[Release, ...]:
-    """Returns the releases that `composed` charges for."""
+def joint_releases(
+    claims: Sequence[Guarantee], seeds: Sequence[Hashable] = ()
+) -> tuple[Release, ...]:
+    """Returns the releases that `composed` charges for. Equal ones are merged, which is quicker."""
     by_seed = collections.defaultdict(list)
-    for index, (claim, seed) in enumerate(zip(claims, seeds, strict=True)):
-        by_seed[seed, index if seed is None else 0].append(_plan_of(claim))
-    return _merged(release for plans in by_seed.values() for release in _same_seed_releases(plans))
+    for claim, seed in itertools.zip_longest(claims, seeds):
+        by_seed[object() if seed is None else seed].append(_plan_of(claim))
+    rounds: collections.Counter[Release] = collections.Counter()
+    for plans in by_seed.values():
+        for release in _same_seed_releases(plans):
+            rounds[release._replace(rounds=1)] += release.rounds
+    return tuple(release._replace(rounds=count) for release, count in rounds.items())
 
 
 def _common_terms(claims: Sequence[Guarantee], epsilon: float, delta: float) -> Guarantee:
@@ -131,13 +152,16 @@ def _start_digest(earlier: Sequence[Guarantee]) -> str:
     return earlier[-1].model if earlier else ""
 
 
+def _odds_of_counts(claim: Guarantee) -> float:
+    return math.exp(min(sum(counts([*claim.earlier, claim])), 700))  # More would overflow.
+
+
 def _releases_behind(claim: Guarantee) -> tuple[Release, ...]:
     """Returns the releases of a run and its start, or none if they are not at hand."""
     if not (claim.composed or claim.as_executed).private or claim.search:
         return ()
-    chain = [*claim.earlier, claim]
     try:
-        return joint_releases(chain, [None] * len(chain))
+        return joint_releases([*claim.earlier, claim])
     except InputError:  # The aggregator is unknown.
         return ()
 
@@ -161,10 +185,12 @@ def _aggregator(stage: Stage) -> Aggregator:
     if stage.aggregator == "blt":
         return BufferedToeplitz(**{key: tuple(v) for key, v in stage.details["blt"].items()})  # type: ignore[arg-type]
     if place := (registry.AGGREGATORS | registry.WITHOUT_A_TRUSTED_SERVER).get(stage.aggregator):
-        found: Aggregator = pkgutil.resolve_name(place)().among(stage.details.get("silos", 1))
+        rebuilt: Aggregator = pkgutil.resolve_name(place)().with_silos(
+            stage.details.get("silos", 1)
+        )
         # One that is sized for its vectors was accounted before it was sized.
-        if found.needs_length or found.describe().items() <= stage.details.items():
-            return found
+        if rebuilt.needs_length or rebuilt.describe().items() <= stage.details.items():
+            return rebuilt
     raise InputError(
         f"The stage {stage.name} has an aggregator ({stage.aggregator}) that this installation "
         "cannot rebuild, so its epsilon cannot be composed with another. Register it as it was."
@@ -189,11 +215,3 @@ def _same_seed_releases(plans: Sequence[Plan]) -> Iterator[Release]:
                 yield samplers.pop().release(stop - start, z)
             else:  # Different samplers on one random stream are neither equal nor independent.
                 yield accounting.gaussian(z, stop - start)
-
-
-def _merged(releases: Iterator[Release]) -> tuple[Release, ...]:
-    """Merges equal releases, since the accountant's time goes by their number."""
-    rounds: collections.Counter[Release] = collections.Counter()
-    for release in releases:
-        rounds[release._replace(rounds=1)] += release.rounds
-    return tuple(release._replace(rounds=count) for release, count in rounds.items())

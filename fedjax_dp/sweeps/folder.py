@@ -1,142 +1,200 @@
 """A sweep's folder, and the training of its members.
 
-    sweep.json    format_version, each member's folder and changed settings, and what was skipped
-    NAME/         a run folder for each member
+    sweep.json    each member's folder and changed settings, and what was skipped
+    secret_seed   unless the seeds are given: the members' secrets and their count follow from it
+    NAME/         a run folder for each member, which a random search keeps under trials/
     results.csv, report.html, tables/, figures/
 
 A process takes the members whose folders no other holds, so any number can work on one sweep.
 """
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable, Sequence
+import os
+import secrets
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from pathlib import Path
+
+import jax
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Value
-from fedjax_dp.config.schema import Config, is_tuned
+from fedjax_dp.config.schema import Config
 from fedjax_dp.data.store import Store
 from fedjax_dp.engine import hardware
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.ingest.loading import InMemory, reading_settings
-from fedjax_dp.methods import own
 from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.privacy.count import Count, count_epsilon
 from fedjax_dp.reporting import pages, results, runs
 from fedjax_dp.run import build, claim, settings
-from fedjax_dp.run.build import Data, Setup
+from fedjax_dp.run.build import Data, Inputs, Setup
 from fedjax_dp.run.launch import train_together, with_stored_devices
 from fedjax_dp.run.model import workloads
+from fedjax_dp.storage import export, migrate
 from fedjax_dp.storage.checkpoints import saved_rounds
-from fedjax_dp.storage.rundir import BusyError, RunDir, open_run, write_secret
+from fedjax_dp.storage.rundir import BusyError, RunDir, open_run, read_secret, write_secret
 from fedjax_dp.sweeps import grid as grids
 from fedjax_dp.sweeps.grid import Point
 
 TRIALS, RELEASE = "trials", "release"  # The subfolders of a random search.
+_SECRET = "secret_seed"
 
 
 class SweepFolder:
-    """Checks, trains and reports the members of a sweep, each a `Point` on top of `base`."""
+    """Checks, trains and reports the members of a sweep, each a `Point` on top of `base`.
+
+    Args:
+        base: the sweep's config.
+        root: its folder, in which nothing is written until `begin`.
+        points: all that it may train. They decide whether it has a secret, and its count's epsilon.
+        backbone, data: as for `train`.
+    """
 
     def __init__(
-        self, base: Config, folder: Path, backbone: Backbone | None, data: InMemory | None = None
+        self,
+        base: Config,
+        root: Path,
+        points: Sequence[Point],
+        backbone: Backbone | None = None,
+        data: InMemory | None = None,
     ) -> None:
-        self._base, self.path, self._backbone = base, folder, backbone
-        self._data, self._converted = data, dict[tuple[object, ...], Store]()
-        self._latest_data: tuple[str, Data] | None = None
-        self._load_inputs = functools.lru_cache(maxsize=1)(build.load_inputs)
-        stored = next((RunDir(path.parent).record for path in folder.glob("*/run.json")), {})
-        self.hardware = with_stored_devices(hardware.start(base.engine), base, stored)
-        # All members need the same held-out users, so a folder keeps the format that it began with.
-        self._version = runs.read_index(folder)["format_version"]
+        self.base, self.root, self._backbone, self._in_memory = base, root, backbone, data
+        self.path = root / TRIALS if base.sweep.trials else root
+        stored = next(_records(self.path), {})
+        self._hardware = with_stored_devices(hardware.start(base.engine), base, stored)
+        self._stores: dict[Hashable, Store] = {}
+        self._latest_data: dict[str, Data] = {}
+        configs = [config for config in map(base.changed, points) if config.secret]
+        budgets = (count_epsilon(config.privacy) for config in configs)
+        self._count_epsilon = min(filter(None, budgets), default=0.0)
+        self.secret = (_stored_secret(root) or secrets.randbits(256)) if configs else 0
+
+    def config(self, point: Point) -> Config:
+        return grids.member_config(self.base, point)
+
+    def place(self, point: Point) -> Path:
+        return self.path / grids.folder_name(point)
 
     def store(self, config: Config) -> Store:
-        """Returns a member's converted data. That in memory is converted once per column set."""
-        if self._data is None:
-            return settings.store_of(config, None, self._version)
-        if (columns := reading_settings(config.data)) not in self._converted:
-            self._converted[columns] = settings.store_of(config, self._data, self._version)
-        return self._converted[columns]
+        """Returns a member's converted data."""
+        key = config.data if self._in_memory is None else reading_settings(config.data)
+        if key not in self._stores:
+            self._stores[key] = settings.store_of(config, self._in_memory)
+        return self._stores[key]
 
-    def data(self, config: Config) -> Data:
-        """Returns a member's data. The latest is kept for the members that follow."""
-        if not self._latest_data or self._latest_data[0] != grids.setup_key(config):
-            data = build.load_data(config, self.store(config), self._version)
-            self._latest_data = grids.setup_key(config), data
-        return self._latest_data[1]
+    def data(self, point: Point) -> Data:
+        """Returns a member's data, with the sweep's count or else the one that it began with."""
+        config = self.config(point)
+        if (key := grids.setup_key(config)) not in self._latest_data:
+            secret = self._derived("count", dataclasses.asdict(config.data))
+            data = build.load_data(
+                config, self.store(config), secret=secret, count_epsilon=self._count_epsilon
+            )
+            self._latest_data = {key: data}
+        data = self._latest_data[key]
+        if record := self._record(point):
+            return data._replace(count=Count(*record["count"]) if record.get("count") else None)
+        return data
 
-    def apply_own_val(self, members: list[Point]) -> Config:
-        """Applies `sweep.own_val` unless the sweep has begun without it, and returns the config."""
-        if not (self._base.sweep.own_val and self._base.data.val_clients):
-            return self._base
-        stored = (RunDir(path.parent).record["settings"] for path in self.path.glob("*/run.json"))
-        if any(settings["data.val_clients"] for settings in stored):
-            return self._base
-        sources = {config.data: config for config in map(self._config, members)}
-        if all("val" in self.store(config).splits for config in sources.values()):
+    def has_own_val(self, point: Point) -> bool:
+        return "val" in self.store(self.config(point)).splits
+
+    def apply_own_val(self, members: list[Point]) -> None:
+        """Applies `sweep.own_val`, unless the sweep has begun without it."""
+        if not (self.base.sweep.own_val and self.base.data.val_clients):
+            return
+        held_out = any(record["settings"]["data.val_clients"] for record in _records(self.path))
+        if not held_out and all(map(self.has_own_val, members)):
             log.info("sweep.own_val: the data's validation split replaces data.val_clients.")
-            self._base = self._base.changed({"data.val_clients": 0})
-        return self._base
+            self.base = self.base.changed({"data.val_clients": 0})
 
     def skip_impossible(
         self, members: list[Point], chooses: bool = False
     ) -> tuple[list[Point], list[str]]:
         """Leaves out members that cannot be trained, chosen among or refitted, and says why."""
         ordered = list(itertools.chain(*self._by_setup(members)))
-        for algorithm, point in {self._config(p).algorithm: p for p in members[::-1]}.items():
-            if ":" in algorithm:
-                with grids.named_in_errors(point):
-                    own.load(algorithm)
         faults = {grids.folder_name(point): self._obstacle(point, chooses) for point in ordered}
-        for point in ordered if self._base.sweep.refit else ():
-            name, (refit, _) = grids.folder_name(point), grids.refit(self._base, point)
-            if not faults[name] and (fault := self._obstacle(refit, chooses=False)):
-                faults[name] = f"sweep.refit puts the validation users back in training. {fault}"
+        if self.base.sweep.refit:
+            for point in ordered:
+                name, (refit, _) = grids.folder_name(point), grids.refit(self.base, point)
+                if not faults[name] and (fault := self._obstacle(refit, chooses=False)):
+                    faults[name] = (
+                        f"sweep.refit puts the validation users back in training. {fault}"
+                    )
         return grids.skip_impossible(members, lambda point: faults[grids.folder_name(point)])
 
     def guarantees(self, members: list[Point], chooses: bool) -> list[Guarantee]:
         """Returns the members' guarantees, grouped by setup, or refuses an impossible member."""
-        found, lacks_val = [], False
+        claims = []
         for point in itertools.chain(*self._by_setup(members)):
             with grids.named_in_errors(point):
-                settings.check(config := self._config(point))
-                found.append(self._guarantee(config, chooses))
-            lacks_val |= "val" not in self.data(config).dataset.splits
-        if lacks_val and any(map(is_tuned, members[0])):
-            log.warning("Without validation data, no settings are chosen. See data.val_clients.")
-        return found
+                settings.check(self.config(point))
+                claims.append(self._guarantee(point, chooses))
+            if self._record(point) and not (run := RunDir(self.place(point))).diverged:
+                migrate.require_resumable(run)
+        return claims
 
-    def train(self, members: list[Point], wait: bool) -> bool:
-        """Trains the members, last those that others hold, and returns whether all have ended."""
+    def begin(self, search: str = "") -> None:
+        """Makes the folder, or checks that it holds this random `search` (a digest) or none."""
+        files.private_dir(self.root, ours=not any(self.root.glob("*")))
+        with self.lock():
+            index, is_new = runs.read_index(self.root), not (self.root / runs.INDEX).exists()
+            if not is_new and (index["search"] or "") != search:
+                raise InputError(
+                    f"{self.root} holds {'a random search' if index['search'] else 'a grid'} of "
+                    "other settings. A search is drawn and accounted once, so its grid, settings "
+                    "and sweep.trials cannot change. Undo the change, or use a new --workdir."
+                )
+            draws = self.secret and not index["secret_id"]
+            names = [_SECRET] if draws else []
+            if is_new:
+                names += ["run.json", *pages.OUTPUTS, *((TRIALS, RELEASE) if search else ())]
+            if taken := [name for name in names if os.path.lexists(self.root / name)]:
+                raise InputError(
+                    f"{self.root} has {some(taken)}, which a sweep needs and did not write. Move "
+                    "that away, or choose another --workdir."
+                )
+            if draws:
+                write_secret(self.root / _SECRET, self.secret)
+                runs.write_index(self.root, None, search=search, secret_id=_id_of(self.secret))
+            elif is_new:
+                runs.write_index(self.root, None, search=search)
+            elif self.secret:  # Another process may have stored its own since this one began.
+                self.secret, self._latest_data = _stored_secret(self.root), {}
+
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        """Lets one process at a time write the index and the results."""
+        return files.locked(self.root / ".sweep")
+
+    def train(self, members: list[Point], wait: bool, compared: bool = False) -> bool:
+        """Trains the members, last those that others hold, and returns whether all have ended.
+
+        The guarantees of members that are `compared`, or follow from a comparison, will say so.
+        """
         log.info("Sweeping %d members.", len(members))
-        with lock(self.path):
-            listed = runs.read_index(self.path)["members"] or ()
+        with self.lock():
+            listed = runs.read_index(files.private_dir(self.path))["members"] or ()
             if any(grids.folder_name(point) not in listed for point in members):
                 runs.write_index(self.path, None)  # The results are out of date.
-        busy = []
-        for points in self._by_setup(members):
-            setup = self._set_up(points[0])
-            width = _members_at_once(setup)
-            for alike in results.grouped(points, self._cohort_key):
-                for batch in (alike[i : i + width] for i in range(0, len(alike), width)):
-                    try:
-                        self._train_batch(setup, batch, wait=False)
-                    except BusyError:
-                        busy.append(batch)
-            del setup  # It may hold a backbone.
-            self._load_inputs.cache_clear()
-        for batch in busy if wait else ():
-            log.info("Waiting for another process that has %s.", grids.folder_name(batch[0]))
-            self._train_batch(self._set_up(batch[0]), batch, wait=True)
-        folders = (RunDir(self.path / grids.folder_name(p)) for batch in busy for p in batch)
-        return wait or all(folder.finished or folder.diverged for folder in folders)
+        with jax.default_device(self._hardware.devices[0]):
+            busy = []
+            for alike in self._by_setup(members):
+                busy += self._train_alike(alike, False, compared)
+            if not wait:
+                if not (ended := all(map(self._has_ended, busy))):
+                    log.info("Other processes have the rest. The last one writes the results.")
+                return ended
+            for alike in self._by_setup(busy):
+                log.info("Waiting for another process that has %s.", grids.folder_name(alike[0]))
+                self._train_alike(alike, True, compared)
+        return True
 
-    def best(self, members: list[Point]) -> list[Point]:
-        """Picks the member with the best tuned settings for each combination of the others."""
-        named = {grids.folder_name(point): point for point in members}
-        rows = results.summarise([runs.load_run(self.path / name) for name in named])
-        return [named[row.runs[0].path.name] for row in rows if row.selected]
+    def load(self, members: list[Point]) -> list[runs.SavedRun]:
+        return [runs.load_run(self.place(point)) for point in members]
 
     def finish(self, members: list[tuple[Point, Value]], skipped: Sequence[str] = ()) -> None:
         """Lists the members in the index. A refit comes with the users held out to choose it."""
@@ -144,25 +202,50 @@ class SweepFolder:
             grids.folder_name(point): {"settings": point, "tuned_without": held_out}
             for point, held_out in members
         }
-        with lock(self.path):
+        with self.lock():
             runs.write_index(self.path, index, skipped=skipped)
 
-    def report(self, members: list[tuple[Point, Value]], skipped: Sequence[str] = ()) -> list[Json]:
-        self.finish(members, skipped)
-        with lock(self.path):
-            return pages.report(self.path)
+    def report(self) -> list[Json]:
+        with self.lock():
+            return pages.write_sweep_report(self.root)
 
-    def _set_up(self, point: Point) -> Setup:
-        config = self._config(point)
-        return build.set_up(config, self.data(config), self.hardware, self._backbone)
+    def _record(self, point: Point) -> Json:
+        return export.run_record(self.place(point) / export.NAME)
 
-    def _config(self, point: Point) -> Config:
-        return grids.member_config(self._base, point)
+    def _has_ended(self, point: Point) -> bool:
+        if not self._record(point):
+            return False
+        return (run := RunDir(self.place(point))).finished or bool(run.diverged)
 
-    def _guarantee(self, config: Config, chooses: bool) -> Guarantee:
-        """Plans a member, or refuses it if it lacks held-out data or a text tower."""
-        data = self.data(config)
+    def _derived(self, *purpose: object) -> int:
+        return int(files.digest([self.secret, *purpose]), 16)
+
+    def _draws(self, point: Point) -> tuple[int, Count | None, bool]:
+        """Returns a member's seed, count and kind of clipping. Side by side, all must agree.
+
+        Members of one `seed` setting share a secret only on the same data. On other users, one
+        user's coins would be another's, and the accounting of shared cohorts would not hold.
+        """
+        config, data, stored = self.config(point), self.data(point), self.place(point) / _SECRET
+        if not config.secret:
+            seed = config.seed or 0
+        elif self._record(point) and stored.exists():
+            seed = read_secret(stored)
+        else:
+            users = dataclasses.asdict(config.data), data.dataset.digests
+            seed = self._derived("member", config.seed, *users)
+        return seed, data.count, config.privacy.enabled
+
+    def _by_setup(self, members: list[Point]) -> list[list[Point]]:
+        """Groups the members that can share a `Setup`."""
+        return results.grouped(members, lambda point: grids.setup_key(self.config(point)))
+
+    def _guarantee(self, point: Point, chooses: bool) -> Guarantee:
+        """Plans a member, or refuses it as `train` would."""
+        config, data = self.config(point), self.data(point)
         claim.check_held_out(config, data)
+        if not self._record(point):
+            claim.check_safe(config, data)
         if chooses and "val" not in data.dataset.splits:
             raise InputError(
                 "sweep.refit, sweep.private_rates and sweep.trials choose on validation data, and "
@@ -170,91 +253,116 @@ class SweepFolder:
             )
         return claim.guarantee_of(config, build.make_plan(config, data), data)
 
-    def _by_setup(self, members: list[Point]) -> list[list[Point]]:
-        """Groups the members that can share a `Setup`."""
-        return results.grouped(members, lambda point: grids.setup_key(self._config(point)))
-
     def _obstacle(self, point: Point, chooses: bool) -> str:
         """Says why a member cannot be trained, or returns "". An unusable file raises instead."""
-        if found := grids.conflict(self._base, point):
-            return found
-        config = self._config(point)
+        if conflict := grids.conflict(self.base, point):
+            return conflict
+        config = self.config(point)
         with grids.named_in_errors(point):
             self.store(config)
+            self._record(point)
         try:
-            self._guarantee(config, chooses)
+            self._guarantee(point, chooses)
         except InputError as error:
             return str(error)
         return ""
 
-    def _train_batch(self, setup: Setup, batch: list[Point], wait: bool) -> None:
-        members, names = list(map(self._config, batch)), list(map(grids.folder_name, batch))
+    def _train_alike(self, members: list[Point], wait: bool, compared: bool) -> list[Point]:
+        """Trains members that share a `Setup`, and returns those that other processes hold."""
+        first = members[0]
+        setup = build.set_up(self.config(first), self.data(first), self._hardware, self._backbone)
+        inputs = functools.cache(lambda: build.load_inputs(setup))
+        width, busy = _members_at_once(setup), []
+        for paired in results.grouped(members, self._draws):
+            for batch in (paired[i : i + width] for i in range(0, len(paired), width)):
+                try:
+                    self._train_batch(setup, inputs, batch, wait, compared)
+                except BusyError:
+                    busy += batch
+        return busy
+
+    def _train_batch(
+        self,
+        setup: Setup,
+        inputs: Callable[[], Inputs],
+        batch: list[Point],
+        wait: bool,
+        compared: bool,
+    ) -> None:
+        configs, names = list(map(self.config, batch)), list(map(grids.folder_name, batch))
         with contextlib.ExitStack() as stack:
             held = {n: stack.enter_context(open_run(self.path / n, wait)) for n in sorted(names)}
-            for name, config in zip(names, members, strict=True):
-                held[name].require_same("settings", config.defining())
             log.info("Members: %s", some(names, 3))
-            folders = [None if held[name].diverged else held[name] for name in names]
-            for part in _by_progress(folders):
-                train_together(setup, members, part, load_inputs=self._load_inputs)
-            for name in filter(lambda name: held[name].diverged, names):
-                log.warning("%s: %s", name, held[name].diverged.partition(". ")[0])
+            # Together, all would go back to the earliest checkpoint. And until now, another process
+            # could have begun a member with other draws.
+            states = {}
+            for point, name, config in zip(batch, names, configs, strict=True):
+                held[name].require_same("settings", config.defining())
+                if not held[name].diverged:
+                    reached = max(saved_rounds(self.path / name / "checkpoints"), default=0)
+                    states[name] = *self._draws(point), reached
+            for part in results.grouped(states, states.get):
+                seed, count, *_ = states[part[0]]
+                counted = dataclasses.replace(setup, data=setup.data._replace(count=count))
+                folders = [held[name] if name in part else None for name in names]
+                train_together(counted, configs, folders, seed, load_inputs=lambda _: inputs())
+            for name, run in held.items():
+                if run.diverged:
+                    log.warning("%s: %s", name, run.diverged.partition(". ")[0])
+                elif compared:
+                    _mark_as_chosen(run)
 
-    def _cohort_key(self, point: Point) -> Hashable:
-        """Tells which members can run side by side: they draw the same users, and clip alike."""
-        config = self._config(point)
-        return config.seed, config.privacy.enabled
+
+def as_begun(config: Config, folder: Path) -> Config:
+    """Returns the config with the defaults under which the sweep in `folder` was begun."""
+    return migrate.config_to_resume(
+        config, next(filter(migrate.began_earlier, _records(folder)), {})
+    )
 
 
-def lock(folder: Path) -> contextlib.AbstractContextManager[None]:
-    """Lets one process at a time write a sweep's index and results."""
-    return files.locked(folder / ".sweep")
+def copy_model(run: Path, folder: Path, guarantee: Guarantee) -> None:
+    """Saves the run's model into `folder`, with this guarantee in place of its own."""
+    params, description = export.load_model(run / export.NAME)
+    description["privacy"] = guarantee.to_json()
+    export.save_model(folder / export.NAME, params, description)
 
 
-def begin(folder: Path, search: str = "", secret: bool = False) -> None:
-    """Makes a sweep's folder, or checks that it holds this random `search` (a digest) or none."""
-    folder.mkdir(parents=True, exist_ok=True)
-    with lock(folder):
-        if not (folder / runs.INDEX).exists():
-            needed = ("run.json", *pages.OUTPUTS, *((TRIALS, RELEASE) if search else ()))
-            if taken := [name for name in needed if (folder / name).exists()]:
-                raise InputError(
-                    f"{folder} is not a sweep folder: it has {some(taken)}. Choose another "
-                    "--workdir."
-                )
-            if secret:
-                write_secret(folder / "secret_seed")
-            runs.write_index(folder, None, search=search)
-        held = runs.read_index(folder)["search"]
-    if search and held != search:
+def _mark_as_chosen(run: RunDir) -> None:
+    """Marks a member whether it wins or not, since the mark itself must not tell."""
+    summary = run.summary()
+    if (guarantee := Guarantee.from_json(summary["privacy"])).fit_for_release:
+        guarantee = dataclasses.replace(guarantee, chosen=True)
+        summary["privacy"] = guarantee.to_json()
+        copy_model(run.path, run.path, guarantee)
+        pages.write_run_page(run.path, summary)
+        run.finish(summary)
+
+
+def _records(folder: Path) -> Iterator[Json]:
+    return (migrate.read_record(path) for path in sorted(folder.glob("*/run.json")))
+
+
+def _id_of(secret: int) -> str:
+    return files.digest([secret, "id"])[:32]
+
+
+def _stored_secret(root: Path) -> int:
+    """Returns the sweep's secret, or 0 if it has none yet. Its index vouches for the file."""
+    if not (secret_id := runs.read_index(root)["secret_id"]):
+        return 0
+    if _id_of(secret := read_secret(root / _SECRET)) != secret_id:
         raise InputError(
-            f"{folder} holds a different sweep. A search is drawn and accounted once, so its grid, "
-            "settings and sweep.trials cannot change. Undo the change, or use a new --workdir."
+            f"{root / _SECRET} is not the secret that this sweep drew. Restore the file, or use a "
+            "new --workdir."
         )
-    if held and not search:
-        raise InputError(
-            f"{folder} holds a random search. Set sweep.trials as it was, or use a new --workdir."
-        )
+    return secret
 
 
 def _members_at_once(setup: Setup) -> int:
     """Counts the members to train side by side. Only a head of one stage gains from company."""
     stage, *others = setup.stages
     computation = stage.executor.computation
-    if others or computation.code or computation.init_user or not stage.workload.on_features:
+    has_its_own = computation.code or computation.init_user or computation.inputs
+    if others or has_its_own or not stage.workload.on_features:
         return 1
-    if computation.inputs or setup.config.privacy.secret_seed:
-        return 1  # Each member then has features or cohorts of its own.
     return workloads.members_at_once(stage.workload, setup.model.hardware)
-
-
-def _by_progress(folders: list[RunDir | None]) -> list[list[RunDir | None]]:
-    """Splits members by their last checkpoint. Together, all would go back to the earliest."""
-
-    def reached(folder: RunDir | None) -> int | None:
-        return max(saved_rounds(folder.path / "checkpoints"), default=0) if folder else None
-
-    return [
-        [folder if reached(folder) == rounds else None for folder in folders]
-        for rounds in {reached(folder) for folder in folders if folder}
-    ]

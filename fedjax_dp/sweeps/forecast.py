@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable
 from pathlib import Path
 
-import jax
 import numpy as np
+from matplotlib.figure import Figure
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
@@ -15,16 +15,20 @@ from fedjax_dp.data.dataset import federate
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.guarantee import Guarantee, rounded_up
 from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.reporting import forecasts
+from fedjax_dp.reporting import figures
+from fedjax_dp.reporting.tables import Table
 from fedjax_dp.run import effects, settings
 from fedjax_dp.run.evaluation import headline
-from fedjax_dp.storage.rundir import FORMAT_VERSION, RunDir
+from fedjax_dp.storage.migrate import FORMAT_VERSION
 from fedjax_dp.sweeps import grid as grids
-from fedjax_dp.sweeps.folder import SweepFolder, begin
+from fedjax_dp.sweeps.folder import SweepFolder, as_begun
 from fedjax_dp.sweeps.grid import Point
 
 _POPULATION, _EPSILON = "privacy.population", "privacy.epsilon"
+_TRUSTED_FACTOR = 5  # Up to so many times the users at hand, docs/results.md finds small errors.
+_METRICS = {"accuracy": "accuracy", "macro_ap": "macro AP"}
 
 
 def forecast(
@@ -37,6 +41,7 @@ def forecast(
     seeds: int = 3,
     data: InMemory | None = None,
     backbone: Backbone | None = None,
+    algorithm: Algorithm | None = None,
 ) -> Json:
     """Forecasts larger deployments' scores by training the users at hand with their noise.
 
@@ -47,23 +52,24 @@ def forecast(
         epsilons: by default the config's.
         target: the score to reach, as a fraction: accuracy, or macro AP for multi-label data.
         seeds: how many runs each score is the mean of.
-        data: data in memory, as for `train`.
-        backbone: a network of your own, in place of `model.backbone`.
+        data, backbone, algorithm: objects in place of settings, as for `train`.
 
     Returns:
         The content of forecast.json: the "rows" of scores and, for each epsilon, the users "needed"
         for the target, which are interpolated, and the fewest tried that it was "reached_at".
     """
-    base = settings.checked_config(config, backbone)
+    path = files.user_path(workdir)
+    base = as_begun(settings.checked_config(config, backbone, algorithm), path)
     sizes = _values(_POPULATION, populations, "populations")
     budgets = _values(_EPSILON, epsilons, "epsilons") or [base.privacy.epsilon]
     target = _checked_target(target)
     count = SETTINGS["rounds"].checked(seeds, "seeds")  # Any integer from 1.
-    repeats = range(base.seed, base.seed + count)
+    repeats = range(base.seed or 0, (base.seed or 0) + count)
     _check(base, budgets, len(sizes) * len(budgets) * len(repeats))
     effects.warn_of_idle(base.changed({_EPSILON: budgets[0]}), replaced=[_POPULATION])
-    path = files.user_path(workdir)
-    folder = SweepFolder(base, path, backbone, data)
+    # With a secret, each of the `repeats` picks a secret of its own.
+    base = base.changed({"privacy.secret_seed": base.secret, "sweep.trials": 0})
+    folder = SweepFolder(base, path, [{}], backbone, data)
     splits = federate(folder.store(base), base.data).splits
     split = next((name for name in ("test", "val") if name in splits), None)
     if split is None:
@@ -82,26 +88,28 @@ def forecast(
             "model.start has no guarantee, so no deployment that starts from it has an epsilon. If "
             "its data is public, set model.start_is_public."
         )
-    begin(path)
-    with jax.default_device(folder.hardware.devices[0]):
-        folder.train(members, wait=True)
-    folder.report([(point, None) for point in members])
+    _outputs(path).check(f"forecast.{suffix}" for suffix in ("csv", "svg", "pdf", "json"))
+    folder.begin()
+    folder.train(members, wait=True)
+    folder.finish([(point, None) for point in members])
+    folder.report()
 
-    rows = [_row(path, cell, repeats, split) for cell in cells]
+    rows = [_row(folder, cell, repeats, split) for cell in cells]
     lines = {f"{e:.12g}": [row for row in rows if row["epsilon"] == e] for e in budgets}
-    found = {epsilon: crossing(line, target) for epsilon, line in lines.items()}
+    crossings = {epsilon: crossing(line, target) for epsilon, line in lines.items()}
     result = {
         "format_version": FORMAT_VERSION,
         "users": users,
         "split": split,
         "metric": "macro_ap" if len(splits[split].y.shape) == 2 else "accuracy",
         "rows": rows,
-        "no_noise": _row(path, limit, repeats, split)["score"],
+        "no_noise": _row(folder, limit, repeats, split)["score"],
         "target": target,
-        "needed": {epsilon: needed for epsilon, (needed, _) in found.items()},
-        "reached_at": {epsilon: tried for epsilon, (_, tried) in found.items()},
+        "needed": {epsilon: needed for epsilon, (needed, _) in crossings.items()},
+        "reached_at": {epsilon: tried for epsilon, (_, tried) in crossings.items()},
     }
-    forecasts.write(result, path)
+    with folder.lock():
+        _write(result, path)
     return result
 
 
@@ -143,10 +151,10 @@ def _no_smaller(sizes: list[float], users: int) -> list[float]:
     return sizes[len(smaller) :]
 
 
-def _row(path: Path, cell: Point, seeds: range, split: str) -> Json:
+def _row(folder: SweepFolder, cell: Point, seeds: range, split: str) -> Json:
     """Averages one deployment's scores over the seeds. The score is None if any seed diverged."""
-    folders = [RunDir(path / grids.folder_name(cell | {"seed": seed})) for seed in seeds]
-    summaries = [folder.summary() for folder in folders if folder.finished]
+    runs = folder.load([cell | {"seed": seed} for seed in seeds])
+    summaries = [run.summary for run in runs if run.summary]
     scores = [headline(summary[split])[1] for summary in summaries]
     row: Json = {
         "population": cell[_POPULATION],
@@ -177,3 +185,95 @@ def crossing(rows: list[Json], target: float | None) -> tuple[int | None, int | 
             users = below["population"] * (row["population"] / below["population"]) ** share
             return min(math.ceil(rounded_up(users, 2)), row["population"]), row["population"]
     return None, None
+
+
+# The forecast as a table, in words and as a figure.
+
+
+def table(forecast: Json) -> Table:
+    def line(row: Json) -> list[str]:
+        deployment = [f"{row['population']:,}", f"{row['epsilon']:g}"]
+        if row["score"] is None:
+            return [*deployment, "diverged"]
+        spread = f"{100 * min(row['scores']):.1f} to {100 * max(row['scores']):.1f}"
+        details = [f"{row['cohort_size']:,}", f"{row['delta']:.3g}", Guarantee.from_row(row).tags]
+        executed = f"{rounded_up(row['executed_epsilon']):g}"
+        return [*deployment, f"{100 * row['score']:.1f}", spread, *details, executed]
+
+    header = ["users", "epsilon", _score_name(forecast), "over seeds", "cohort", "delta"]
+    caption = (
+        f"Each row trains the {forecast['users']:,} users at hand with that deployment's noise. "
+        "The models that were trained have only the executed epsilon."
+    )
+    rows = [line(row) for row in forecast["rows"]]
+    return Table([*header, "guarantee", "executed epsilon"], rows, caption)
+
+
+def answer(forecast: Json) -> list[str]:
+    """Says in sentences what the score is without noise, and how many users reach the target."""
+    limit, target = forecast["no_noise"], forecast["target"]
+    largest = max(row["population"] for row in forecast["rows"])
+    lines = [] if limit is None else [f"With no noise at all, the score is {limit:.1%}."]
+    for epsilon, users in forecast["needed"].items() if target else ():
+        if users and users != (tried := forecast["reached_at"][epsilon]):
+            outcome = (
+                f"about {users:,} users reach {target:.1%}. That is interpolated: the fewest that "
+                f"were tried and reach it are {tried:,}"
+            )
+        elif users:
+            outcome = f"{users:,} users reach {target:.1%}: the fewest of those tried"
+        elif limit is not None and limit < target:
+            outcome = f"no population reaches {target:.1%}, since even no noise does not"
+        else:
+            outcome = f"{largest:,} users do not reach {target:.1%}. Try more"
+            if any(row.get("cohort_size", largest) < row["population"] for row in forecast["rows"]):
+                outcome += ", and larger cohorts"
+        lines.append(f"At epsilon {epsilon}, {outcome}.")
+    if largest > _TRUSTED_FACTOR * forecast["users"]:
+        lines.append(
+            f"Past {_TRUSTED_FACTOR} times the users at hand, expect the forecast to be low: it "
+            "leaves out what more data would teach."
+        )
+    return lines
+
+
+def _write(forecast: Json, folder: Path) -> None:
+    keys = [key for key in max(forecast["rows"], key=len) if key != "scores"]
+    lines = [[row.get(key) for key in keys] for row in forecast["rows"]]
+    contents = {"forecast.csv": Table(keys, lines).csv().encode()}
+    with figures.style():
+        drawing = _figure(forecast)
+        contents["forecast.svg"] = figures.svg(drawing).encode()
+        contents["forecast.pdf"] = figures.pdf(drawing)
+    contents["forecast.json"] = f"{files.to_json(forecast, indent=2)}\n".encode()
+    _outputs(folder).write(contents, refuse=False)
+
+
+def _outputs(folder: Path) -> files.Outputs:
+    used_before = files.contains(folder / "forecast.json", b'"no_noise"')
+    return files.Outputs(folder, "forecast", "--workdir", used_before)
+
+
+def _figure(forecast: Json) -> Figure:
+    """Draws score against population, with a line for each epsilon and the seeds' range as bars."""
+    rows = [row for row in forecast["rows"] if row["score"] is not None]
+    drawing = Figure((9, 3.8), layout="constrained")
+    axes = drawing.add_subplot(xscale="log", ylabel=_score_name(forecast))
+    axes.set_xlabel(f"Users in the deployment (simulated on {forecast['users']:,})")
+    for epsilon in dict.fromkeys(row["epsilon"] for row in rows):
+        line = [row for row in rows if row["epsilon"] == epsilon]
+        spans = [(row["score"], min(row["scores"]), max(row["scores"])) for row in line]
+        mean, low, high = 100 * np.array(spans).T
+        name = f"Epsilon {epsilon:g} ({Guarantee.from_row(line[-1]).tags})"
+        sizes, errors = [row["population"] for row in line], np.abs([mean - low, high - mean])
+        axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=name)
+    for key, name, dashes in (("no_noise", "No noise", "--"), ("target", "Target", ":")):
+        if forecast[key] is not None:
+            axes.axhline(100 * forecast[key], color="0.3", linestyle=dashes, label=name)
+    figures.plain_log_ticks(axes, sorted({row["population"] for row in forecast["rows"]}))
+    drawing.legend(loc="outside right upper")
+    return drawing
+
+
+def _score_name(forecast: Json) -> str:
+    return f"{forecast['split']} {_METRICS[forecast['metric']]} (%)"

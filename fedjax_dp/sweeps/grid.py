@@ -18,6 +18,8 @@ from fedjax_dp.errors import InputError, explained, log
 from fedjax_dp.run import effects, settings
 
 MAX_MEMBERS = 10_000
+_BUDGET = ("epsilon", "noise_multiplier", "delta", "population", "trust")
+_NOT_COMPARED = ("seed", *(f"privacy.{name}" for name in _BUDGET))
 
 Grid: TypeAlias = Mapping[str, Iterable[object]] | Sequence[str]
 Axes: TypeAlias = dict[str, list[Value]]
@@ -64,7 +66,7 @@ def skip_impossible(
             raise InputError(faults[0])
     skipped = []
     for reason in dict.fromkeys(filter(None, faults)):
-        first, *others = (p for p, found in zip(members, faults, strict=True) if found == reason)
+        first, *others = (p for p, why in zip(members, faults, strict=True) if why == reason)
         shared = {
             k: v
             for k, v in first.items()
@@ -73,7 +75,7 @@ def skip_impossible(
         who = f"{1 + len(others):,} members" if others else "the member"
         skipped.append(f"Skipped {who}{f' with {_as_text(shared)}' if shared else ''}: {reason}")
         log.warning("%s", skipped[-1])
-    return [point for point, found in zip(members, faults, strict=True) if not found], skipped
+    return [point for point, why in zip(members, faults, strict=True) if not why], skipped
 
 
 def _all_have(members: list[Point], key: str, value: Value) -> bool:
@@ -108,13 +110,11 @@ def _with_own_settings(config: Config, members: list[Point]) -> list[Point]:
     if not given:
         return members
     configs = [member_config(config, point) for point in members]
-    declared = {name: value for each in configs for name, value in each.own.items()}
-    algorithms = ",".join(dict.fromkeys(each.algorithm for each in configs))
-    own_settings.applied(
-        declared, {n: v for n, v in given.items() if n not in declared}, algorithms
-    )
-    flat = (each.flat() for each in configs)
-    return [{k: own[k] for k in p if k in own} for p, own in zip(members, flat, strict=True)]
+    declared = {name: value for member in configs for name, value in member.own.items()}
+    unknown = {name: value for name, value in given.items() if name not in declared}
+    own_settings.applied(declared, unknown, ",".join(dict.fromkeys(c.algorithm for c in configs)))
+    pairs = zip(members, map(Config.flat, configs), strict=True)
+    return [{key: values[key] for key in point if key in values} for point, values in pairs]
 
 
 def is_private(config: Config, point: Point) -> bool:
@@ -132,6 +132,11 @@ def refit(config: Config, point: Point) -> tuple[Point, Value]:
     """Returns the member on all users, and how many were held out to choose its settings."""
     held_out = point.get("data.val_clients", config.data.val_clients)
     return point | ({"data.val_clients": 0} if held_out else {}), held_out or None
+
+
+def has_rivals(members: list[Point]) -> bool:
+    """Says whether any two members have one seed and one budget, so that scores decide between."""
+    return len({tuple(map(point.get, _NOT_COMPARED)) for point in members}) < len(members)
 
 
 def distinct(config: Config, members: Iterable[Point]) -> list[Point]:
@@ -174,7 +179,8 @@ def setup_key(config: Config) -> str:
 
     traced = dict.fromkeys(own_settings.traced(config.own))
     flat = dataclasses.replace(config, own={**config.own, **traced}).flat()
-    return files.digest([shaping(schema.known(key).role, value) for key, value in flat.items()])
+    shapes = [shaping(schema.known(key).role, value) for key, value in flat.items()]
+    return files.digest([config.secret, shapes])
 
 
 def _parsed(grid: Grid) -> Axes:

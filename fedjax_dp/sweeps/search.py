@@ -2,35 +2,37 @@
 
     release/model.safetensors   the best model, with the search's guarantee. Only this is covered.
     trials/                     a sweep folder of the runs that were drawn
-    secret_seed                 with privacy.secret_seed: it decides the draw
     sweep.json, results.csv, report.html, ...   as for a grid, but of the best run alone
 
-The guarantee needs the number of runs and the losers to stay secret, so nothing outside `trials`
-shows them.
+The guarantee is Theorem 6 of Papernot and Steinke (arXiv 2110.03620). It needs the number of runs
+and the losers to stay secret, so nothing outside `trials` shows them.
 """
 
 import dataclasses
+import math
+from collections.abc import Sequence
 from pathlib import Path
+
+import numpy as np
+from dp_accounting.rdp import rdp_privacy_accountant as rdp
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
-from fedjax_dp.compat import claims
-from fedjax_dp.compat import runs as stored_runs
 from fedjax_dp.config.schema import Config, non_default
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.guarantee import Guarantee, Search
-from fedjax_dp.privacy import randomness
-from fedjax_dp.reporting import pages, results, runs
+from fedjax_dp.privacy import accounting, composition, randomness
+from fedjax_dp.reporting import results, runs
 from fedjax_dp.run.claim import require_separate_validation, validates_anonymously
-from fedjax_dp.storage import export
-from fedjax_dp.storage.rundir import read_secret
+from fedjax_dp.storage import export, migrate
+from fedjax_dp.storage.rundir import RunDir
 from fedjax_dp.sweeps import grid as grids
-from fedjax_dp.sweeps.folder import RELEASE, TRIALS, SweepFolder, begin, lock
+from fedjax_dp.sweeps.folder import RELEASE, TRIALS, SweepFolder, copy_model
 from fedjax_dp.sweeps.grid import Axes, Point
-from fedjax_dp.sweeps.selection import search_guarantee
 
 _PATH_KEYS = ("algorithm", "model.backbone", "model.weights", "model.start", "head.public_data")
-_FIXED = ("seed", "privacy.secret_seed", "data.")
+_SEED_KEYS = ("seed", "privacy.secret_seed")
+_ORDERS = np.array([1.25, 1.5, 1.75, *np.arange(2, 6, 0.25), *range(6, 33), 48, 64, 128, 512])
 
 
 def check(base: Config, axes: Axes) -> None:
@@ -38,63 +40,57 @@ def check(base: Config, axes: Axes) -> None:
         raise InputError(
             "sweep.trials does not account for sweep.refit or sweep.private_rates. Turn them off."
         )
-    if varied := [key for key in axes if key.startswith(_FIXED)]:
+    if varied := [key for key in axes if key.startswith((*_SEED_KEYS, "data."))]:
         raise InputError(
             "Under sweep.trials, all runs have the same users and a seed of their own. Take "
             f"{some(varied)} out of the grid."
         )
 
 
-def search(
-    base: Config, candidates: list[Point], skipped: list[str], trials: SweepFolder, wait: bool
-) -> list[Json] | None:
-    """Runs the search, and returns its best run's row if any, or None while others are training."""
-    terms = search_guarantee(trials.guarantees(candidates, chooses=True), base.sweep.trials)
-    data = trials.data(grids.member_config(base, candidates[0]))
+def search(folder: SweepFolder, candidates: list[Point], skipped: list[str], wait: bool) -> bool:
+    """Runs the search, and returns whether it has a model to report on."""
+    base, mean = folder.base, folder.base.sweep.trials
+    if (index := runs.read_index(folder.root))["search"] and migrate.began_earlier(index):
+        return _has_earlier_model(folder, index)
+    search_guarantee(folder.guarantees(candidates, chooses=True), mean)  # It may refuse.
+    data = folder.data(candidates[0])
     require_separate_validation(data, "sweep.trials")
+    folder.begin(
+        files.digest([mean, *(non_default(folder.config(p).defining()) for p in candidates)])
+    )
+    terms = search_guarantee(folder.guarantees(candidates, chooses=True), mean)  # The stored count.
+    terms = dataclasses.replace(terms, anonymous_validation=validates_anonymously(data.dataset))
     log.info("The search has %s.", terms.terms)
-    folder, definition = trials.path.parent, _search_digest(base, candidates)
-    begin(folder, definition, base.privacy.secret_seed)
-    drawn = draw(_seed(base, folder), candidates, base.sweep.trials)
+    for line in terms.caveats:
+        log.warning("%s", line)
+    if base.secret:  # Each run's `seed` then picks a secret of its own.
+        candidates = [point | {"privacy.secret_seed": True} for point in candidates]
+    drawn = draw(folder.secret or base.seed or 0, candidates, mean)
     if not drawn:
         return _end_without_a_model(
             folder,
-            definition,
             "The search drew no run, so it releases nothing. Try again in a new --workdir, with "
-            "another seed unless it is secret: the epsilon allows for that.",
+            "another seed if you gave one: the epsilon allows for that.",
         )
-    trials.path.mkdir(mode=0o700, exist_ok=True)
-    begin(trials.path)
-    if not trials.train(drawn, wait):
-        return None
-    trials.finish([(point, None) for point in drawn])
-    finished = [run for run in runs.find_runs([trials.path]) if run.summary]
+    if not folder.train(drawn, wait, compared=True):
+        return False
+    folder.finish([(point, None) for point in drawn])
+    finished = [run for run in folder.load(drawn) if run.summary]
     if not finished:
-        outcome = "Every run of the search diverged, so it releases nothing."
-        return _end_without_a_model(folder, definition, outcome)
+        return _end_without_a_model(folder, "Every run diverged, so the search releases nothing.")
     best = max(finished, key=_rank)
-    point = next(point for point in drawn if grids.folder_name(point) == best.path.name)
-    claim = _best_guarantee(best, terms, base.sweep.trials, point)
-    if validates_anonymously(data.dataset):
-        claim = dataclasses.replace(claim, anonymous_validation=True)
-    for line in claim.caveats:
-        log.warning("%s", line)
-    with lock(folder):
-        _save_model(best.path, folder / RELEASE, claim)
+    point = next(point for point in drawn if folder.place(point) == best.path)
+    claim = _best_guarantee(best.guarantee, terms, mean, point)
+    with folder.lock():
+        if not export.is_intact(folder.root / RELEASE / export.NAME):
+            copy_model(best.path, files.private_dir(folder.root / RELEASE), claim)
         for run in finished:
             lost = dataclasses.replace(run.guarantee.as_approximate(), search=Search())
-            _save_model(run.path, run.path, claim if run is best else lost)
-        member = {"settings": point, "tuned_without": None, "privacy": claim.to_json()}
-        members = {f"{TRIALS}/{best.path.name}": member}
-        runs.write_index(folder, members, search=definition, skipped=skipped)
-        return pages.report(folder)
-
-
-def _end_without_a_model(folder: Path, definition: str, outcome: str) -> list[Json]:
-    log.warning("%s", outcome)
-    with lock(folder):
-        runs.write_index(folder, {}, search=definition, outcome=outcome)
-    return []
+            copy_model(run.path, run.path, claim if run is best else lost)
+        privacy = claim.to_json() | {"chosen": False}  # Readers lay it over the run's own.
+        member = {"settings": point, "tuned_without": None, "privacy": privacy}
+        runs.write_index(folder.root, {f"{TRIALS}/{best.path.name}": member}, skipped=skipped)
+    return True
 
 
 def draw(seed: int, candidates: list[Point], mean: int) -> list[Point]:
@@ -107,25 +103,85 @@ def draw(seed: int, candidates: list[Point], mean: int) -> list[Point]:
     return drawn
 
 
+def search_guarantee(candidates: Sequence[Guarantee], trials: int) -> Guarantee:
+    """Computes the search's guarantee from each candidate's own, with their count outside it.
+
+    dp-accounting's `RepeatAndSelectDpEvent` takes one candidate, and here the worst may be another
+    at each Renyi order, so the theorem is applied to the curves themselves.
+    """
+    if any(claim.earlier for claim in candidates):
+        raise InputError(
+            "sweep.trials does not account for model.start. Set sweep.trials=0, or, if the start's "
+            "users need no protection, model.start_is_public."
+        )
+    labels = {claim.label for claim in candidates}
+    if labels & {"none", "simulated"}:
+        raise InputError(
+            "sweep.trials accounts for a model that you will release, and a candidate has no "
+            "privacy or a simulated one. Give each a finite epsilon of its own, or set "
+            "sweep.trials=0."
+        )
+    if any(claim.trust != "central" for claim in candidates):
+        raise InputError(
+            "sweep.trials needs a server that keeps the losing runs secret. Set "
+            "privacy.trust=central, or sweep.trials=0."
+        )
+    if len({claim.adjacency for claim in candidates}) > 1:
+        raise InputError(
+            "The candidates of sweep.trials have no adjacency in common. Use one privacy.sampling."
+        )
+    # A candidate drawn at random has, at each order, at most the divergence of the worst.
+    curves = [
+        np.sum([accounting.renyi(release, _ORDERS.tolist()) for release in releases], axis=0)
+        for releases in set(map(composition.releases_of, candidates))
+    ]
+    delta = min(claim.delta for claim in candidates)
+    epsilon, _ = rdp.compute_epsilon(_ORDERS, _best_of(np.max(curves, axis=0), trials), delta)
+    label = "approximate" if "approximate" in labels else "formal"
+    counts, adjacency = sum(composition.counts(candidates)), candidates[0].adjacency
+    return Guarantee(
+        float(epsilon) + counts, delta, label, adjacency, "central", count_epsilon=counts
+    )
+
+
+def _best_of(curve: np.ndarray, mean: int) -> np.ndarray:
+    """Computes the divergences [orders] of the best of Poisson(mean) runs from those of one.
+
+    Whoever draws zero runs will try again. That raises the chance of every other outcome by one
+    factor, which is paid for here as well.
+    """
+    deltas = [rdp.compute_delta(_ORDERS, curve, math.log1p(1 / (a - 1)))[0] for a in _ORDERS]
+    mean_unless_zero = mean / -math.expm1(-mean)
+    return curve + mean * np.array(deltas) + math.log(mean_unless_zero) / (_ORDERS - 1)
+
+
+def _end_without_a_model(folder: SweepFolder, outcome: str) -> bool:
+    log.warning("%s", outcome)
+    with folder.lock():
+        runs.write_index(folder.root, {}, outcome=outcome)
+    return False
+
+
+def _has_earlier_model(folder: SweepFolder, index: Json) -> bool:
+    """Only reports a search of an earlier release. A new draw would release a second model."""
+    if index["outcome"]:
+        log.warning("%s", index["outcome"])
+        return False
+    if not index["members"]:
+        raise migrate.cannot_resume(folder.root, "its runs would be drawn and planned differently")
+    ((name, member),) = index["members"].items()
+    best = RunDir(folder.root / name)
+    config = migrate.config_to_resume(folder.config(member["settings"]), best.record)
+    best.require_same("settings", config.defining())
+    return True
+
+
 def _rank(run: runs.SavedRun) -> tuple[float, int]:
     """Ranks a run by validation score, then by seed: the theorem needs one fixed total order."""
     return run.summary["val"][results.SeedGroup([run]).metric], run.settings["seed"]
 
 
-def _search_digest(base: Config, candidates: list[Point]) -> str:
-    configs = (grids.member_config(base, point) for point in candidates)
-    return files.digest([base.sweep.trials, *(non_default(c.defining()) for c in configs)])
-
-
-def _seed(base: Config, folder: Path) -> int:
-    """Returns the seed of the search's draw."""
-    if not base.privacy.secret_seed:
-        return base.seed
-    secret, version = read_secret(folder / "secret_seed"), runs.read_index(folder)["format_version"]
-    return randomness.SecretSeed(secret) if stored_runs.draws_securely(version) else secret
-
-
-def _best_guarantee(run: runs.SavedRun, terms: Guarantee, trials: int, point: Point) -> Guarantee:
+def _best_guarantee(best: Guarantee, terms: Guarantee, trials: int, point: Point) -> Guarantee:
     """Returns the search's guarantee, with the facts of its best run.
 
     It has no `stages` of its own, from which an accountant would find too low an epsilon.
@@ -133,24 +189,18 @@ def _best_guarantee(run: runs.SavedRun, terms: Guarantee, trials: int, point: Po
     settings = {
         key: Path(str(value)).name if key in _PATH_KEYS else value
         for key, value in point.items()
-        if key != "seed"
+        if key not in _SEED_KEYS
     }
-    claim = dataclasses.replace(
-        run.guarantee,
+    best = dataclasses.replace(best, chosen=False)
+    return dataclasses.replace(
+        best,
         epsilon=terms.epsilon,
         delta=terms.delta,
         label=terms.label,
+        count_epsilon=terms.count_epsilon,
+        anonymous_validation=terms.anonymous_validation,
         noise_multiplier=None,
         noise_on_mean=None,
         stages=(),
-        search=Search(trials, settings, run.guarantee),
+        search=Search(trials, settings, best),
     )
-    return claims.corrected(claim, run.record)
-
-
-def _save_model(run: Path, folder: Path, claim: Guarantee) -> None:
-    """Saves the run's model into `folder`, with this guarantee in place of its own."""
-    params, description = export.load_model(run / "model.safetensors")
-    folder.mkdir(exist_ok=True)
-    description["privacy"] = claim.to_json()
-    export.save_model(folder / "model.safetensors", params, description)

@@ -1,18 +1,18 @@
 """A sweep: search a grid, choose on validation data, train the choices again, and report."""
 
-import jax
-
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike, Value
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config, is_tuned
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.reporting import results
 from fedjax_dp.run import effects
 from fedjax_dp.sweeps import grid as grids
 from fedjax_dp.sweeps import search
-from fedjax_dp.sweeps.folder import TRIALS, SweepFolder, begin
+from fedjax_dp.sweeps.folder import SweepFolder, as_begun
 from fedjax_dp.sweeps.grid import Point
 
 _RATE = "server.learning_rate"
@@ -25,6 +25,7 @@ def sweep(
     *,
     data: InMemory | None = None,
     backbone: Backbone | None = None,
+    algorithm: Algorithm | None = None,
     wait: bool = True,
 ) -> list[Json]:
     """Trains a run for each point of a grid, or carries on, and compares the runs.
@@ -33,58 +34,77 @@ def sweep(
         config: anything that `load_config` takes or returns.
         workdir: the sweep folder. Finished members are not trained again.
         grid: values by dotted key, such as {"seed": [0, 1, 2]}, on top of `sweep.grid`.
-        data: data in memory, as for `train`.
-        backbone: a network of your own, in place of `model.backbone`.
+        data, backbone, algorithm: objects in place of settings, as for `train`.
         wait: if false, return no rows when only other processes have members left to finish.
 
     Returns:
         The rows of results.csv. A random search gives only its best run's, or none if it has none.
     """
-    base = resolve(config, {"model.backbone": "custom"} if backbone else {})
+    objects = {"model.backbone": backbone and "custom", "algorithm": algorithm}
+    base = resolve(config, {key: value for key, value in objects.items() if value is not None})
     axes, path = grids.axes_of(base, grid), files.user_path(workdir)
     if base.engine.coordinator:
         raise InputError("A sweep needs no engine.coordinator: run the same command on each host.")
     if base.sweep.trials:
         search.check(base, axes)
+    base = as_begun(base, path)
     seeds = axes.get("seed", [base.seed])
-    folder = SweepFolder(base, path / TRIALS if base.sweep.trials else path, backbone, data)
-    points = grids.points(base, axes | {"seed": seeds[:1] if base.sweep.refit else seeds})
+    if seeds != [None]:
+        axes["seed"] = seeds[:1] if base.sweep.refit else seeds
+    points = grids.points(base, axes)
     effects.warn_of_idle_in_sweep(base, axes, [base.changed(point) for point in points])
-    base = folder.apply_own_val(points)
+    folder = SweepFolder(base, path, [*points, *_repeats(points[0], seeds)], backbone, data)
+    folder.apply_own_val(points)
     chooses = bool(base.sweep.refit or base.sweep.trials or _second_stage(base, points))
     members, skipped = folder.skip_impossible(points, chooses)
-    with jax.default_device(folder.hardware.devices[0]):
-        if base.sweep.trials:
-            rows = search.search(base, members, skipped, folder, wait)
-        else:
-            trained = _train_grid(base, members, seeds, folder, wait)
-            rows = folder.report(trained, skipped) if trained else None
-    if rows is None:
-        log.info("Other processes have the remaining members. The last one writes the results.")
-    return rows or []
+    if base.sweep.trials:
+        if search.search(folder, members, skipped, wait):
+            return folder.report()
+    elif trained := _train_grid(folder, members, seeds, wait):
+        folder.finish(trained, skipped)
+        return folder.report()
+    return []
 
 
 def _train_grid(
-    base: Config, members: list[Point], seeds: list[Value], folder: SweepFolder, wait: bool
+    folder: SweepFolder, members: list[Point], seeds: list[Value], wait: bool
 ) -> list[tuple[Point, Value]]:
-    """Trains a grid. Returns its members for `SweepFolder.report`, or none while others train."""
+    """Trains a grid. Returns its members for `SweepFolder.finish`, or none while others train."""
+    base = folder.base
     factors, refit = grids.private_rates(base), base.sweep.refit
     later = _second_stage(base, members)
     plain = (grids.without_privacy(base, point) for point in members)
     searched = first = grids.distinct(base, plain) if later else members
     folder.guarantees(first + later, chooses=refit or bool(later))  # Refuses before any is trained.
-    begin(folder.path)
-    done = folder.train(first, wait or refit or bool(later))
+    compared = grids.has_rivals(members) or (bool(later) and len(factors) > 1)
+    if compared and not any(
+        folder.config(p).data.val_clients or folder.has_own_val(p) for p in first
+    ):
+        log.warning("Without validation data, no settings are chosen. See data.val_clients.")
+        compared = False
+    folder.begin()
+    done = folder.train(first, wait or refit or bool(later), compared)
     if later:
-        second = _private_grid(base, later, folder.best(first), factors)
+        second = _private_grid(base, later, _best(folder, first), factors)
         searched = first + second
-        done = folder.train(second, wait or refit)
+        done = folder.train(second, wait or refit, compared)
     refits = []
     if refit:
-        chosen = folder.best(searched)
-        refits = [grids.refit(base, point | {"seed": seed}) for point in chosen for seed in seeds]
-        done = folder.train([point for point, _ in refits], wait)
+        for chosen in _best(folder, searched):
+            refits += [grids.refit(base, point) for point in _repeats(chosen, seeds)]
+        done = folder.train([point for point, _ in refits], wait, compared)
     return [(point, None) for point in searched] + refits if done else []
+
+
+def _repeats(point: Point, seeds: list[Value]) -> list[Point]:
+    return [point] if seeds == [None] else [point | {"seed": seed} for seed in seeds]
+
+
+def _best(folder: SweepFolder, members: list[Point]) -> list[Point]:
+    """Picks the member with the best tuned settings for each combination of the others."""
+    points = {folder.place(point): point for point in members}
+    groups = results.summarise(folder.load(members))
+    return [points[group.runs[0].path] for group in groups if group.selected]
 
 
 def _second_stage(base: Config, members: list[Point]) -> list[Point]:

@@ -7,8 +7,7 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError, plan_privacy
 from fedjax_dp.cli import main
-from fedjax_dp.reporting import forecasts
-from fedjax_dp.sweeps.forecast import crossing
+from fedjax_dp.sweeps.forecast import answer, crossing
 
 
 @pytest.mark.parametrize("sampling", ["poisson", "full", "fixed", "min_separation"])
@@ -72,8 +71,8 @@ def test_a_forecast_says_how_many_users_reach_the_target(head_config, tmp_path, 
     assert "600,000" in (tmp_path / "f/forecast.svg").read_text()
     assert (tmp_path / "f/forecast.pdf").read_bytes().startswith(b"%PDF")
     hopeless = found | {"no_noise": 0.8, "needed": {"0.01": None}}
-    assert "even no noise does not" in " ".join(forecasts.answer(hopeless))
-    assert "Try more" in " ".join(forecasts.answer(hopeless | {"no_noise": 0.95}))
+    assert "even no noise does not" in " ".join(answer(hopeless))
+    assert "Try more" in " ".join(answer(hopeless | {"no_noise": 0.95}))
 
 
 @pytest.mark.parametrize(

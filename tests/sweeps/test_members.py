@@ -12,7 +12,7 @@ from fedjax_dp.config.rules import Role
 from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.engine import rounds
 from fedjax_dp.sweeps import grid
-from fedjax_dp.sweeps.folder import SweepFolder, begin
+from fedjax_dp.sweeps.folder import SweepFolder
 
 LOCAL = {"rounds": 3, "client.batch_size": 2, "client.clip_norm": 1.0, "privacy.sampling": "full"}
 FAMILIES = {  # Settings under which the others have an effect, and another value for each of those.
@@ -69,8 +69,8 @@ def test_a_member_equals_the_run_alone(head_config, tmp_path, family):
     base = resolve(head_config | changes)
     points = [{"seed": 0}, *({key: value} for key, value in values.items())]
     assert len({grid.setup_key(base.changed(point)) for point in points}) == 1
-    sweep = SweepFolder(base, tmp_path / "s", None)
-    begin(sweep.path)
+    sweep = SweepFolder(base, tmp_path / "s", points)
+    sweep.begin()
     sweep.train(points, wait=True)
     for name in map(grid.folder_name, points[1:]):
         fedjax_dp.train(tmp_path / "s" / name / "config.json", tmp_path / name)

@@ -15,14 +15,13 @@ import helpers
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.guarantee import Guarantee
-from fedjax_dp.privacy.randomness import SecretSeed
 from fedjax_dp.run.journal import Journal
 from fedjax_dp.storage import export
-from fedjax_dp.sweeps import search, selection
+from fedjax_dp.sweeps import search
 
 RATE = "server.learning_rate"
 GRID = {RATE: [0.0, 0.01, 0.1]}
-ORDERS = selection._ORDERS
+ORDERS = search._ORDERS
 
 
 @pytest.fixture
@@ -38,8 +37,8 @@ def claim(z, cohort_size=1000, rounds=10):
     return Guarantee.from_json(found)
 
 
-def seed_that_draws(holds, mean, kind=int):
-    return next(seed for seed in range(99) if holds(len(search.draw(kind(seed), [{}], mean))))
+def seed_that_draws(holds, mean):
+    return next(seed for seed in range(99) if holds(len(search.draw(seed, [{}], mean))))
 
 
 @pytest.mark.parametrize("mean", [1, 10])
@@ -53,7 +52,7 @@ def test_the_epsilon_of_gaussians_by_hand(mean):
     deltas = np.array([delta_at(math.log(order / (order - 1))) for order in a])
     best = curve + mean * deltas + math.log(mean / stats.poisson.sf(0, mean)) / (a - 1)
     expected = (best + np.log(1 - 1 / a) - np.log(1e-5 * a) / (a - 1)).min()
-    found = selection.search_guarantee([claim(9.0), claim(6.0)], mean)
+    found = search.search_guarantee([claim(9.0), claim(6.0)], mean)
     assert found.epsilon == pytest.approx(expected, rel=1e-6)
 
 
@@ -63,19 +62,19 @@ def test_the_epsilon_of_sampled_runs_is_dp_accountings():
         dp_accounting.SelfComposedDpEvent(run, 10), 10, math.inf
     )
     expected = dp_accounting.rdp.RdpAccountant(ORDERS).compose(event).get_epsilon(1e-5)
-    found = selection.search_guarantee([claim(1.5, 100)], 10).epsilon
+    found = search.search_guarantee([claim(1.5, 100)], 10).epsilon
     assert expected <= found <= expected + 1e-4
 
 
 def test_candidates_that_are_worst_at_different_orders_cost_more_than_either():
     claims = [claim(8.0), claim(0.9, 10)]
-    alone = [selection.search_guarantee([each], 10).epsilon for each in claims]
-    assert selection.search_guarantee(claims, 10).epsilon > 1.01 * max(alone)
+    alone = [search.search_guarantee([each], 10).epsilon for each in claims]
+    assert search.search_guarantee(claims, 10).epsilon > 1.01 * max(alone)
 
 
 def test_a_search_needs_a_trusted_server():
     with pytest.raises(InputError, match="keeps the losing runs secret"):
-        selection.search_guarantee([dataclasses.replace(claim(6.0), trust="local")], 10)
+        search.search_guarantee([dataclasses.replace(claim(6.0), trust="local")], 10)
 
 
 def test_the_draw_is_poisson_and_uniform_with_replacement():
@@ -101,9 +100,7 @@ def test_only_the_best_is_released_and_with_the_searchs_epsilon(config, tmp_path
     (best,) = (path for path in summaries if str(path) == row["runs"][0])
     params, description = export.load_model(folder / "release/model.safetensors")
     np.testing.assert_array_equal(helpers.flat(params), helpers.flat(helpers.tensors(best)))
-    expected = selection.search_guarantee(
-        [Guarantee.from_json(summaries[best]["privacy"])], 4
-    ).epsilon
+    expected = search.search_guarantee([Guarantee.from_json(summaries[best]["privacy"])], 4).epsilon
     assert description["privacy"]["epsilon"] == row["epsilon"] == expected
     assert expected > summaries[best]["privacy"]["epsilon"]
     scores = fedjax_dp.evaluate(folder / "release", config["data.path"])
@@ -141,7 +138,7 @@ def test_the_release_keeps_its_runs_caveats_and_no_path(config, tmp_path):
 
 def test_a_secret_search_resumes_and_cannot_be_changed(config, tmp_path, monkeypatch):
     monkeypatch.setattr("secrets.token_hex", lambda _: f"{next(secret):064x}")
-    secret = iter(range(seed_that_draws(lambda count: count == 2, 4, SecretSeed), 999))
+    secret = iter(range(seed_that_draws(lambda count: count == 2, 4), 999))
     config |= {"privacy.secret_seed": True, "checkpoint_every": 1, "seed": 1234}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Journal, "save", lambda *_: helpers.crash())

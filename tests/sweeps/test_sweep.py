@@ -224,7 +224,7 @@ def test_an_invalid_pair_is_skipped_with_its_reason(config, tmp_path, capsys):
 )
 def test_only_the_impossible_member_is_skipped(config, tmp_path, change, axes, left, reason):
     base = resolve(config | change)
-    folder = SweepFolder(base, tmp_path, None)
+    folder = SweepFolder(base, tmp_path, [{}])
     kept, (skipped,) = folder.skip_impossible(grid.points(base, axes), chooses=bool(change))
     assert len(kept) == left and reason in skipped
 
@@ -272,7 +272,7 @@ def test_compare_takes_features_or_images(head_config, tmp_path):
 
     images = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=30))
     base = resolve("compare", {"data.path": images})
-    kept, _ = SweepFolder(base, tmp_path, None).skip_impossible(
+    kept, _ = SweepFolder(base, tmp_path, [{}]).skip_impossible(
         grid.points(base, grid.axes_of(base))
     )
     found = {(each["model.backbone"], each["model.tune"], each["algorithm"]) for each in kept}
