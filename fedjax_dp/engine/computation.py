@@ -23,6 +23,7 @@ class User(NamedTuple):
         round: counted from 1.
         clip: the bound that its vector will be clipped to, or None without privacy.
         state: what it kept from its last turn, if the computation has `init_user`.
+        id: an int32 from 0 that comes from its own id, whatever the round and the other users.
     """
 
     x: jax.Array
@@ -33,6 +34,7 @@ class User(NamedTuple):
     round: jax.Array | None = None
     clip: jax.Array | None = None
     state: PyTree = None
+    id: jax.Array | None = None
 
 
 def gram_matrix(x: jax.Array) -> jax.Array:
@@ -106,6 +108,7 @@ class Traffic(NamedTuple):
     sent: int
     received: int
     received_first: int = 0
+    declared_upload: Callable[[Hyper], int] | None = None  # In bytes, if users compress it.
 
 
 def stateless(params: Params, hyper: Hyper) -> PyTree:

@@ -10,7 +10,6 @@ from fedjax_dp.data.columns import Column
 from fedjax_dp.engine import memory
 from fedjax_dp.engine.feeding import prefetch
 from fedjax_dp.engine.hardware import AXIS, Hardware
-from fedjax_dp.errors import log
 
 
 class Forward:
@@ -30,18 +29,17 @@ class Forward:
         If a device runs out of memory, `rows_per_step` is halved from then on.
         """
         devices = len(self._hardware.devices)
-        while len(rows):
-            try:
-                for outputs in self._outputs(params, x, rows):
-                    rows = rows[len(outputs) :]
-                    yield outputs
-            except (RuntimeError, ValueError) as error:
-                if not memory.is_exhausted(error):
-                    raise
-                if self.rows_per_step == devices:
-                    raise memory.too_large(error) from error
-                log.warning("A device ran out of memory. Trying again with half the batch.")
-                self.rows_per_step = self.rows_per_step // devices // 2 * devices
+
+        def attempt(step: int) -> Iterator[np.ndarray]:
+            nonlocal rows
+            self.rows_per_step = step
+            for outputs in self._outputs(params, x, rows):
+                rows = rows[len(outputs) :]
+                yield outputs
+
+        return memory.halving(
+            attempt, self.rows_per_step, lambda step: max(1, step // devices // 2) * devices
+        )
 
     def _outputs(self, params: Params, x: Column, rows: np.ndarray) -> Iterator[np.ndarray]:
         step, hardware = self.rows_per_step, self._hardware

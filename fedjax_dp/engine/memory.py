@@ -4,11 +4,10 @@ Lanes and activations each get a quarter, and so do the examples that stay on th
 of the blocks in flight get an eighth, and the rest is for what the estimates miss.
 """
 
-import collections
-import contextlib
 import gc
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import jax
 
@@ -17,14 +16,17 @@ from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import feeding
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Layout, Limits, Shape
-from fedjax_dp.engine.rounds import RoundDraws, RoundResult, State
 from fedjax_dp.errors import InputError, log
 
-Rounds = Generator[RoundResult, None, None]
+T = TypeVar("T")
+Size = TypeVar("Size")
 
 CALLS_IN_FLIGHT = 2
 _SMALL_BLOCK_BYTES = 2**20  # Inputs of this size are never worth dividing.
 _LANE_COPIES = 4  # A lane holds the trained tensors as delta, parameters, gradient and scratch.
+# On a device, a user's state goes in and comes out in each of two calls. On the host, the table, a
+# round's changes and a checkpoint's copies peak at 3.5 times the table's size.
+_STATE_COPIES = 4
 _PROBE_ROWS = 13  # No layer is this wide, so arrays with this leading axis are activations.
 _MOST_MAPS = 30_000  # Linux allows a process 65,530.
 _MOST_KEPT_BYTES = 2**25
@@ -79,55 +81,50 @@ def with_room_for_inputs(layout: Layout, users: ClientData, hardware: Hardware) 
     on_device = hardware.capacity // (CALLS_IN_FLIGHT + 1)  # One more is being sent.
     on_host = hardware.host_capacity // feeding.MOST_LOADED
     block_bytes = max(_SMALL_BLOCK_BYTES, min(on_device, on_host) // 8)
-    rows = block_bytes // users.x[users.rows[:1]].nbytes
+    rows = block_bytes // feeding.row_bytes(users.x)
     return tuple(Shape(max(1, min(lanes, rows // slots)), slots) for lanes, slots in layout)
 
 
-def is_exhausted(error: Exception) -> bool:
-    """XLA has no class for this. JAX raises its status as a ValueError or a RuntimeError."""
-    return "RESOURCE_EXHAUSTED" in str(error)
+def lanes_for_states(state_bytes: int, hardware: Hardware) -> int:
+    """Counts the users whose states, of `state_bytes` each, fit in an eighth of a device."""
+    return max(1, hardware.capacity // 8 // (_STATE_COPIES * max(1, state_bytes)))
 
 
-def too_large(error: Exception) -> InputError:
-    cause = str(error).strip().partition("\n")[0]
-    return InputError(
-        f"A device ran out of memory ({cause}). Lower engine.block_size, client.batch_size, "
-        "client.max_examples or model.image_size, or set engine.remat=true."
+def require_room_for_states(state_bytes: int, users: int, hardware: Hardware) -> None:
+    """Refuses users' states that the host cannot hold."""
+    needed, memory = (
+        _STATE_COPIES * users * state_bytes,
+        hardware.host_capacity * len(hardware.devices),
     )
+    if needed > memory:
+        raise InputError(
+            f"Each of {users:,} users keeps {state_bytes:,} bytes between rounds. With room to "
+            f"save them, that takes {needed / 1e9:,.1f} GB, and the host has "
+            f"{memory / 1e9:,.1f} GB. Train fewer parameters (model.tune), have users keep less, "
+            "or use a host with more memory."
+        )
 
 
 def halving(
-    run: Callable[[Layout, State, Iterable[RoundDraws]], Rounds],
-    halved: Callable[[Layout], Layout],
-    layout: Layout,
-    state: State,
-    rounds: Iterable[RoundDraws],
-) -> Rounds:
-    """`run`, which goes on from its last result with `halved` blocks whenever memory runs out.
+    attempt: Callable[[Size], Iterator[T]], size: Size, halved: Callable[[Size], Size]
+) -> Generator[T, None, None]:
+    """Yields from `attempt(size)`, and whenever memory runs out, from one at the `halved` size.
 
-    An unfinished round has released nothing, so it can be repeated with the same draws.
+    Each attempt must go on where the last one stopped. A size that stays the same is an InputError.
     """
-    rounds, last = iter(rounds), None
-    unfinished: collections.deque[RoundDraws] = collections.deque()
-
-    def remaining() -> Iterator[RoundDraws]:
-        yield from list(unfinished)
-        for draws in rounds:
-            unfinished.append(draws)
-            yield draws
-
     while True:
         try:
-            with contextlib.closing(run(layout, state, remaining())) as results:
-                for last in results:
-                    unfinished.popleft()
-                    yield last
+            yield from attempt(size)
             return
         except (RuntimeError, ValueError) as error:
-            if not is_exhausted(error):
+            if "RESOURCE_EXHAUSTED" not in str(error):  # XLA has no class for this error.
                 raise
-            # Other processes would have gone on to rounds that this one has to repeat.
-            if halved(layout) == layout or jax.process_count() > 1:
-                raise too_large(error) from error
-        log.warning("A device ran out of memory. Trying again with blocks of half the size.")
-        layout, state = halved(layout), last.state() if last else state
+            if halved(size) == size:
+                cause = str(error).strip().partition("\n")[0]
+                raise InputError(
+                    f"A device ran out of memory ({cause}). Lower engine.block_size, "
+                    "client.batch_size, client.max_examples or model.image_size, or set "
+                    "engine.remat=true."
+                ) from error
+        log.warning("A device ran out of memory. Trying again with half as much at a time.")
+        size = halved(size)

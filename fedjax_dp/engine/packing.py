@@ -12,9 +12,15 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
+from fedjax_dp import arrays
+from fedjax_dp.aliases import Array, PyTree
+from fedjax_dp.data.columns import Column
+from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.computation import Batching
+from fedjax_dp.privacy import randomness
 
 
 class Shape(NamedTuple):
@@ -42,12 +48,12 @@ class Limits(NamedTuple):
 
 
 def padded(size: int) -> int:
-    """The next power of two."""
+    """Rounds up to a power of two."""
     return 1 << (size - 1).bit_length()
 
 
 def slots_for(size: int, batching: Batching | None, max_examples: int) -> int:
-    """The slots of a user with `size` examples.
+    """Counts the slots of a user with `size` examples.
 
     Local SGD gets a power of two of examples, or else of batches, and runs only the steps that the
     user has. A client of one step pays for every slot, and gets 1, 2, 5, 10, 20 and so on, which
@@ -66,7 +72,7 @@ def slots_for(size: int, batching: Batching | None, max_examples: int) -> int:
 
 
 def lanes_for(slots: int, batch_size: int | None, cohort_size: int, limits: Limits) -> int:
-    """The lanes of a rung, for about `cohort_size` users on each device.
+    """Counts the lanes of a rung, for about `cohort_size` users on each device.
 
     Few lanes mean many blocks, each with its overhead. Many lanes waste more in the last block,
     which is partly empty. The two costs are equal at the square root below.
@@ -83,7 +89,7 @@ def lay_out(
     cohort_size: int,
     limits: Limits,
 ) -> Layout:
-    """The rungs that users of these `sizes` stand on."""
+    """Returns the padded block shapes that users of these `sizes` need."""
     rungs = {slots_for(size, batching, max_examples) for size in np.unique(sizes).tolist()}
     batch_size = batching.batch_size if batching else None
     return tuple(Shape(lanes_for(n, batch_size, cohort_size, limits), n) for n in sorted(rungs))
@@ -104,7 +110,63 @@ def pack(
         yield shape, in_blocks.swapaxes(1, 2)
 
 
-def least_steps(sizes: np.ndarray, batch_size: int, epochs: int, slots: int) -> int:
-    """No schedule is shorter than its longest user, or than all examples over the `slots`."""
-    longest = epochs * -(-int(sizes.max(initial=0)) // batch_size)
-    return max(longest, -(-epochs * int(sizes.sum()) // slots))
+class Block(NamedTuple):
+    """Some users' examples. Every array leads with [devices, lanes].
+
+    Attributes:
+        x, y: [..., slots, ...]. Slots past a user's size repeat its first example, so that a lane
+            holds nothing of any other user. An empty lane borrows an example, and has no weight.
+        size: the number of real examples, which is 0 in an empty lane.
+        id: the low 32 bits of the user's id, from which its random key derives.
+        gram: [..., slots, slots], if it is kept.
+        state: [..., members, ...], what users keep between their turns, if anything.
+    """
+
+    x: PyTree
+    y: Array
+    size: Array
+    id: Array
+    gram: Array | None = None
+    state: PyTree = None
+
+
+def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:
+    """Reads the block that `select` describes."""
+    rows, size, ids = select(data, users, slots, cap, seed, t)
+    return Block(take(data.x, rows), data.y[rows], size, ids)
+
+
+def select(
+    data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Returns the rows [..., slots], sizes and ids of a block of the indices `users` in round t."""
+    present = users >= 0
+    users = np.where(present, users, users.max(initial=0))
+    starts = data.offsets[users]
+    owned = np.where(present, data.offsets[users + 1] - starts, 0)
+    size = np.minimum(owned, cap)
+    positions = np.where(np.arange(slots) < size[..., None], np.arange(slots), 0)
+    rows = data.rows[starts[..., None] + positions]
+    for lane in zip(*np.nonzero(owned > cap), strict=True):
+        rows[lane][:cap] = rows_of(data, users[lane], cap, seed, t)
+    return rows, size.astype(np.int32), data.ids[users].astype(np.uint32)
+
+
+def rows_of(data: ClientData, user: int, cap: int, seed: int, t: int) -> np.ndarray:
+    """Returns the rows that a user trains on in round t: all its own, or a sample of `cap`."""
+    rows = data.rows[data.offsets[user] : data.offsets[user + 1]]
+    if len(rows) <= cap:
+        return rows
+    rng = randomness.generator(seed, "cap", t, int(data.ids[user]))
+    return rows[rng.subset(len(rows), cap)]
+
+
+def take(columns: PyTree, rows: np.ndarray) -> PyTree:
+    """Reads `rows` of a column or a tree of them, aligned so that XLA need not copy them."""
+
+    def read(column: Column) -> np.ndarray:
+        if isinstance(column, np.ndarray) and column.flags.c_contiguous:
+            return arrays.take(np.asarray(column), rows)
+        return column[rows]
+
+    return jax.tree.map(read, columns)

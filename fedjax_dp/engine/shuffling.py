@@ -42,7 +42,7 @@ def on_host(
     except RuntimeError:  # JAX_PLATFORMS names only an accelerator.
         host = None
     for start in range(0, len(ids), _USERS_AT_ONCE):
-        some = [np.resize(each[start:], _USERS_AT_ONCE) for each in (ids, sizes.astype(np.int32))]
+        some = [np.resize(array[start:], _USERS_AT_ONCE) for array in (ids, sizes.astype(np.int32))]
         with jax.default_device(host):
             yield from np.asarray(_orders(round_key, *some, epochs, slots))[: len(ids) - start]
 
