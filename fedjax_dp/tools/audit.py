@@ -1,40 +1,52 @@
-"""Checks a config's guarantee by experiment: its noise with canaries, its bound with neighbours."""
+"""Checks a config's guarantee by experiment: its noise with canaries, its bound with neighbours.
+
+A canary is a user who sends a spike far above the clip bound, on a coordinate that nobody else
+uses. Half of them send it as an array and half as a `LowRank` product, since those are clipped by
+different code. The other users send ordinary lengths on a spare coordinate, for the bound to adapt.
+"""
 
 import dataclasses
 import math
+import secrets
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_dp import files
-from fedjax_dp.aliases import Json, PathLike
+from fedjax_dp.aliases import Json, Params, PathLike, PyTree
 from fedjax_dp.config.loading import ConfigSource
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import federate
-from fedjax_dp.engine import hardware, rounds
-from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.data.store import ClientData
+from fedjax_dp.engine import hardware
+from fedjax_dp.engine.computation import Computation, Hyper, User
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
-from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.engine.round import Job, Member, RunnableStage, initial_state, run_rounds
 from fedjax_dp.errors import InputError, log
+from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.privacy.empirical import epsilon_lower_bound
+from fedjax_dp.privacy.accounting import epsilon_lower_bound
 from fedjax_dp.privacy.plan import Plan
-from fedjax_dp.privacy.randomness import SecretSeed
 from fedjax_dp.privacy.samplers import make_sampler
-from fedjax_dp.privacy.silo import OneSilo
+from fedjax_dp.privacy.trust import OneSilo
+from fedjax_dp.privacy.vectors import LowRank
 from fedjax_dp.progress import progress_bar
 from fedjax_dp.run import build, claim, settings
 from fedjax_dp.run.build import Data
-from fedjax_dp.storage.rundir import FORMAT_VERSION, open_run, read_versioned
-from fedjax_dp.tools import canaries
+from fedjax_dp.storage.migrate import FORMAT_VERSION, read_versioned
+from fedjax_dp.storage.rundir import open_run
 from fedjax_dp.tools.sensitivity import sensitivities
 
 CONFIDENCE = 0.95
 MAX_RATIO = 1.01
 _CONTROLS = 2**14, 2**20  # Showing more than epsilon takes about 30 e^epsilon of them.
 _LANES = 1024
+_MOST_CANARIES = 512
+_SPIKE = 1000  # Times the first bound.
 _LONE_CANARIES = 128  # Of each kind, under local noise.
 
 
@@ -43,7 +55,13 @@ class _Scores(NamedTuple):
     controls: np.ndarray
 
 
-def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None = None) -> Json:
+def audit(
+    config: ConfigSource,
+    workdir: PathLike,
+    *,
+    backbone: Backbone | None = None,
+    algorithm: Algorithm | None = None,
+) -> Json:
     """Tests a config's guarantee by experiment.
 
     Canaries test its sampler, clipping and noise. Neighbouring data sets test the bound on what one
@@ -53,11 +71,12 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
         config: anything that `load_config` takes or returns.
         workdir: the folder for audit.json.
         backbone: a network of your own, in place of `model.backbone`.
+        algorithm: an algorithm of your own, in place of the setting.
 
     Returns:
         The content of audit.json. Its "violation" is true if either test fails.
     """
-    loaded = settings.checked_config(config, backbone)
+    loaded = settings.checked_config(config, backbone, algorithm)
     if loaded.engine.coordinator:
         raise InputError("An audit uses one process. Leave engine.coordinator empty.")
     store = settings.store_of(loaded)
@@ -66,19 +85,19 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
         loaded = loaded.changed({"model.backbone": "custom" if holds_images else "none"})
     machine = hardware.start(loaded.engine)
     loaded = settings.with_own_defaults(loaded)
-    data = build.load_data(loaded, store)
-    configured = build.make_plan(loaded, data)
-    plan = configured.executed  # Its own rounds, without any start or larger run.
+    seed = secrets.randbits(256) if loaded.secret else loaded.seed or 0
+    data = build.load_data(loaded, store, secret=seed)
+    claim.check_safe(loaded, data)
+    as_run = build.make_plan(loaded, data).executed  # Without any larger run that it simulates.
+    plan = dataclasses.replace(as_run, start_is_unprotected=False)
     if plan.guarantee == "none":
         raise InputError("This config claims no privacy, so there is nothing to audit.")
-    claimed, as_run = (
-        plan.epsilon,
-        dataclasses.replace(plan, start_is_unprotected=configured.start_is_unprotected),
-    )
-    seed = SecretSeed(loaded.seed) if loaded.privacy.secret_seed else loaded.seed
+    claimed = plan.epsilon  # Of its own rounds and its noisy count, without any start.
     with open_run(workdir) as folder, jax.default_device(machine.devices[0]):
         if (path := folder.path / "audit.json").exists():
             read_versioned(path, ("epsilon_lower_bound",))
+        outputs = files.Outputs(folder.path, "audit", "--workdir", used_before=path.exists())
+        outputs.check([path.name])
         sampled = 1.0 if plan.trust == "local" else _sampled_share(plan, seed)
         controls = np.clip(30 * math.exp(min(claimed, 20)) / max(sampled, 1e-3), *_CONTROLS)
         if plan.stages[0].aggregator.needs_length:
@@ -86,7 +105,7 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
         attack = {"local": _attack_messages, "silo": _attack_a_silo}.get(plan.trust, _attack_sums)
         present, absent = attack(plan, int(controls), seed, machine)
         flawless = np.where(np.arange(len(present)) < sampled * len(present), np.inf, -np.inf)
-        found = epsilon_lower_bound(present, absent, plan.delta, CONFIDENCE)
+        shown = epsilon_lower_bound(present, absent, plan.delta, CONFIDENCE)
         ceiling = epsilon_lower_bound(flawless, absent, plan.delta, CONFIDENCE)
         if ceiling <= claimed:
             log.warning("This audit cannot fail: the most it can show is epsilon %.3g.", ceiling)
@@ -94,10 +113,10 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
         ratio = float(np.max([move["ratio"] for move in moves])) if moves else None  # Keeps a NaN.
         result = {
             "format_version": FORMAT_VERSION,
-            "epsilon_lower_bound": found,
+            "epsilon_lower_bound": shown,
             "confidence": CONFIDENCE,
             "highest_detectable": ceiling,
-            "violation": found > claimed or not (ratio or 0) <= MAX_RATIO,
+            "violation": shown > claimed or not (ratio or 0) <= MAX_RATIO,
             "sensitivity_ratio": ratio,
             "neighbours": moves,
             "canaries": len(present),
@@ -106,7 +125,7 @@ def audit(config: ConfigSource, workdir: PathLike, *, backbone: Backbone | None 
             "audited_epsilon": claimed,
             "settings": loaded.defining(),
         }
-        files.write_json(path, result)
+        outputs.write({path.name: files.json_bytes(result)})
     return result
 
 
@@ -125,8 +144,8 @@ def _users(plan: Plan) -> int:
 
 
 def _sampled_share(plan: Plan, seed: int) -> float:
-    """Of the canaries. One that never takes part cannot be seen, however bad the fault."""
-    seen = np.zeros(canaries.count_for(_users(plan)), bool)
+    """Gives the share of canaries that take part. The others cannot be seen, whatever the fault."""
+    seen = np.zeros(_canary_count(_users(plan)), bool)
     for t in range(plan.rounds):
         cohort = plan.cohort(seed, t)
         seen[cohort[cohort < len(seen)]] = True
@@ -137,7 +156,7 @@ def _sampled_share(plan: Plan, seed: int) -> float:
 
 def _attack_sums(plan: Plan, controls: int, seed: int, machine: Hardware) -> _Scores:
     """Looks for canaries in the noised sums of one run, as anyone but a trusted server could."""
-    return _scores(plan, 1, canaries.count_for(_users(plan)) // 2, controls, seed, machine)
+    return _scores(plan, 1, _canary_count(_users(plan)) // 2, controls, seed, machine)
 
 
 def _attack_a_silo(plan: Plan, controls: int, seed: int, machine: Hardware) -> _Scores:
@@ -160,9 +179,9 @@ def _attack_messages(plan: Plan, controls: int, seed: int, machine: Hardware) ->
         dataclasses.replace(stage, sampler=alone, rounds=stage.sampler.most_turns(stage.rounds))
         for stage in plan.stages
     )
-    own, each = Plan(stages, plan.delta), controls // (2 * _LONE_CANARIES)
-    found = [_scores(own, _LONE_CANARIES, dense, each, seed, machine) for dense in (0, 1)]
-    return _Scores(*map(np.concatenate, zip(*found, strict=True)))
+    lone, controls = Plan(stages, plan.delta), controls // (2 * _LONE_CANARIES)
+    scores = [_scores(lone, _LONE_CANARIES, dense, controls, seed, machine) for dense in (0, 1)]
+    return _Scores(*map(np.concatenate, zip(*scores, strict=True)))
 
 
 def _scores(
@@ -173,18 +192,19 @@ def _scores(
     Each run has `controls` controls, and `dense` of its canaries send an array.
     """
     first_clip = max(float(stage.aggregator.clip) for stage in plan.stages)
-    users, params, planted = canaries.plant(_users(plan), dense, controls, first_clip)
-    executor = VmappedUsers(canaries.RELEASE, {}, machine, Limits(_LANES, _LANES), 1)
+    users, params, planted = _plant(_users(plan), dense, controls, first_clip)
+    release = Computation(_send, lambda params, state, hyper, mean: (mean, ()))  # Keeps each mean.
+    executor = VmappedUsers(release, {}, machine, Limits(_LANES, _LANES), 1)
     length = sum(value.size for value in params.values())
     plan = Plan(tuple(stage.sized(length) for stage in plan.stages), plan.delta)
     layouts = (executor.lay_out(users, stage.sampler.cohort_size) for stage in plan.stages)
-    stages = [rounds.RunnableStage(executor, users, layout, length) for layout in layouts]
+    stages = [RunnableStage(executor, users, layout, length) for layout in layouts]
     hypers = [Hyper()] * len(stages)
-    members = [rounds.Member(plan, hypers, f"audit {dense} {run}") for run in range(runs)]
-    job = rounds.Job(stages, members, seed)
+    members = [Member(plan, hypers, f"audit {dense} {run}") for run in range(runs)]
+    job = Job(stages, members, seed)
     is_canary = np.concatenate([mask.ravel() for mask in planted.values()])
     total = np.zeros((runs, len(is_canary)))
-    steps = rounds.run_rounds(job, rounds.initial_state(job, params), lambda done: True)
+    steps = run_rounds(job, initial_state(job, params), lambda done: True)
     with progress_bar("Auditing", plan.rounds, "round") as bar:
         for t, step in enumerate(steps):
             means = np.hstack([np.reshape(step.state().params[n], (runs, -1)) for n in planted])
@@ -192,3 +212,47 @@ def _scores(
             total += means.astype(float) / (noise**2 * step.report.clip[:, None])
             bar.update()
     return _Scores(total[:, is_canary].ravel(), total[:, ~is_canary].ravel())
+
+
+def _canary_count(population: int) -> int:
+    """Counts the canaries, who are the first users."""
+    return min(_MOST_CANARIES, -(-population // 2))
+
+
+def _plant(
+    population: int, dense: int, controls: int, clip: float
+) -> tuple[ClientData, Params, dict[str, np.ndarray]]:
+    """Makes the users. The first `dense` canaries send an array, and the others a product.
+
+    A user's one example is (place in the array, row, column, length), where -1 is no place.
+
+    Returns:
+        The users, zero parameters, and masks of the canaries' coordinates in those. The other
+        coordinates are controls.
+    """
+    count = _canary_count(population)
+    side = math.isqrt(controls + count) + 1
+    x = np.full((population, 4), -1, np.float32)
+    x[:dense, 0] = np.arange(dense)
+    x[dense:count, 1:3] = np.stack(np.divmod(np.arange(count - dense), side), axis=1)
+    x[:count, 3] = _SPIKE * clip
+    x[count:, 3] = clip * np.geomspace(0.5, 2, population - count)
+    y, rows = np.zeros(population, np.int32), np.arange(population)
+    users = ClientData(x, y, rows, np.arange(population + 1), rows.astype(np.uint64))
+    planted = {
+        "array": np.arange(2 * dense + 1) < dense,
+        "product": np.arange(side**2).reshape(side, side) < count - dense,
+    }
+    params: Params = {name: np.zeros(mask.shape, np.float32) for name, mask in planted.items()}
+    return users, params | {"spare": np.zeros(1, np.float32)}, planted
+
+
+def _send(frozen: Params, params: Params, hyper: Hyper, user: User) -> tuple[PyTree, jax.Array]:
+    (place, row, column), length = user.x[0, :3].astype(jnp.int32), user.x[0, 3]
+    x, a = jax.nn.one_hot(jnp.stack([row, column]), len(params["product"]))[:, None]
+    vector = {
+        "array": length * jax.nn.one_hot(place, len(params["array"])),
+        "product": LowRank(x, length * a, x @ x.T, user.size),
+        "spare": jnp.where((place < 0) & (row < 0), length, 0)[None],
+    }
+    return vector, jnp.float32(0)

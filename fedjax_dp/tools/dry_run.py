@@ -14,8 +14,10 @@ from fedjax_dp.config.loading import ConfigSource
 from fedjax_dp.data.columns import Column
 from fedjax_dp.engine import hardware
 from fedjax_dp.engine.forward import Forward
-from fedjax_dp.engine.rounds import Job, Work, initial_state, run_rounds
+from fedjax_dp.engine.round import Job, Work, initial_state, run_rounds
 from fedjax_dp.errors import InputError
+from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.run import build, claim, effects, settings
 from fedjax_dp.run.journal import add_work, schedule_summary
@@ -24,21 +26,27 @@ from fedjax_dp.run.model import features
 _ROUNDS, _SECONDS = 20, 5.0  # After the first round, timing ends at whichever comes first.
 
 
-def dry_run(config: ConfigSource, *, backbone: Backbone | None = None) -> Json:
+def dry_run(
+    config: ConfigSource,
+    *,
+    data: InMemory | None = None,
+    backbone: Backbone | None = None,
+    algorithm: Algorithm | None = None,
+) -> Json:
     """Estimates what `train` would spend, from a few rounds.
 
     The data is converted into the cache, but only a sample of its features is extracted.
 
     Args:
         config: anything that `load_config` takes or returns.
-        backbone: a network of your own, in place of `model.backbone`.
+        data, backbone, algorithm: as `train` takes them.
 
     Returns:
         The run's "privacy", its "seconds" without scoring and saving, its "schedule" and its
-        "peak_memory_bytes".
+        "peak_memory_bytes". Without a seed, the run itself draws another noisy count of the users.
     """
-    loaded = settings.checked_config(config, backbone)
-    effects.warn_of_idle(loaded)
+    loaded = settings.checked_config(config, backbone, algorithm)
+    effects.warn_of_idle(loaded, () if data is None else ("data.name", "data.path"))
     if loaded.engine.coordinator:
         raise InputError("A dry run uses one process. Leave engine.coordinator empty.")
     machine = hardware.start(loaded.engine)
@@ -57,11 +65,15 @@ def dry_run(config: ConfigSource, *, backbone: Backbone | None = None) -> Json:
         return np.broadcast_to(sample[0], (x.shape[0], sample.shape[1]))
 
     with jax.default_device(machine.devices[0]):
-        setup = build.set_up(loaded, build.load_data(loaded), machine, backbone)
+        read = build.load_data(loaded, settings.store_of(loaded, data))
+        claim.check_safe(loaded, read)
+        setup = build.set_up(loaded, read, machine, backbone)
         claim.check_held_out(loaded, setup.data)
         plan = build.make_plan(loaded, setup.data, setup.stages)
         inputs = build.load_inputs(setup, sampled_features)
-        job = build.make_job(setup, inputs, [build.member_of(loaded, plan, "dry run")], loaded.seed)
+        job = build.make_job(
+            setup, inputs, [build.member_of(loaded, plan, "dry run")], loaded.seed or 0
+        )
         params = setup.model.whole.model.params
         timings = [time_stage(job, params, index) for index in range(len(plan.stages))]
     pairs = zip(timings, plan.stages, strict=True)

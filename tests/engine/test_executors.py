@@ -9,9 +9,9 @@ import pytest
 import fedjax_dp
 import helpers
 import tiny
-from fedjax_dp.engine import rounds
-from fedjax_dp.engine.fast import resident
-from fedjax_dp.engine.fast.resident import ResidentFeatures
+from fedjax_dp.engine.executors import resident
+from fedjax_dp.engine.executors.resident import ResidentFeatures
+from fedjax_dp.engine.round import Job, initial_state, run_rounds
 from fedjax_dp.run import build
 
 SIZES = [1, 1, 2, 3, 4, 4, 5, 8, 9, 13, 20] * 3
@@ -33,7 +33,9 @@ def config(tmp_path):
     arrays["train_client"] = np.repeat(np.arange(len(SIZES)), SIZES)
     data = {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "cohort_size": 15}
     model = {"model.backbone": tiny.SPEC, "model.image_size": 8, "engine.num_devices": 1}
-    return data | model | LOCAL | {"server.optimizer": "sgd", "server.learning_rate": 3}
+    return (
+        data | {"seed": 0} | model | LOCAL | {"server.optimizer": "sgd", "server.learning_rate": 3}
+    )
 
 
 @pytest.mark.parametrize(
@@ -90,8 +92,8 @@ def test_how_rounds_are_fused_changes_no_bit(monkeypatch):
 
     calls, program = [], stage.executor._program
     stage.executor._program = lambda *given: calls.append(given[-1]) or program(*given)
-    job = rounds.Job([stage], [member], 0)
-    fused = list(rounds.run_rounds(job, rounds.initial_state(job, params)))
+    job = Job([stage], [member], 0)
+    fused = list(run_rounds(job, initial_state(job, params)))
     assert calls == [1, 2, 4, 8, 16, 9]
     for ours, theirs in zip(fused, one_by_one, strict=True):
         assert ours.work == theirs.work

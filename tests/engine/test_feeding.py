@@ -12,8 +12,8 @@ import helpers
 import tiny
 from fedjax_dp.data import images, pixels
 from fedjax_dp.data.columns import EncodedImages
+from fedjax_dp.engine.feeding import RowCache
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.engine.row_cache import RowCache
 
 PHOTOS = np.random.default_rng(0).integers(256, size=(6, 5, 5, 3), dtype=np.uint8)
 

@@ -10,12 +10,12 @@ import helpers
 import layouts
 import tiny
 from fedjax_dp.engine import hardware, memory
-from fedjax_dp.engine.fast.resident import ResidentFeatures
-from fedjax_dp.engine.fast.shared import SharedBatches
+from fedjax_dp.engine.executors.resident import ResidentFeatures
+from fedjax_dp.engine.executors.shared import SharedBatches
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
-from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.models import resnet, tuning
 from fedjax_dp.models.backbone import Options
 from fedjax_dp.run.model import workloads

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.engine import blocks
-from fedjax_dp.engine.fast.resident import ResidentFeatures
+from fedjax_dp.engine import packing
+from fedjax_dp.engine.executors.resident import ResidentFeatures
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.shuffling import shuffled
-from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.privacy import randomness
 from oracles import fedavg
 
@@ -37,7 +37,7 @@ def oracle_deltas(data, params, cohort, t, **rates):
         rows = data.rows[data.offsets[user] : data.offsets[user + 1]]
         x, y = data.x[rows], data.y[rows]
         if len(rows) > CAP:
-            sample = blocks.gather(data, np.array([[user]]), CAP, CAP, 0, t)
+            sample = packing.gather(data, np.array([[user]]), CAP, CAP, 0, t)
             x, y = sample.x[0, 0], sample.y[0, 0]
         deltas.append(fedavg.client_delta(params, x, y, orders(t, user, len(x)), BATCH, **rates))
     return deltas

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.engine import blocks, feeding, hosts, packing
+from fedjax_dp.engine import feeding, hosts, packing
 from fedjax_dp.engine.computation import Batching
 
 LIMITS = helpers.hardware().useful_limits((768,), 13_073)
@@ -91,7 +91,7 @@ def test_a_lane_holds_only_its_own_user_and_the_cap_samples_afresh():
     owner = {data.x[row].tobytes(): i for i, row in enumerate(data.rows)}
 
     def positions(t):
-        block = blocks.gather(data, np.array([[0, 1, -1]]), slots=8, cap=6, seed=0, t=t)
+        block = packing.gather(data, np.array([[0, 1, -1]]), slots=8, cap=6, seed=0, t=t)
         assert block.size.tolist() == [[2, 6, 0]]
         return [[owner[row.tobytes()] for row in lane] for lane in block.x[0]]
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from fedjax_dp.engine.computation import Batching, Computation
-from fedjax_dp.engine.fast import scheduling
-from fedjax_dp.engine.fast.shared import SharedBatches
+from fedjax_dp.engine.executors import shared
+from fedjax_dp.engine.executors.shared import SharedBatches
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Shape
 
@@ -24,7 +24,7 @@ def test_every_user_takes_its_own_steps_in_order(seed):
     batch, epochs, devices, lanes = rng.integers(1, [20, 4, 4, 9]).tolist()
     shape = Shape(lanes, int(rng.integers(1, 40)))
     steps, open_step, places, ended = collections.defaultdict(list), {}, {}, []
-    for flat in scheduling.schedule(sizes, batch, epochs, shape, devices):
+    for flat in shared.schedule(sizes, batch, epochs, shape, devices):
         assert flat.count.sum(axis=1).max() <= shape.slots
         for at in zip(*np.nonzero(flat.count), strict=True):
             user = flat.user[at]
@@ -50,7 +50,7 @@ def test_flair_shaped_film_fills_the_device(platform, side, cohort_size):
     computation = Computation(None, None, batching=Batching(16, epochs=2))
     (shape,) = SharedBatches(computation, {}, hardware, limits, 512).lay_out(None, cohort_size)
     unseen = cohorts[32 : 32 + 6400 // cohort_size]
-    steps = sum(1 for c in unseen for _ in scheduling.schedule(c, 16, 2, shape, 1))
+    steps = sum(1 for c in unseen for _ in shared.schedule(c, 16, 2, shape, 1))
     least = sum(max(2 * -(-c.max() // 16), 2 * c.sum() / limits.examples) for c in unseen)
     real_share = 2 * sum(map(np.sum, unseen)) / (steps * shape.slots)
     assert shape.slots <= limits.examples and steps <= 1.2 * least

@@ -13,16 +13,16 @@ import helpers
 import hub_folders
 import tiny
 from fedjax_dp.cli import main
-from fedjax_dp.compat import datasets
 from fedjax_dp.data import dataset, users
 from fedjax_dp.engine import packing
-from fedjax_dp.engine.user_states import UserStates
+from fedjax_dp.engine.executors.vmapped import UserStates
 from fedjax_dp.methods import local_sgd
 from fedjax_dp.models import transformer, vit
 from fedjax_dp.tools import sensitivity
 
 CLIP = 1e-3
 ONE_SUM = {
+    "seed": 0,
     "model.backbone": "none",
     "rounds": 1,
     "privacy": {"sampling": "full", "noise_multiplier": 0, "clip": CLIP, "clip_quantile": 0},
@@ -148,6 +148,7 @@ def audited(tmp_path, changes, row, sizes, count):
     if "data.silo_column" in changes:
         arrays["train_site"] = arrays["train_client"] % 3
     config = {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "data.val_clients": 20}
+    config["seed"] = 0
     config |= {"rounds": 1, "head.rounds": 1, "privacy.sampling": "full", "model.image_size": 8}
     config |= {"client.batch_size": 4, "client.max_examples": 14, "engine.num_devices": 1}
     return config | changes
@@ -184,6 +185,10 @@ def shuffled_by_shape(key, epoch, size, slots, real=local_sgd.shuffled):
     return real(key, epoch + slots, size, slots)
 
 
+def held_out_by_position(ids, seed):
+    return np.random.default_rng(seed).permutation(len(ids))
+
+
 def padded_to_the_largest(sizes, *settings, real=packing.lay_out):
     return real(sizes, *settings)[-1:]
 
@@ -191,7 +196,7 @@ def padded_to_the_largest(sizes, *settings, real=packing.lay_out):
 @pytest.mark.parametrize(
     ("module", "name", "fault", "data"),
     [
-        (users, "holdout_rank", datasets.shuffled_rank, (FEATURES, [4], 600)),
+        (users, "holdout_rank", held_out_by_position, (FEATURES, [4], 600)),
         (packing, "lay_out", padded_to_the_largest, ((20,), [12], 60)),
     ],
     ids=["held out by position", "shapes by others' sizes"],

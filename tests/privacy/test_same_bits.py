@@ -14,7 +14,7 @@ import pytest
 import fedjax_dp
 import helpers
 import hub_folders
-from fedjax_dp.engine.fast import tables
+from fedjax_dp.engine import feeding
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.privacy.aggregators import Aggregate, Gaussian
 
@@ -94,7 +94,7 @@ def data_with(company, row):
 @pytest.fixture
 def vectors_of(tmp_path, monkeypatch):
     """Trains, and returns the bytes that each user handed over, by its random key."""
-    seen, contribute = {}, Gaussian.contribute
+    seen, contribute = {}, Gaussian.clip_and_sum
 
     def record(keys, sizes, *leaves):
         for lane in np.flatnonzero(sizes):
@@ -116,7 +116,7 @@ def vectors_of(tmp_path, monkeypatch):
 
     monkeypatch.chdir(helpers.doc_example("signum.py", tmp_path).parent)
     helpers.doc_example("personal.py", tmp_path)
-    monkeypatch.setattr(Gaussian, "contribute", recording)
+    monkeypatch.setattr(Gaussian, "clip_and_sum", recording)
     return train
 
 
@@ -124,12 +124,12 @@ def vectors_of(tmp_path, monkeypatch):
 def test_a_users_vector_has_the_same_bits_in_any_company(case, vectors_of, monkeypatch, request):
     executor, row, changes = CASES[case]
     config = {"model.backbone": "none", "model.image_size": 8, "engine.num_devices": 1}
-    config |= {"rounds": 1, "head.rounds": 1, "client": UNSTABLE}
+    config |= {"seed": 0, "rounds": 1, "head.rounds": 1, "client": UNSTABLE}
     config |= {"privacy": {"sampling": "full", "noise_multiplier": 0}} | changes
     backbone = wide() if row == IMAGES and "model.backbone" not in changes else None
     if case in STATEFUL:  # In their later turns too.
         config |= {"rounds": 3}
-        monkeypatch.setattr(Gaussian, "finish", released_alike)
+        monkeypatch.setattr(Gaussian, "noisy_mean", released_alike)
     if case == "transformer":
         hub_folders.siglip(Path("siglip"))
     if case == "resnet":
@@ -143,7 +143,9 @@ def test_a_users_vector_has_the_same_bits_in_any_company(case, vectors_of, monke
 
     executors, first = vectors_of(config, "small", row, backbone)
     others = [vectors_of(config, "tops of the rungs", row, backbone)]
-    monkeypatch.setattr(tables, "room", lambda hardware: 0)  # As if the others had filled it.
+    monkeypatch.setattr(
+        feeding, "table_room", lambda hardware: 0
+    )  # As if the others had filled it.
     monkeypatch.setattr(Hardware, "row_cache_bytes", 120 * 8 * 8 * 3)  # As on an accelerator.
     others.append(vectors_of(config, "mixed", row, backbone))
     assert executors == [executor]

@@ -8,8 +8,8 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
-from fedjax_dp.privacy import aggregators, low_rank, randomness
-from fedjax_dp.privacy.empirical import epsilon_lower_bound
+from fedjax_dp.privacy import aggregators, randomness, vectors
+from fedjax_dp.privacy.accounting import epsilon_lower_bound
 from fedjax_dp.tools import audit
 
 
@@ -18,7 +18,13 @@ def config(tmp_path, monkeypatch):
     """For the canaries alone. test_neighbours.py has the other half of an audit."""
     monkeypatch.setattr(audit, "sensitivities", lambda setup: [])
     data = helpers.save_npz(tmp_path / "a.npz", helpers.feature_arrays(users=400))
-    return {"data.path": data, "rounds": 20, "privacy.epsilon": 4, "engine.num_devices": 1}
+    return {
+        "data.path": data,
+        "seed": 0,
+        "rounds": 20,
+        "privacy.epsilon": 4,
+        "engine.num_devices": 1,
+    }
 
 
 @pytest.mark.parametrize(
@@ -39,7 +45,7 @@ def test_the_real_mechanism_passes(config, tmp_path, capsys, change):
     [
         (randomness, "gaussian", lambda *a, real=randomness.gaussian: real(*a) / 10),
         (aggregators, "clip_factors", lambda norm, clip: jnp.ones_like(norm)),
-        (low_rank, "squared_norm_bound", lambda matrix: jnp.float32(0)),
+        (vectors, "squared_norm_bound", lambda matrix: jnp.float32(0)),
     ],
     ids=["too little noise", "no clipping", "no clipping of products"],
 )
