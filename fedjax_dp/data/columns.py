@@ -7,7 +7,7 @@ from typing import Protocol
 import numpy as np
 
 from fedjax_dp.data import images
-from fedjax_dp.data.resizing import Fit
+from fedjax_dp.data.images import Fit
 
 
 class Column(Protocol):
@@ -33,6 +33,7 @@ class EncodedImages:
     native: tuple[int, ...] = ()
     fit: Fit = Fit(224)  # noqa: RUF009
     bit_depth: int = 0
+    claim: object = None  # Keeps the file from being removed for as long as this column lives.
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,10 +1,8 @@
 """Divides a stored data set into training users, validation data and test data."""
 
-import csv
 import dataclasses
 import hashlib
-import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +11,11 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import partitions, spelling, users
-from fedjax_dp.data.reading import FEW_USERS, flag, sentences
+from fedjax_dp.data.reading import FEW_USERS, classes_flag, flag, objection, sentences
 from fedjax_dp.data.store import ClientData, Split, Store
 from fedjax_dp.errors import InputError, log, some
 
 _ROWS_AT_ONCE = 8192
-Ranking = Callable[[np.ndarray, int], np.ndarray]
 
 
 class Dataset(NamedTuple):
@@ -39,17 +36,16 @@ class Dataset(NamedTuple):
     @property
     def silos(self) -> list[str]:
         """Names the sites of the training split, also any whose users are all held out."""
-        found = self.splits["train"].silos
-        return found.names if found else []
+        silos = self.splits["train"].silos
+        return silos.names if silos else []
 
 
-def federate(store: Store, how: DataConfig, ranking: Ranking | None = None) -> Dataset:
+def federate(store: Store, how: DataConfig) -> Dataset:
     """Partitions the training split, and holds out users where that is asked for.
 
     Args:
         store: the data as it was read.
         how: the partition, and how many users to hold out.
-        ranking: takes the place of `users.holdout_rank`.
 
     Returns:
         The users of each split, with the digests that a run keeps of them.
@@ -67,7 +63,7 @@ def federate(store: Store, how: DataConfig, ranking: Ranking | None = None) -> D
         raise InputError("The data has a test split of its own. Set data.test_clients=0.")
     everyone = users.grouped(with_users(store, how))
     splits = {name: _as_stored(split) for name, split in store.splits.items() if name != "train"}
-    splits = {"train": everyone} | splits | hold_out(everyone, how, ranking)
+    splits = {"train": everyone} | splits | hold_out(everyone, how)
     digests = {f"the {name} data": split.digest for name, split in store.splits.items()}
     digests["the classes"] = files.digest([store.labels.names, store.labels.multi_label])
     digests["the user ids"] = hashlib.sha256(everyone.ids.tobytes()).hexdigest()
@@ -89,31 +85,28 @@ def require_releasable(dataset: Dataset, how: DataConfig) -> None:
     objections = list(dataset.objections)
     if not (dataset.classes_declared or how.classes) and (rare := rare_classes(dataset)):
         common = sorted(set(dataset.class_names) - set(rare), key=dataset.class_names.index)
-        fix = "Declare the classes that anyone may know of. Examples of the others are left out:"
-        objections.append(
+        problem = (
             f"Fewer than {FEW_USERS} training users hold the class {some(map(repr, rare))}. The "
-            f"model names every class, which would give them away. {fix}\n"
-            f"  {_classes_flag(common if len(common) > 1 else dataset.class_names)}"
+            "model names every class, which would give them away. Declare only classes that "
+            "anyone may know of: examples of the others are left out."
         )
+        offered = common if len(common) > 1 else dataset.class_names
+        objections.append(objection(problem, classes_flag(offered)))
     if objections:
         closing = "For an experiment whose model is not to be released, pass --config.seed=0."
         raise InputError("\n".join([*objections, closing]))
 
 
-def _classes_flag(names: Iterable[str]) -> str:
-    row = io.StringIO()
-    csv.writer(row, lineterminator="").writerow(names)
-    return flag("classes", row.getvalue())
-
-
 def _about_ignored_ids(store: Store, how: DataConfig) -> list[str]:
-    if how.partition == "natural" or store.splits["train"].client is None:
+    has_ids = store.splits["train"].client is not None
+    if how.partition == "natural" or not has_ids or how.user_ids == "as_given":
         return []
-    return [
+    problem = (
         f"data.partition={how.partition} spreads each of the data's own users over several "
-        "simulated ones, so epsilon would not protect them. Use the data's own users:\n"
-        f"  {flag('partition', 'natural')}"
-    ]
+        "simulated ones, so epsilon would not protect them. If the data's ids are not people, "
+        "data.user_ids=as_given says so."
+    )
+    return [objection(problem, flag("partition", "natural"), flag("user_ids", "as_given"))]
 
 
 def with_users(store: Store, how: DataConfig) -> Split:
@@ -124,9 +117,7 @@ def with_users(store: Store, how: DataConfig) -> Split:
     return train._replace(client=owners, user_ids=None, row_keys=None)
 
 
-def hold_out(
-    everyone: ClientData, how: DataConfig, ranking: Ranking | None = None
-) -> dict[str, ClientData]:
+def hold_out(everyone: ClientData, how: DataConfig) -> dict[str, ClientData]:
     """Divides the users into "train", and "test" and "val" where `how` asks for any."""
     held = how.test_clients + how.val_clients
     if held >= everyone.num_clients:
@@ -137,7 +128,7 @@ def hold_out(
     if not held:
         return {"train": everyone}
     # Test users come first, so that they stay the same when validation users return to training.
-    rank = (ranking or users.holdout_rank)(everyone.ids, how.partition_seed)
+    rank = users.holdout_rank(everyone.ids, how.partition_seed)
     tested = rank < how.test_clients
     masks = {"train": rank >= held, "test": tested, "val": (rank < held) & ~tested}
     return {name: everyone.select(mask) for name, mask in masks.items() if mask.any()}
@@ -165,7 +156,7 @@ def for_scoring(store: Store, split: str, class_names: list[str], multi_label: b
         raise InputError(f"The data has the splits {some(store.splits)}. Name one with --split.")
     if store.labels.multi_label and not multi_label:
         raise InputError("The data is multi-label, and the model predicts one label per example.")
-    data, own = _as_stored(store.splits[name]), store.labels.names
+    data, stored = _as_stored(store.splits[name]), store.labels.names
     y = data.y[np.arange(len(data.rows))]
     rows, labels = np.nonzero(y) if y.ndim == 2 else (np.arange(len(y)), y)
     # An older model may have a class "7.0", which is now read as "7".
@@ -173,11 +164,11 @@ def for_scoring(store: Store, split: str, class_names: list[str], multi_label: b
     index |= {label: i for i, label in enumerate(class_names)}
     if not any(label.isdigit() for label in index):  # Bare numbers are then class indices.
         index |= {str(i): i for i in range(len(class_names))}
-    if unknown := [own[label] for label in np.unique(labels) if own[label] not in index]:
+    if unknown := [stored[label] for label in np.unique(labels) if stored[label] not in index]:
         raise InputError(
             f"The model has no class {some(map(repr, unknown))}. It knows {some(class_names, 20)}."
         )
-    y = np.array([index.get(label, 0) for label in own], np.int32)[labels]
+    y = np.array([index.get(label, 0) for label in stored], np.int32)[labels]
     if multi_label:
         y, columns = np.zeros((len(data.rows), len(class_names)), np.uint8), y
         y[rows, columns] = 1
@@ -195,17 +186,21 @@ def describe(dataset: Dataset) -> Json:
         "reading": dataset.account,
     }
     for name, data in dataset.splits.items():
-        counts = np.zeros(num_classes, np.int64)
-        for rows in np.array_split(data.rows, 1 + len(data.rows) // _ROWS_AT_ONCE):
-            y = data.y[rows]
-            counts += y.sum(0, np.int64) if y.ndim == 2 else np.bincount(y, minlength=num_classes)
         result[name] = {"clients": data.num_clients, "examples": len(data.rows)}
         if data.num_clients:
             quartiles = np.quantile(data.sizes, [0, 0.25, 0.5, 0.75, 1], method="lower").tolist()
             sizes = dict(zip(("min", "q1", "median", "q3", "max"), quartiles, strict=True))
             result[name]["examples_per_client"] = sizes | {"mean": float(data.sizes.mean())}
-        result[name]["class_counts"] = counts.tolist()
+        result[name]["class_counts"] = _class_counts(data, num_classes).tolist()
     return result
+
+
+def _class_counts(data: ClientData, num_classes: int) -> np.ndarray:
+    counts = np.zeros(num_classes, np.int64)
+    for rows in np.array_split(data.rows, 1 + len(data.rows) // _ROWS_AT_ONCE):
+        y = data.y[rows]
+        counts += y.sum(0, np.int64) if y.ndim == 2 else np.bincount(y, minlength=num_classes)
+    return counts
 
 
 def _check_trainable(store: Store) -> None:
@@ -215,10 +210,13 @@ def _check_trainable(store: Store) -> None:
     if len(names) < 2:
         raise InputError(f"The data has {len(names)} class ({some(names)}); it needs two.")
     if untrained and not declared:
-        raise InputError(
-            f"No training example has the label {some(untrained)}. "
-            "Correct the label, or add training examples of it."
+        train = _as_stored(store.splits["train"])
+        trained = [names[label] for label in np.flatnonzero(_class_counts(train, len(names)))]
+        problem = (
+            f"No training example has the label {some(untrained)}. Correct the label, add "
+            "training examples of it, or leave it out of data.classes."
         )
+        raise InputError(objection(problem, classes_flag(trained)))
     if untrained:
         log.warning("No training example has the label %s.", some(untrained))
 

@@ -1,18 +1,22 @@
-"""Turns image files and arrays, however they were saved, into uint8 pixels."""
+"""Turns image files and arrays, however they were saved, into uint8 pixels of one size."""
 
 import contextlib
 import io
 import os
 import re
 import warnings
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import Image, ImageOps
 
 from fedjax_dp import placeholders
-from fedjax_dp.data.resizing import Fit, resized
 from fedjax_dp.errors import InputError, explained, strerror
+
+if TYPE_CHECKING:
+    import jax
 
 MAX_PIXELS = 2**26  # An 8,192 x 8,192 image.
 MAX_FILE_BYTES = 2**28
@@ -23,9 +27,34 @@ SUFFIXES = (
     *(".ppm", ".pgm", ".pbm"),
     *(".heic", ".heif", ".avif"),  # These get an error, rather than being taken for stray files.
 )
+_FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+_ArrayT = TypeVar("_ArrayT", np.ndarray, "jax.Array")
 
 # MAX_PIXELS is lower than the size that Pillow warns of, and gives a clearer message.
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
+
+
+class Fit(NamedTuple):
+    """Resize to `side` x `side`: the whole image or, if `square`, its central square."""
+
+    side: int
+    interpolation: str = "bilinear"
+    square: bool = False
+
+
+def central(images: _ArrayT, side: int) -> _ArrayT:
+    """[..., H, W, C] -> the central window [..., side, side, C]."""
+    top, left = ((length - side) // 2 for length in images.shape[-3:-1])
+    return images[..., top : top + side, left : left + side, :]
+
+
+def resized(pixels: np.ndarray, fit: Fit) -> np.ndarray:
+    """[H, W, 3] -> [side, side, 3]. Floats are not rounded, so they match the device's resize."""
+    if fit.square:
+        pixels = central(pixels, min(pixels.shape[:2]))
+    planes = [pixels] if pixels.dtype == np.uint8 else np.moveaxis(pixels, 2, 0)
+    size, how = (fit.side, fit.side), _FILTERS[fit.interpolation]
+    return np.dstack([np.asarray(Image.fromarray(plane).resize(size, how)) for plane in planes])
 
 
 def encoded(pixels: np.ndarray, kind: str, **options: int) -> bytes:
@@ -63,9 +92,9 @@ def _opened(content: bytes) -> Image.Image:
     try:
         return Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.UnidentifiedImageError as error:
-        found = placeholders.described(content) or unread_format(content)
-        found = found or f"not an image in any of {', '.join(_FORMATS)}. Replace or remove it"
-        raise InputError(f"it is {found}") from error
+        kind = placeholders.described(content) or unread_format(content)
+        kind = kind or f"not an image in any of {', '.join(_FORMATS)}. Replace or remove it"
+        raise InputError(f"it is {kind}") from error
     except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
         raise InputError(f"the image cannot be decoded: {error}") from error
 
@@ -138,8 +167,24 @@ def _to_rgb(image: Image.Image) -> Image.Image:
     return image.convert("RGB")
 
 
+def array_inputs(
+    x: np.ndarray, name: str, bit_depth: int, splits: Sequence[np.ndarray] = ()
+) -> Iterator[np.ndarray]:
+    """Streams features [N, D] or images. Those get one scale with the images of all `splits`."""
+    if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold images or feature vectors, not {x.dtype} {x.shape}.")
+    if x.ndim == 2:
+        return iter(x)
+    pixels = channels_last(x, name)
+    scale = pixel_scale([split for split in splits if split.ndim > 2] or [x], name, bit_depth)
+    return (to_uint8(image, scale) for image in pixels)
+
+
 def pixel_scale(arrays: list[np.ndarray], name: str, bit_depth: int = 0) -> float:
-    """Finds the factor that takes these images to 0..255, decided once for all splits."""
+    """Finds the factor that takes these images to 0..255, decided once for all splits.
+
+    Every image that is not black must agree with it, so no user can change the others' scale.
+    """
     deep = [array for array in arrays if array.dtype != np.uint8]
     if bit_depth and deep and all(array.dtype.kind in "iu" for array in deep):
         return min(_depth_scale(array, bit_depth, name) for array in deep)
@@ -152,7 +197,7 @@ def pixel_scale(arrays: list[np.ndarray], name: str, bit_depth: int = 0) -> floa
         return 255.0
     if low >= 0 and high <= 255 and (high >= 16 or not fractional):
         peaks = [array.max(axis=tuple(range(1, array.ndim))) for array in arrays if array.ndim > 2]
-        if any(((peak > 0) & (peak <= 1)).any() for peak in peaks if peak.dtype.kind == "f"):
+        if any(((peak > 0) & (peak < 1 + 1e-3)).any() for peak in peaks if peak.dtype.kind == "f"):
             raise InputError(f"{name} mixes images in 0..1 and in 0..255. Save them all as uint8.")
         return 1.0
     raise InputError(

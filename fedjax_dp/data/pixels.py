@@ -4,12 +4,14 @@
     KEY/stamps.bin   uint32 [N], a checksum of each image that is there, and otherwise 0
 
 An image counts only if it matches its stamp. So the cache needs no lock and survives any crash:
-what is missing or damaged is decoded again, to the same pixels.
+what is missing or damaged is decoded again, to the same pixels. The files are never mapped: on a
+full disk, touching a hole in a mapping kills the process.
 """
 
 import contextlib
-import math
+import os
 import shutil
+import weakref
 import zlib
 from pathlib import Path
 
@@ -17,7 +19,7 @@ import numpy as np
 import PIL
 
 from fedjax_dp import files
-from fedjax_dp.arrays import take
+from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.data.columns import Column, EncodedImages
 from fedjax_dp.errors import log
 
@@ -40,37 +42,44 @@ class CachedPixels:
 
     def __init__(self, images: Column, folder: Path) -> None:
         self.shape, self._images, self._folder = images.shape, images, folder
-        folder.mkdir(exist_ok=True)
-        self._pixels = _mapped(folder / "pixels.bin", np.dtype(np.uint8), self.shape)
-        self._stamps = _mapped(folder / "stamps.bin", np.dtype("<u4"), self.shape[:1])
+        files.private_dir(folder, ours=True)
+        self._pixels, self._stamps = self._opened("pixels.bin"), self._opened("stamps.bin")
         self._checked = np.zeros(self.shape[0], bool)
         self._has_room = True
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        for row in np.unique(rows[~self._checked[rows]]):
-            stamp = self._stamps[row]
-            self._checked[row] = stamp != 0 and stamp == _stamp(self._pixels[row])
-        there = self._checked[rows]
-        if there.all():
-            return take(self._pixels, rows)
-        pixels = np.empty((*rows.shape, *self.shape[1:]), np.uint8)
-        pixels[there], pixels[~there] = self._pixels[rows[there]], self._images[rows[~there]]
-        self._keep(rows[~there], pixels[~there])
-        return pixels
+        wanted, missing = rows.ravel(), np.ones(rows.size, bool)
+        pixels = aligned_empty((rows.size, *self.shape[1:]), np.uint8)
+        for i, row in enumerate(wanted.tolist()):
+            missing[i] = not self._read(row, pixels[i])
+        if missing.any():
+            pixels[missing] = decoded = self._images[wanted[missing]]
+            self._keep(wanted[missing], decoded)
+        return pixels.reshape(*rows.shape, *self.shape[1:])
+
+    def _opened(self, name: str) -> int:
+        descriptor = os.open(self._folder / name, os.O_RDWR | os.O_CREAT, 0o600)
+        weakref.finalize(self, os.close, descriptor)
+        return descriptor
+
+    def _read(self, row: int, image: np.ndarray) -> bool:
+        """Fills `image` from the files, and tells whether it was there."""
+        if os.preadv(self._pixels, [image.data], row * image.nbytes) < image.nbytes:
+            return False
+        if not self._checked[row]:
+            stamp = int.from_bytes(os.pread(self._stamps, 4, 4 * row), "little")
+            self._checked[row] = stamp == _stamp(image)
+        return bool(self._checked[row])
 
     def _keep(self, rows: np.ndarray, pixels: np.ndarray) -> None:
-        """Writes through the files, since on a full disk a write to a mapping kills the process."""
         if not self._has_room:
             return
         try:
             if shutil.disk_usage(self._folder).free < _SPARE_BYTES + pixels.nbytes:
                 raise OSError("its disk is nearly full")
-            stamps = np.array([_stamp(image) for image in pixels], "<u4")[:, None]
-            for name, values in (("pixels.bin", pixels), ("stamps.bin", stamps)):
-                with (self._folder / name).open("r+b") as file:
-                    for row, value in zip(rows.tolist(), values, strict=True):
-                        file.seek(row * value.nbytes)
-                        file.write(value.data)
+            for row, image in zip(rows.tolist(), pixels, strict=True):
+                os.pwrite(self._pixels, image.data, row * image.nbytes)
+                os.pwrite(self._stamps, _stamp(image).to_bytes(4, "little"), 4 * row)
         except OSError as error:
             self._has_room = False
             log.warning("Further images are decoded at each use. The cache is full: %s.", error)
@@ -78,9 +87,3 @@ class CachedPixels:
 
 def _stamp(image: np.ndarray) -> int:
     return zlib.crc32(image.data) | 1
-
-
-def _mapped(path: Path, dtype: np.dtype, shape: tuple[int, ...]) -> np.ndarray:
-    with path.open("ab") as file:
-        file.truncate(math.prod(shape) * dtype.itemsize)
-    return np.asarray(np.memmap(path, dtype, "r", shape=shape))

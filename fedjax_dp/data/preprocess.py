@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from fedjax_dp.data.resizing import Fit, central
+from fedjax_dp.data.images import Fit, central
 
 _WINDOW = 224 / 256
 

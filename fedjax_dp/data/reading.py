@@ -1,6 +1,9 @@
-"""Puts the account of how data was read into words. The command line imports it without NumPy."""
+"""Words how data was read, and what is against it. The command line imports it without NumPy."""
 
+import csv
+import io
 import shlex
+from collections.abc import Iterable
 
 from fedjax_dp.aliases import Json
 
@@ -12,6 +15,19 @@ ROLES = {"input": "", "label": "", "user": "none", "split": "none, so all is tra
 def flag(setting: str, value: str) -> str:
     """Writes a setting of the data as a shell takes it."""
     return f"--config.data.{setting}={shlex.quote(value)}"
+
+
+def classes_flag(names: Iterable[str]) -> str:
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(names)
+    return flag("classes", row.getvalue())
+
+
+def objection(problem: str, *answers: str) -> str:
+    """Words a problem, with a line for each flag that would settle it."""
+    if answers:
+        problem += "\nAdd the line that is right, or one like it:"
+    return "\n  ".join([problem, *answers])
 
 
 def sentences(account: Json) -> list[str]:

@@ -54,11 +54,12 @@ def near_twins(texts: Iterable[str]) -> list[list[str]]:
     """Groups texts that differ only in case, width, accents, spacing, quotes or a number's form."""
     groups = collections.defaultdict(list)
     for text in texts:
-        groups[_skeleton(text)].append(text)
+        groups[skeleton(text)].append(text)
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _skeleton(text: str) -> str:
+def skeleton(text: str) -> str:
+    """Gives what a text has in common with its `near_twins`."""
     bare = _ACCENT_OR_INVISIBLE.sub("", unicodedata.normalize("NFKD", text)).casefold()
     bare = match[1] if (match := _PRINTED.fullmatch(bare)) else bare
     bare = bare.lstrip("'\"").rstrip(" .,;:!'\"。")

@@ -1,6 +1,7 @@
 """The client store: a data set converted once into memory-mapped columns.
 
     meta.json          format_version, the labels, each split's shape and digests, readers' notes
+    checksums.json     each other file's CRC-32, with its size and times when that was taken
     SPLIT/x.bin        uint8 images or float32 features in C order, or image files end to end
     SPLIT/x_ends.npy   for image files: the offsets between them
     SPLIT/y.npy        class indices [N], or a multi-hot matrix packed into bits
@@ -14,8 +15,12 @@ Rows keep the order of the source and users are an index over them. Every partit
 therefore shares one store and one feature cache.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+import fcntl
+import shutil
+import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -26,7 +31,9 @@ from fedjax_dp.aliases import Json
 from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
 from fedjax_dp.errors import InputError, explained
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # Stores have had checksums since 3.
+# A larger file is checked only if its size or times have changed, as they do with any write.
+_ALWAYS_CHECKED_BYTES = 2**28
 
 
 class Silos(NamedTuple):
@@ -100,17 +107,66 @@ class Store(NamedTuple):
     built_in: bool = False  # Whether it is one of the public data sets of `data.name`.
 
 
-def open_store(folder: Path, account: Callable[[Json], Json] | None = None) -> Store:
-    """Opens a store. `account` makes the account of its reading from the conversion's notes."""
+def seal(folder: Path) -> None:
+    """Makes a new store's files private and durable, and adds their checksums."""
+    paths = sorted(path for path in folder.rglob("*") if path.is_file())
+    for path in paths:
+        path.chmod(0o600)
+    files.sync(paths)
+    sums = {path.relative_to(folder).as_posix(): [_crc(path), _stamp(path)] for path in paths}
+    files.write_atomically(folder / "checksums.json", files.to_json(sums).encode(), 0o600)
+
+
+def open_store(folder: Path) -> Store:
+    """Opens a store of any release, unless it is damaged. Its `account` is the readers' notes."""
     damage = (InputError, OSError, ValueError, LookupError, EOFError, TypeError, AttributeError)
     fix = ". Delete that folder, and it is converted again."
     with explained(f"The converted data in {folder} cannot be opened", *damage, end=fix):
         meta = files.read_json(folder / "meta.json")
         if meta["format_version"] > FORMAT_VERSION:
             raise ValueError(f"its format {meta['format_version']} needs a newer fedjax_dp")
+        if meta["format_version"] >= 3 or (folder / "checksums.json").exists():
+            _verify(folder)
         labels = Labels(**meta["labels"])
         splits = {n: _open_split(folder / n, info, labels) for n, info in meta["splits"].items()}
-        return Store(splits, labels, account(meta["notes"]) if account else None)
+        return Store(splits, labels, meta.get("notes"))
+
+
+def remove_unless_open(folder: Path) -> None:
+    """Removes a store, unless a process has it open or the file system cannot tell."""
+    with contextlib.suppress(OSError), contextlib.ExitStack() as held:
+        for path in folder.glob("*/x.bin"):
+            fcntl.flock(held.enter_context(path.open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        shutil.rmtree(folder)
+
+
+def _verify(folder: Path) -> None:
+    for name, (crc, stamp) in files.read_json(folder / "checksums.json").items():
+        path = folder / name
+        untouched = path.stat().st_size > _ALWAYS_CHECKED_BYTES and _stamp(path) == stamp
+        if not untouched and _crc(path) != crc:
+            raise ValueError(f"{name} is damaged")
+
+
+def _crc(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def _stamp(path: Path) -> list[int]:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def _claimed(path: Path) -> np.ndarray:
+    """Maps a file's bytes with a shared lock, which lasts as long as any view of them."""
+    with path.open("rb") as file:
+        with contextlib.suppress(OSError):  # Some cluster file systems have no locks.
+            fcntl.flock(file, fcntl.LOCK_SH)
+        return np.asarray(np.memmap(file, np.uint8, "r"))
 
 
 def _open_split(folder: Path, info: Json, labels: Labels) -> Split:
@@ -118,13 +174,15 @@ def _open_split(folder: Path, info: Json, labels: Labels) -> Split:
         return np.asarray(np.load(folder / f"{name}.npy", mmap_mode="r"))
 
     x: Column
+    content = _claimed(folder / "x.bin")
     if info["dtype"] == "encoded":
         native, bit_depth = tuple(info["shape"][1:]), info.get("bit_depth", 0)
-        x = EncodedImages(folder / "x.bin", column("x_ends"), native, bit_depth=bit_depth)
-        if x.file.stat().st_size != x.offsets[-1]:
+        ends = column("x_ends")
+        x = EncodedImages(folder / "x.bin", ends, native, bit_depth=bit_depth, claim=content)
+        if len(content) != ends[-1]:
             raise ValueError(f"{x.file} is cut short")
     else:
-        x = np.asarray(np.memmap(folder / "x.bin", info["dtype"], "r", shape=tuple(info["shape"])))
+        x = content.view(info["dtype"]).reshape(info["shape"])
     y = MultiHot(column("y"), len(labels.names)) if labels.multi_label else column("y")
     client, coarse = (column(n) if n in info["columns"] else None for n in ("client", "coarse"))
     identities = {name: column(name) for name in info.get("identities", ())}

@@ -38,5 +38,5 @@ def holdout_rank(ids: np.ndarray, seed: int) -> np.ndarray:
     One user who comes or goes keeps the others' order. The training users then change by exactly
     one: that user, or else the one at the edge of the held-out users, who changes sides.
     """
-    values = (each.to_bytes(8, "little") for each in ids.tolist())
+    values = (user.to_bytes(8, "little") for user in ids.tolist())
     return np.argsort(np.argsort(hashed(values, key=seed.to_bytes(32, "little")), kind="stable"))

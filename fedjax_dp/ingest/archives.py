@@ -1,4 +1,4 @@
-"""Unpacks archives so that a hostile one cannot write outside its folder or fill the disk."""
+"""Opens archives and HDF5 files so that none can escape its folder, or fill disk or memory."""
 
 import bz2
 import contextlib
@@ -11,10 +11,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO
 
+import h5py
+
 from fedjax_dp import files
 from fedjax_dp.errors import InputError, explained
 from fedjax_dp.progress import progress_bar
 
+HDF5_SUFFIXES = (".h5", ".hdf5")
+_MAX_BYTES, _MAX_ROWS = 2**31, 2**20  # FLAIR's largest user has 4,151 images, in 0.8 GB.
 _MAX_RATIO = 500  # Images as floats compress about 20 times; a run of zeros by over 1,000.
 _ALWAYS_ALLOWED = 2**26  # Up to this many unpacked bytes, the ratio is not checked.
 _BLOCK_BYTES = 2**20
@@ -69,6 +73,8 @@ def tar_files(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
                 wanted = member.isfile() and not name.startswith(".")
                 if wanted and (content := tar.extractfile(member)):
                     yield name, content
+        while bounded.read(_BLOCK_BYTES):  # The checksum is at the very end.
+            pass
 
 
 def read_member(stream: IO[bytes], archive: Path, max_bytes: int) -> bytes:
@@ -77,6 +83,24 @@ def read_member(stream: IO[bytes], archive: Path, max_bytes: int) -> bytes:
     if len(content) > max_bytes:
         raise InputError(f"{archive} holds a file of over {max_bytes >> 20} MiB.")
     return content
+
+
+@contextlib.contextmanager
+def open_hdf5(path: Path) -> Iterator[h5py.File]:
+    problem = f"{path} is not a complete HDF5 file in the layout of TFF or FLAIR"
+    damage = (OSError, LookupError, ValueError, TypeError, AttributeError, RuntimeError)
+    with explained(problem, *damage), h5py.File(path, "r") as file:
+        yield file
+
+
+def bounded(array: h5py.Dataset) -> h5py.Dataset:
+    """Checks an array's size before it is read, since a tiny file can declare any shape."""
+    if array.nbytes > _MAX_BYTES or max(array.shape, default=0) > _MAX_ROWS:
+        raise InputError(
+            f"{array.file.filename}: {array.name} has the shape {array.shape}. The most is "
+            f"{_MAX_BYTES >> 30} GiB, and {_MAX_ROWS:,} along an axis."
+        )
+    return array
 
 
 def _reading(archive: Path, *errors: type[Exception]) -> contextlib.AbstractContextManager[None]:

@@ -1,55 +1,69 @@
-"""Compares what was read with the data, and warns or asks where it is unlikely to be meant."""
+"""Compares what was read with the data, and refuses, objects or warns where it looks misread."""
 
 import collections
+import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from fedjax_dp.data import spelling
-from fedjax_dp.errors import some
+from fedjax_dp.data.reading import FEW_USERS, classes_flag, flag
+from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import layout, names
-from fedjax_dp.ingest.readers import folders
-from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.roles import LABEL_WORD, Roles, label_answers
-from fedjax_dp.ingest.table import Table, flag, one_to_one, truth
+from fedjax_dp.ingest.reading import SKIP, Reading
+from fedjax_dp.ingest.roles import LABEL_WORD, NO_FLAGS, Roles, label_answers
+from fedjax_dp.ingest.table import Column, Table, one_to_one, truth
 
 _DARK_16_BITS, _DARK_8_BITS = 2**14, 2**5
 _PEOPLE = (
     "patient|subject|subj|owner|person|participant|individual|volunteer|donor|customer|member|"
     "author|photographer|uploader|contributor|speaker|signer|driver|student|user|client|writer"
 )
-_PERSON_COLUMN = re.compile(rf"(^pid|{_PEOPLE})s? ?(u*id|name|no|nr|num|number|code|key|hash)?$")
+_PERSON_COLUMN = re.compile(rf"(^pid|{_PEOPLE})s? ?(u*ids?|name|no|nr|num|number|code|key|hash)?$")
 _PERSON_FOLDER = re.compile(rf"(?i)({_PEOPLE}|sub|case)[ _-]?\w?\d")
 _PART_NAMES = {"split", "subset", "fold", "kfold", "partition"}
-_SPLIT_FIX = "To change that, set data.split_column and data.split_values, and start a new run."
+_SPLIT_FIX = "Say what each value means with data.split_column and data.split_values."
 _SIZE = re.compile(r"\d ?px$|(^|\D)(\d{2,4})x\2$")
-_NO_CLASS = re.compile(r"(?i)^(masks|labels|annotations)$|(^|[ _-])(gt|ground[ _]?truth)$")
+_NO_CLASS = re.compile(r"(?i)^(masks|labels|annotations)$|(^|[ _-])(gt|ground[ _]?truth|seg)$")
 
 
 def check_roles(table: Table, roles: Roles, splits: list[str], reading: Reading) -> None:
     """Checks the roles against the cells and the rows' `splits`. A setting is never refused."""
+    train = [split == "train" for split in splits]
+    # Where users are to be simulated, any two rows may go to different ones.
+    owners = table.columns[roles.user].texts() if roles.user else map(str, range(table.rows))
+    users = [*itertools.compress(owners, train)]
     if roles.labels == ["{label}"] and not reading.config.layout:
-        _check_guessed_layout(table, roles, [split == "train" for split in splits], reading)
+        _check_guessed_layout(table, roles, train, users, reading)
     elif not reading.config.label_column:
-        _check_label(table, roles, reading)
-    reading.warnings += _about_people(table, roles)
-    reading.warnings += _about_splits(table, roles, splits)
+        _check_label(table, roles)
+        if len(roles.labels) > 1:
+            _check_class_columns(table, roles, train, users, reading)
+    _check_people(table, roles, train, users, reading)
+    if table.images and len({*table.images}) < table.rows:
+        _check_repeated_images(table, table.images, splits, users, reading)
+    if not reading.config.split_column:
+        _check_splits(table, roles, splits, reading)
 
 
-def _check_guessed_layout(table: Table, roles: Roles, train: list[bool], reading: Reading) -> None:
+def _check_guessed_layout(
+    table: Table, roles: Roles, train: list[bool], users: list[str], reading: Reading
+) -> None:
     """USER/CLASS/file looks just like CLASS/USER/file, and like folders of copies or masks."""
     labels = [*itertools.compress(table.columns["{label}"].texts(), train)]
     classes = sorted(set(labels))
     if {"images", "masks"} <= {name.lower() for name in classes}:
         problem = f"In {table.name}, the folders {some(map(repr, classes))} would be the classes."
-        reading.doubt(table.question(f"{problem} Keep only the images, or list them in a table."))
-    for name in [*filter(_NO_CLASS.search, classes)][:1]:  # A lone "mask" is as often a class.
-        reading.warn(f"The folder {name!r} counts as a class. If it holds masks, remove it.")
+        raise InputError(
+            table.question(f"{problem} Keep only the images, or list them in a table.")
+        )
+    if masks := [*filter(_NO_CLASS.search, classes)]:  # A lone "mask" is as often a class.
+        problem = f"The folder {masks[0]!r} counts as a class. If it holds masks, remove it."
+        reading.object_to(f"{problem} If not, set data.layout.", *layout.answers(table))
     if roles.user != "{user}":
         return
-    users = [*itertools.compress(table.columns["{user}"].texts(), train)]
     like_people = any(users) and all(map(_PERSON_FOLDER.match, classes))
     if like_people or _share_no_class(users, labels):
         why = "the classes are named like people" if like_people else "those users share no class"
@@ -57,13 +71,16 @@ def _check_guessed_layout(table: Table, roles: Roles, train: list[bool], reading
             f"In {table.name}, {table.described(['{user}'])} would be the users and "
             f"{table.described(['{label}'])} the classes, but {why}. Set data.layout."
         )
-        reading.doubt(table.question(problem, layout.answers(table)))
+        raise InputError(table.question(problem, layout.answers(table)))
     paths = itertools.compress(table.images or (), train)
-    views = folders.parallel_folders(dict(zip(paths, zip(users, labels, strict=True), strict=True)))
-    for found, role in ((views, "classes"), (sorted(filter(_SIZE.search, {*users})), "users")):
-        if len(found) > 1:
-            problem = f"The folders {some(map(repr, found), 3)} count as {role}"
-            reading.warn(f"{problem}. If they are versions of the same images, keep one.")
+    views = layout.parallel_folders(dict(zip(paths, zip(users, labels, strict=True), strict=True)))
+    for folders, role in ((views, "classes"), (sorted(filter(_SIZE.search, {*users})), "users")):
+        if len(folders) > 1:
+            reading.object_to(
+                f"The folders {some(map(repr, folders), 3)} count as {role}. If they are versions "
+                "of the same images, keep one. If not, set data.layout.",
+                *layout.answers(table),
+            )
 
 
 def _share_no_class(users: Iterable[object], labels: Iterable[object]) -> bool:
@@ -75,27 +92,46 @@ def _share_no_class(users: Iterable[object], labels: Iterable[object]) -> bool:
     return count > 1 and telling and unshared >= 0.8 * len(holders)
 
 
-def _check_label(table: Table, roles: Roles, reading: Reading) -> None:
+def _check_label(table: Table, roles: Roles) -> None:
     """A "y" may be a coordinate, and columns of 0 and 1 may be a patient's history."""
     labels, spare, why = roles.labels, table.spare(roles.taken()), ""
     if labels == table.named("y") and any(spare[x].sample for x in table.named("x") if x in spare):
         why = "beside an 'x' it looks like a coordinate"
-    for name, column in spare.items() if len(labels) > 1 else ():
-        values = {spelling.canonical(text) for text in column.counts if truth(text) is None}
-        words = LABEL_WORD.search(name) or any(re.search(r"[^-+\d.,e]", text) for text in values)
-        flags = zip(*(table.columns[key].texts() for key in roles.labels), strict=True)
-        if values == {"-1"}:
-            why, labels = why or f"{name!r}, which also holds -1, would not", [*labels, name]
-        elif words and 1 < len(column.counts) <= table.rows // 2 and not is_person(name):
-            if not one_to_one(column.texts(), flags):
+    if len(labels) > 1:
+        for name, column in spare.items():
+            values = {spelling.canonical(text) for text in column.counts if truth(text) is None}
+            words = LABEL_WORD.search(name) or any(re.search(r"[^-+\d.,e]", v) for v in values)
+            categories = words and 1 < len(column.counts) <= table.rows // 2
+            flags = zip(*(table.columns[key].texts() for key in roles.labels), strict=True)
+            if values == {"-1"}:
+                why, labels = why or f"{name!r}, which also holds -1, would not", [*labels, name]
+            elif categories and not is_person(name) and not one_to_one(column.texts(), flags):
                 why = why or f"the categories in {name!r} would not be used"
-        elif {True, False} <= {truth(text) for text in column.few if text[:1].isdigit()}:
-            reading.warn(f"The column {name!r} is not a class, since it holds more than 0 and 1.")
     if why:
         problem = f"{table.name}: {table.described(roles.labels)} would be the label, but {why}."
-        own = flag("label_column", ",".join(name for name in table.columns if name in labels))
-        answers = [*label_answers(table, roles._replace(labels=labels)), own]
-        reading.doubt(table.question(f"{problem} Set data.label_column.", answers))
+        as_read = flag("label_column", ",".join(name for name in table.columns if name in labels))
+        answers = [*label_answers(table, roles._replace(labels=labels)), as_read]
+        raise InputError(table.question(f"{problem} Set data.label_column.", answers))
+
+
+def _check_class_columns(
+    table: Table, roles: Roles, train: list[bool], users: list[str], reading: Reading
+) -> None:
+    """One cell can keep a column of 0 and 1 from being a class, or make an empty column one."""
+    answer = flag("label_column", ",".join(roles.labels))
+    for name, column in table.spare(roles.taken()).items():
+        numbers = {truth(text) for text in column.counts if text[:1].isdigit()} - {None}
+        flags = sum(rows for text, rows in column.counts.items() if truth(text) is not None)
+        if (len(numbers) == 2 and column.few) or (numbers and 2 * flags > table.rows):
+            problem = f"The column {name!r} is not a class, since it holds more than 0 and 1."
+            reading.object_to(f"{problem} Correct it, or name the classes' columns.", answer)
+    for name in roles.labels:
+        column = table.columns[name]
+        if any(text.lower() in NO_FLAGS for text in column.few):
+            cells = zip(users, itertools.compress(column.texts(), train), strict=True)
+            if len({user for user, text in cells if text.lower() not in NO_FLAGS}) < FEW_USERS:
+                problem = f"Fewer than {FEW_USERS} training users make the column {name!r} a class."
+                reading.object_to(f"{problem} Name the classes' columns.", answer, warns=False)
 
 
 def is_person(name: str) -> bool:
@@ -103,89 +139,140 @@ def is_person(name: str) -> bool:
     return bool(_PERSON_COLUMN.search(" ".join(names.words_of(name))))
 
 
-def about_person(what: str, fix: str) -> str:
-    return (
-        f"The {what} looks like people, and is not the user. Epsilon is for the users, simulated "
-        f"or not, and does not cover a person who is spread over several. To protect each, {fix}."
+def object_to_people(what: str, column: str, reading: Reading) -> None:
+    reading.object_to_users(
+        f"{what} looks like people, and is not the user. Epsilon is for the users, simulated or "
+        "not, and does not cover a person who is spread over several.",
+        f"{flag('client_column', column)} {flag('partition', 'natural')}",
     )
 
 
-def _about_people(table: Table, roles: Roles) -> Iterator[str]:
+def _check_people(
+    table: Table, roles: Roles, train: list[bool], users: list[str], reading: Reading
+) -> None:
+    skeleton = functools.cache(spelling.skeleton)
     for name, column in table.spare(roles.taken(), "place").items():
         by_folders = column.origin == "place" and any(map(_PERSON_FOLDER.match, column.sample))
         if by_folders or (is_person(name) and column.kind in ("values", "bytes")):
-            same = (table.columns[key].texts() for key in (roles.user, roles.labels[0]) if key)
-            if not any(one_to_one(column.texts(), other) for other in same):
-                yield about_person(f"column {name!r}", f"pass {flag('client_column', name)}")
+            people = map(skeleton, itertools.compress(column.texts(), train))
+            is_label = one_to_one(column.texts(), table.columns[roles.labels[0]].texts())
+            if not is_label and _spread(people, map(skeleton, users) if roles.user else users):
+                object_to_people(f"The column {name!r}", name, reading)
 
 
-def _about_splits(table: Table, roles: Roles, splits: list[str]) -> Iterator[str]:
+def _spread(things: Iterable[str], groups: Iterable[str]) -> list[str]:
+    """Lists the things that are in several groups, given both for each row."""
+    counts = collections.Counter(thing for thing, _ in set(zip(things, groups, strict=True)))
+    return sorted(thing for thing, count in counts.items() if thing and count > 1)
+
+
+def _check_repeated_images(
+    table: Table, images: list[str], splits: list[str], users: list[str], reading: Reading
+) -> None:
+    rows = collections.Counter(images)
+    twice = [table.where(row) for row, image in enumerate(images) if rows[image] > 1]
+    reading.warn(f"An image is listed more than once, and used each time: {some(twice)}.")
+    used = [image if split != SKIP else "" for image, split in zip(images, splits, strict=True)]
+    if shared := _spread(used, [str(split == "train") for split in splits]):
+        reading.object_to(f"{some(shared, 3)} would be trained on and scored. List an image once.")
+    trained = (image for image, split in zip(images, splits, strict=True) if split == "train")
+    if shared := _spread(trained, users):
+        reading.object_to_users(f"{some(shared, 3)} would go to several users. List an image once.")
+
+
+def _check_splits(table: Table, roles: Roles, splits: list[str], reading: Reading) -> None:
     """Names the rows that may be meant as held out, by their value or by their column's name."""
     for name, split in roles.split.items():
         if split in names.HELD_OUT and 2 * splits.count(split) > table.rows:
-            yield f"The column {name!r} puts most rows in the {split} split. {_SPLIT_FIX}"
+            problem = f"The column {name!r} puts most rows in the {split} split. {_SPLIT_FIX}"
+            reading.object_to(problem, flag("split_column", name))
     if {*splits} & {*names.HELD_OUT} or any(part.split for part in table.parts):
         return
     # A class that is called "train" is common, and one that is called "fold" is not.
     classes = [n for n in roles.labels if len(roles.labels) > 1 and not spelling.split_named(n)]
     for name in [*table.spare(roles.taken(), "list"), *classes]:
-        rows, words = table.columns[name].few, set(names.words_of(name))
+        column, words = table.columns[name], set(names.words_of(name))
+        rows = column.few
         named = names.hints_held_out(name) or words & {*_PART_NAMES, "set", "train", "training"}
         rarest = [min(rows, key=rows.__getitem__)] if named and len(rows) > 1 else []
-        hinted = [*filter(names.hints_held_out, rows)] or rarest
-        # Many values, as in "test_score", are a split's only under a plainer name.
-        if hinted or (not rows and words & _PART_NAMES):
-            which = f"also those with {hinted[0]!r}" if hinted else "whatever they have"
-            yield f"All rows train, {which} in the column {name!r}. {_SPLIT_FIX}"
+        held_out = [*filter(names.hints_held_out, rows)]
+        is_flag = names.split_meant(name) or "holdout" in names.unglued(name)
+        hinted = held_out or rarest
+        which = f"also those with {hinted[0]!r}" if hinted else "whatever they have"
+        problem = f"All rows train, {which} in the column {name!r}. {_SPLIT_FIX}"
+        if held_out or (is_flag and rarest) or _is_spoilt_split(column, bool(is_flag), table.rows):
+            reading.object_to(problem, flag("split_column", name))
+        elif hinted or (not rows and words & _PART_NAMES):  # Folds may well all be for training.
+            reading.warn(problem)
 
 
-def about_places(places: Iterable[str]) -> Iterator[str]:
-    """Warns of the files or folders of training rows that name no split, but hint at one."""
-    if doubtful := some(map(repr, sorted(filter(names.hints_held_out, set(places)))), 3):
-        yield f"The rows from {doubtful} train, although named like held-out data. {_SPLIT_FIX}"
+def _is_spoilt_split(column: Column, is_flag: bool, rows: int) -> bool:
+    """Whether a column would give the splits, but for some long or stray cells."""
+    if column.few or column.kind != "values":
+        return False
+    fits = (truth(t) is not None if is_flag else spelling.split_named(t) for t in column.texts())
+    return 2 * sum(map(bool, fits)) > rows
 
 
-def about_users(ids: list[str], owners: list[int], y: np.ndarray) -> Iterator[str]:
-    """Warns of doubtful user `ids`, given the index of each training row's user, and its labels."""
+def check_places(table: Table, places: Iterable[str], reading: Reading) -> None:
+    """Looks for files or folders of training rows that name no split, but hint at one."""
+    doubtful = some(map(repr, sorted(filter(names.hints_held_out, places))), 3)
+    if doubtful and not reading.config.layout:
+        depth = sum(name.startswith("folder_") for name in table.columns)
+        reading.object_to(
+            f"The rows from {doubtful} train, although named like held-out data. Put train, val or "
+            "test in the names, or confirm what the folders are with data.layout.",
+            *(layout.answers(table) if "{label}" in table.columns else [layout.no_roles(depth)]),
+        )
+
+
+def check_users(ids: list[str], owners: list[int], y: np.ndarray, reading: Reading) -> None:
+    """Checks the user `ids`, given the index of each training row's user, and its labels."""
     if y.ndim == 1 and _share_no_class(owners, y.tolist()):
-        yield "The users share almost no class. Check that they are people, not groups of classes."
+        reading.warn("The users share almost no class. Check that they are not groups of classes.")
     if twins := spelling.near_twins(ids):
-        yield (
-            f"These user ids count as different users: {_pairs(twins)}. If they are one person, "
-            "spell them alike: epsilon holds for each id, and not for a person who has two."
+        reading.object_to_users(
+            f"These user ids count as different users: {_pairs(twins)}. Epsilon holds for each id, "
+            "and not for a person who has two. data.user_ids=merged takes such ids for one.",
+            flag("user_ids", "merged"),
         )
     if rounded := [*filter(spelling.is_rounded, ids)]:
-        yield (
+        reading.object_to_users(
             f"The user ids {some(map(repr, rounded), 3)} look like long numbers that were rounded, "
             "which mixes people up and gives some a second id. Export the ids again, as text."
         )
     for name in filter(spelling.means_nothing, ids):
         rows = owners.count(ids.index(name))
-        yield (
+        reading.object_to_users(
             f"The user id {name!r} looks like a missing value. Its {rows:,} training rows "
             "count as one user. If they belong to others, give them their ids or remove them."
         )
 
 
-def about_classes(classes: Sequence[str]) -> Iterator[str]:
+def check_classes(classes: Sequence[str], reading: Reading) -> None:
+    """Checks classes that were taken from the rows."""
     if twins := spelling.near_twins(classes):
-        yield f"These labels count as different classes: {_pairs(twins)}. Spell one class one way."
+        merged = ",".join(f"{name}={group[-1]}" for group in twins for name in group[:-1])
+        problem = f"These labels count as different classes: {_pairs(twins)}. Merge or list them."
+        reading.object_to(problem, flag("label_values", merged), classes_flag(classes))
     # The other words for no value, such as "none" and "unknown", are often meant as classes.
-    for name in (n for n in classes if n.lower() in ("nan", "<na>", "#n/a", "n/a", "null")):
-        yield f"The label {name!r} looks like a missing value, and counts as a class."
+    if blank := [n for n in classes if n.lower() in ("nan", "<na>", "#n/a", "n/a", "null")]:
+        problem = f"The label {blank[0]!r} looks like a missing value, and counts as a class."
+        others = classes_flag(name for name in classes if name not in blank)
+        reading.object_to(f"{problem} List the classes to keep.", others)
 
 
-def about_pixels(brightest: int, deep_peaks: Sequence[int], bit_depth: int) -> Iterator[str]:
+def check_pixels(brightest: int, deep_peaks: Sequence[int], reading: Reading) -> None:
     """Warns of dark images, given the brightest stored pixel and that of each 16-bit image."""
-    if deep_peaks and not bit_depth and np.median(deep_peaks) < _DARK_16_BITS:
+    if deep_peaks and not reading.config.bit_depth and np.median(deep_peaks) < _DARK_16_BITS:
         usual, bits = int(np.median(deep_peaks)), max(8, max(deep_peaks).bit_length())
-        yield (
+        reading.warn(
             f"The 16-bit images are read as nearly black: their brightest pixel is typically "
             f"{usual:,} of 65,535, and the brightest of all needs {bits} bits. Set data.bit_depth "
             "to the bits that the camera or scanner gives."
         )
     elif brightest < _DARK_8_BITS:
-        yield (
+        reading.warn(
             f"The images are nearly black: the brightest pixel is {brightest} of 255. Save them "
             "with the whole range, or check data.bit_depth if they have 16 bits."
         )

@@ -1,5 +1,6 @@
 """Streams a `Source` into the client store, checking every row on the way."""
 
+import collections
 import contextlib
 import hashlib
 import shutil
@@ -11,11 +12,12 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.data import images, store, users
+from fedjax_dp.data.reading import FEW_USERS, flag
 from fedjax_dp.data.spelling import SPLITS
-from fedjax_dp.errors import InputError, explained
+from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import checks, labels
+from fedjax_dp.ingest.examples import Example, Source
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import Example, Source
 from fedjax_dp.progress import progress_bar
 
 _MAX_NATIVE_PIXELS = 256 * 256  # Larger image files are shrunk before they go to the device.
@@ -31,7 +33,7 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
         bar = stack.enter_context(progress_bar("Converting", source.rows, "row"))
         for example in source.examples:
             bar.update()
-            if not collector.add(example.split, example.y, example.where):
+            if not collector.add(example.split, example.y, example.where, _owner(example)):
                 continue
             if example.split not in writers:
                 writers[example.split] = _SplitWriter(folder / example.split, stack, reading)
@@ -44,20 +46,27 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
     splits = {name: writers[name].finish(y[name]) for name in SPLITS if name in y}
     kinds = {name: writers[name].kind for name in splits}
     if len(set(kinds.values())) > 1:
-        found = ", ".join(f"{name} has {kind}" for name, kind in kinds.items())
-        raise InputError(f"The splits of {source.name} do not match: {found}.")
-    files.sync(path for name in splits for path in (folder / name).iterdir())
+        listed = ", ".join(f"{name} has {kind}" for name, kind in kinds.items())
+        raise InputError(f"The splits of {source.name} do not match: {listed}.")
 
-    reading.warnings += () if classes.declared else checks.about_classes(classes.names)
+    if not classes.declared:
+        checks.check_classes(classes.names, reading)
+    for name in sorted(writers.keys() - {"test"}):  # The test split shapes no model.
+        writers[name].check_sizes(reading)
     if (train := writers.get("train")) and train.ids["client"]:
         ids, owners = list(train.numberings["client"].index), train.ids["client"]
-        reading.warnings += checks.about_users(ids, owners, y["train"])
+        checks.check_users(ids, owners, y["train"], reading)
     if "images" in kinds.values():
         peaks = [peak for writer in writers.values() for peak in writer.deep_peaks]
         brightest = max(writer.brightest for writer in writers.values())
-        reading.warnings += checks.about_pixels(brightest, peaks, reading.config.bit_depth)
+        checks.check_pixels(brightest, peaks, reading)
     meta = {"labels": classes._asdict(), "splits": splits, "notes": reading.notes()}
     files.write_json(folder / "meta.json", {"format_version": store.FORMAT_VERSION, **meta})
+
+
+def _owner(example: Example) -> object:
+    """Stands for an example's user, to count users. Without an id, the example is its own."""
+    return example.where if labels.is_blank(example.client) else example.client
 
 
 class _SplitWriter:
@@ -69,10 +78,12 @@ class _SplitWriter:
     """
 
     def __init__(self, folder: Path, stack: contextlib.ExitStack, reading: Reading) -> None:
-        folder.mkdir()
+        files.private_dir(folder)
         self.folder, self.kind, self._bit_depth = folder, "", reading.config.bit_depth
         self.brightest, self.deep_peaks = 0, list[int]()  # Of all pixels; of each 16-bit image.
-        self.numberings = {name: labels.Numbering(what, reading) for name, what in _IDS.items()}
+        self.numberings = {name: labels.Numbering(what) for name, what in _IDS.items()}
+        if reading.config.user_ids == "merged":
+            self.numberings["client"] = labels.Numbering(_IDS["client"], merges_twins=True)
         self.ids: dict[str, list[int]] = {name: [] for name in _IDS}
         self._first_without: dict[str, str] = {}  # The place of the first row that lacks an id.
         self._silo_of: dict[int, int] = {}  # By user.
@@ -81,6 +92,10 @@ class _SplitWriter:
         self._file_sizes, self._checksums = list[int](), list[int]()
         self._shape: tuple[int, ...] = ()  # Of the first row.
         self._uniform = self._keeps_arrays = True
+        self._mixed_sizes = reading.config.mixed_sizes
+        # By user: the one small shape of all their image files, or () if there is none.
+        self._shape_of: dict[object, tuple[int, ...]] = {}
+        self._first_with: dict[tuple[int, ...], str] = {}  # The place of each shape's first row.
         self._value_hash, self._shape_hash = hashlib.sha256(), hashlib.sha256()
 
     def add(self, example: Example) -> None:
@@ -95,7 +110,7 @@ class _SplitWriter:
             self._check_silo(self.ids["client"][-1], self.ids["silo"][-1], where)
         if self._checksums and isinstance(x, bytes) != bool(self._file_sizes):
             raise InputError(f"{where}: the input is of another kind than in earlier rows.")
-        row = self._decoded(x, where) if isinstance(x, bytes) else self._checked(x, where)
+        row = self._decoded(x, example) if isinstance(x, bytes) else self._checked(x, where)
         self.kind = self.kind or (f"{len(row)} features" if row.ndim == 1 else "images")
         if row.ndim > 1:
             self.brightest = max(self.brightest, int(row.max()))
@@ -113,14 +128,19 @@ class _SplitWriter:
                 "these are different people, give them different ids."
             )
 
-    def _decoded(self, content: bytes, where: str) -> np.ndarray:
-        with explained(where, InputError, end="."):
+    def _decoded(self, content: bytes, example: Example) -> np.ndarray:
+        with explained(example.where, InputError, end="."):
             pixels, peak = images.decode_with_peak(content, self._bit_depth)
-        self.deep_peaks += [] if peak is None else [peak]
+        if peak is not None:
+            self.deep_peaks.append(peak)
         self._file_sizes.append(self._encoded_file.write(content))
         self._shape = self._shape or pixels.shape
         self._shape_hash.update(str(pixels.shape).encode())
-        self._uniform &= pixels.size <= 3 * _MAX_NATIVE_PIXELS and pixels.shape == self._shape
+        small = pixels.size <= 3 * _MAX_NATIVE_PIXELS and not self._mixed_sizes
+        shape, owner = pixels.shape if small else (), _owner(example)
+        self._uniform &= shape == self._shape
+        self._shape_of[owner] = shape if self._shape_of.get(owner, shape) == shape else ()
+        self._first_with.setdefault(shape, example.where)
         room = max(_FREE_BYTES, 2 * self._encoded_file.tell())
         self._keeps_arrays &= self._uniform and self._array_file.tell() <= room
         return pixels
@@ -129,12 +149,26 @@ class _SplitWriter:
         x = np.ascontiguousarray(x, np.float32 if x.ndim == 1 else None)
         self._shape = self._shape or x.shape
         if x.shape != self._shape or not x.size:
-            found, first = ("x".join(map(str, shape)) for shape in (x.shape, self._shape))
+            actual, first = ("x".join(map(str, shape)) for shape in (x.shape, self._shape))
             unit = "features" if x.ndim == 1 else "pixels"
-            raise InputError(f"{where}: {found} {unit}, not {first if x.size else 'some'}.")
+            raise InputError(f"{where}: {actual} {unit}, not {first if x.size else 'some'}.")
         if x.ndim == 1 and not np.isfinite(x).all():
             raise InputError(f"{where}: a feature is NaN, infinite or too large for float32.")
         return x
+
+    def check_sizes(self, reading: Reading) -> None:
+        """Images of one small shape are resized on the device, and others to other pixels."""
+        holders = collections.Counter(filter(None, self._shape_of.values()))
+        for usual, count in holders.most_common(1):
+            if 0 < len(self._shape_of) - count < FEW_USERS:
+                places = [where for shape, where in self._first_with.items() if shape != usual]
+                reading.object_to(
+                    f"Fewer than {FEW_USERS} users have images that are not {usual[1]} x "
+                    f"{usual[0]} ({some(places, 3)}), which changes how everyone's are resized. "
+                    "Resize those, or say that sizes may differ.",
+                    flag("mixed_sizes", "true"),
+                    warns=False,
+                )
 
     def finish(self, y: np.ndarray) -> Json:
         """Writes the small columns, and returns the split's entry in meta.json."""

@@ -9,20 +9,21 @@ from pathlib import Path
 
 from fedjax_dp import placeholders
 from fedjax_dp.data import images
+from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.ingest import manifests, names
-from fedjax_dp.ingest.examples import from_tables
-from fedjax_dp.ingest.image_files import is_image
-from fedjax_dp.ingest.readers import flair, folders, hdf5, leaf, npz, parquet, tff
-from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import Source
+from fedjax_dp.ingest import archives, layout, manifests, names
+from fedjax_dp.ingest.examples import Source, from_tables
+from fedjax_dp.ingest.image_files import ImageIndex, is_image
+from fedjax_dp.ingest.readers import arrays, flair, parquet, tff
+from fedjax_dp.ingest.reading import COLUMN_SETTINGS, Reading
 
 # A reader is given a scratch folder, which lasts until the conversion ends.
 Reader = Callable[[Reading, Path], Source]
 Found = tuple[list[str], Reader]  # The files that hold the data, and their reader.
 
+_HDF5 = archives.HDF5_SUFFIXES
 _FOLDERS = "image folders"
-_CONTAINERS = (*parquet.SUFFIXES, *hdf5.SUFFIXES, ".sqlite", ".sqlite.lzma", ".tar.bz2", ".npz")
+_CONTAINERS = (*parquet.SUFFIXES, *_HDF5, ".sqlite", ".sqlite.lzma", ".tar.bz2", ".npz")
 _KNOWN = "an .npz, Parquet, a CSV manifest, image folders, the files of LEAF, TFF or FLAIR"
 _COCO = "COCO JSON, which is not read. List each file_name with its categories in a CSV file"
 _WEBDATASET = "a tar file. WebDataset is not read: run `tar -xf`, and list the images in a CSV file"
@@ -30,15 +31,16 @@ _WEBDATASET = "a tar file. WebDataset is not read: run `tar -xf`, and list the i
 
 def detect(root: Path, paths: list[str], reading: Reading) -> Found:
     """Finds the data among `paths`, which are all the files in `root`, or `root` itself."""
-    in_folder = root.is_dir()
-    reading.index = reading.rules.image_index(root if in_folder else root.parent, paths * in_folder)
+    reading.index = ImageIndex(root, paths) if root.is_dir() else ImageIndex(root.parent)
     others = [Path(path) for path in paths if not is_image(path)]
     likely = [path for path in others if not _is_stray(path, reading)]
     found = _container(root, paths, likely, reading) or _loose_files(root, others, reading)
-    for path in () if found else others or map(Path, paths):
-        _refuse_by_name(path, root)
-    # Where there is no other data, a stray file's own reader says best what is wrong with it.
-    if not (found := found or _container(root, paths, others, reading)):
+    if not found:
+        for path in others or map(Path, paths):
+            _refuse_by_name(path, root)
+        # Where there is no other data, a stray file's own reader says best what is wrong with it.
+        found = _container(root, paths, others, reading)
+    if not found:
         if tables := _ending(others, *manifests.SUFFIXES):
             raise InputError(f"{tables[0]} needs a header row, and a column that names images.")
         raise InputError(f"data.path: {root} is in no known format. Give {_KNOWN}, or tfds:NAME.")
@@ -50,34 +52,36 @@ def _container(root: Path, paths: list[str], others: list[Path], reading: Readin
     """Finds files that hold the inputs themselves. They are read only if the cache lacks them."""
     ending = functools.partial(_ending, others)
 
-    def only(found: list[Path]) -> Path:
-        if len(found) > 1:
-            raise InputError(f"data.path: {root} holds {some(found)}. Name the one to use.")
-        return found[0]
+    def only(hits: list[Path]) -> Path:
+        if len(hits) > 1:
+            raise InputError(f"data.path: {root} holds {some(hits)}. Name the one to use.")
+        return hits[0]
 
     def read_as(name: str, used: Iterable[object], read: Reader) -> Found:
-        if name != "Parquet":
-            reading.refuse_table_settings(root, allows_columns=name.startswith("FLAIR"))
+        if name.startswith("FLAIR"):
+            reading.refuse_table_settings(root, *COLUMN_SETTINGS)
+        elif name.startswith("TFF"):
+            reading.refuse_table_settings(root)
         reading.note(format=name)
         return [*map(str, used)], read
 
     for path in ending(*_CONTAINERS, flair.METADATA):
         placeholders.refuse(path)
-    if found := ending(*parquet.SUFFIXES):
-        tables = functools.partial(parquet.read, root, found)
-        return read_as("Parquet", found, lambda r, _: from_tables(str(root), tables(r), r))
-    if found := ending(flair.METADATA):
-        return read_as("FLAIR", paths, lambda r, _: flair.read_raw(only(found), paths, r))
-    if (found := ending(*hdf5.SUFFIXES)) and hdf5.layout_of(found[0]) == "TFF":
-        return read_as("TFF's HDF5", found, lambda r, _: tff.read_hdf5(found, r))
-    if found:
-        return read_as("FLAIR's HDF5", found, lambda r, _: flair.read_hdf5(only(found), r))
-    if found := ending(".sqlite") or ending(".sqlite.lzma"):
-        return read_as("TFF's SQLite", found, lambda r, tmp: tff.read_sqlite(only(found), tmp, r))
-    if found := ending(".tar.bz2"):
-        return read_as("TFF's HDF5", found, lambda r, tmp: tff.read_archive(only(found), tmp, r))
-    if found := ending(".npz"):
-        return read_as("NumPy arrays", found, lambda r, _: npz.read(only(found), r))
+    if hits := ending(*parquet.SUFFIXES):
+        tables = functools.partial(parquet.read, root, hits)
+        return read_as("Parquet", hits, lambda r, _: from_tables(str(root), tables(r), r))
+    if hits := ending(flair.METADATA):
+        return read_as("FLAIR", paths, lambda r, _: flair.read_raw(only(hits), paths, r))
+    if (hits := ending(*_HDF5)) and _hdf5_layout(hits[0]) == "TFF":
+        return read_as("TFF's HDF5", hits, lambda r, _: tff.read_hdf5(hits, r))
+    if hits:
+        return read_as("FLAIR's HDF5", hits, lambda r, _: flair.read_hdf5(only(hits), r))
+    if hits := ending(".sqlite") or ending(".sqlite.lzma"):
+        return read_as("TFF's SQLite", hits, lambda r, tmp: tff.read_sqlite(only(hits), tmp, r))
+    if hits := ending(".tar.bz2"):
+        return read_as("TFF's HDF5", hits, lambda r, tmp: tff.read_archive(only(hits), tmp, r))
+    if hits := ending(".npz"):
+        return read_as("NumPy arrays", hits, lambda r, _: arrays.read_npz(only(hits), r))
     return None
 
 
@@ -87,16 +91,14 @@ def _loose_files(root: Path, others: list[Path], reading: Reading) -> Found | No
     tables, lists = manifests.find(root, candidates, reading)
     reading.note(format="a manifest" if tables else _FOLDERS)
     if not tables:
-        json_files = _ending(others, ".json") if reading.rules.reads_leaf else []
-        if found := leaf.find(root, json_files, reading):
-            reading.refuse_table_settings(root)
+        if leaf := arrays.find_leaf(root, _ending(others, ".json")):
             reading.note(format="LEAF's JSON")
-            return [*map(str, found)], lambda r, _: leaf.read(root, found, r)
+            return [*map(str, leaf)], lambda r, _: arrays.read_leaf(root, leaf, r)
         if not (root.is_dir() and reading.index.images):
             return None
-        for path in filter(_is_coco, () if reading.config.layout else others):
-            reading.doubt(f"{path} is {_COCO}, or set data.layout to go by the folders.")
-    source = from_tables(str(root), tables or [folders.read(reading)], reading, lists)
+        if not reading.config.layout and (coco := next(filter(_is_coco, others), None)):
+            raise InputError(f"{coco} is {_COCO}, or set data.layout to go by the folders.")
+    source = from_tables(str(root), tables or [layout.folders_as_table(reading)], reading, lists)
     used = source.files if tables else reading.index.images
     return [*(table.name for table in tables + lists), *used], lambda *_: source
 
@@ -109,10 +111,10 @@ def _is_stray(path: Path, reading: Reading) -> bool:
     """Models, logs and results come in the same containers as data. A quick look tells."""
     looks: dict[tuple[str, ...], Callable[[Path], object]] = {
         parquet.SUFFIXES: lambda file: parquet.holds_inputs(file, reading),
-        hdf5.SUFFIXES: hdf5.layout_of,
+        _HDF5: _hdf5_layout,
         (".sqlite",): tff.is_database,
         (".tar.bz2",): tff.is_archive,
-        (".npz",): npz.holds_splits,
+        (".npz",): arrays.holds_splits,
     }
     try:
         return not all(look(path) for suffixes, look in looks.items() if _ending([path], *suffixes))
@@ -120,8 +122,16 @@ def _is_stray(path: Path, reading: Reading) -> bool:
         return bool(re.search("model|weight|checkpoint", path.stem.lower()))
 
 
+def _hdf5_layout(path: Path) -> str | None:
+    """Tells by its groups whether a file is "TFF" or "FLAIR", or holds no examples."""
+    with archives.open_hdf5(path) as file:
+        is_flair = "metadata" in file and any(map(split_named, file))
+        return "TFF" if "examples" in file else "FLAIR" if is_flair else None
+
+
 def _is_coco(path: Path) -> bool:
-    return path.suffix == ".json" and leaf.has_keys(path, "annotations", "categories", "file_name")
+    keys = "annotations", "categories", "file_name"
+    return path.suffix == ".json" and arrays.has_keys(path, *keys)
 
 
 def _refuse_by_name(path: Path, root: Path) -> None:

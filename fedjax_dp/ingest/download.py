@@ -18,11 +18,11 @@ def fetch(url: str, folder: Path, sha256: str = "") -> Path:
     """Downloads `url` into `folder`. The file gets its name only once it is whole and checked."""
     path = folder / url.rpartition("/")[2]
     partial = path.with_name(path.name + ".partial")
-    folder.mkdir(exist_ok=True)
+    files.private_dir(folder, ours=True)
     with files.locked(path):
         if path.exists():
             return path
-        partial.touch()
+        partial.touch(0o600)
         failures = 0
         while True:
             before = partial.stat().st_size
@@ -36,9 +36,9 @@ def fetch(url: str, folder: Path, sha256: str = "") -> Path:
                         f"Cannot download {url}: {error}. Run the command again to carry on, or "
                         "fetch the data elsewhere and pass --config.data.path=FILE_OR_FOLDER."
                     ) from error
-        if sha256 and (found := files.file_digest(partial)) != sha256:
+        if sha256 and (actual := files.file_digest(partial)) != sha256:
             partial.unlink()
-            raise InputError(f"{url} has the SHA-256 {found}, not {sha256}. Try again.")
+            raise InputError(f"{url} has the SHA-256 {actual}, not {sha256}. Try again.")
         return partial.rename(path)
 
 

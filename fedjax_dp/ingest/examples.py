@@ -1,18 +1,40 @@
 """Takes tables through the steps that make examples of their rows, whichever their format."""
 
-import collections
 import contextlib
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from fedjax_dp.data import images
-from fedjax_dp.errors import InputError, some
+from fedjax_dp.errors import InputError
 from fedjax_dp.ingest import checks, label_cells, layout, names, roles, splits
 from fedjax_dp.ingest.reading import SKIP, Reading
-from fedjax_dp.ingest.source import Example, Label, Source, text_of
-from fedjax_dp.ingest.table import Column, Table, joined
+from fedjax_dp.ingest.table import Cell, Column, Label, Table, joined, text_of
+
+
+class Example(NamedTuple):
+    """One row. `x` is an image file, uint8 pixels [H, W, 1 or 3], or features [D]."""
+
+    split: str
+    x: np.ndarray | bytes
+    y: Label
+    where: str
+    client: Cell | None = None
+    coarse: Cell | None = None
+    silo: Cell | None = None
+
+
+class Source(NamedTuple):
+    """The examples, with the classes if they are declared, and the image files that they name."""
+
+    name: str
+    examples: Iterable[Example]
+    class_names: Sequence[str] | None = None
+    rows: int | None = None
+    files: Sequence[str] = ()
 
 
 def from_tables(
@@ -33,9 +55,6 @@ def from_tables(
     input_column = roles.input_column(table, reading)
     if not table.images and not table.columns[input_column].inputs:
         table.images = reading.index.find(table, input_column, lambda: _stated(table, reading))
-        counts = collections.Counter(table.images)
-        if twice := [table.where(i) for i, image in enumerate(table.images) if counts[image] > 1]:
-            reading.warn(f"An image is listed more than once, and used each time: {some(twice)}.")
     files = table.images or [str(part.path or "") for part in table.parts for _ in range(part.rows)]
     places = [reading.index.folders_of(file) if file else () for file in files]
     layout.add_levels(table, places, reading)
@@ -44,16 +63,16 @@ def from_tables(
     for listed in lists:
         _add_list(table, listed, reading)
 
-    own = roles.assign(table, input_column, reading)
-    row_splits = splits.assign(table, own.split, places, reading)
+    given = roles.assign(table, input_column, reading)
+    row_splits = splits.assign(table, given.split, places, reading)
     if "split" not in reading.found:
-        own_names = {os.path.split(file)[1] for file in files if parts[0].path}
-        reading.warnings += checks.about_places(own_names.union(*set(places)))
-    row_splits = label_cells.kept_splits(table, own.labels, row_splits, reading)
-    checks.check_roles(table, own, row_splits, reading)
+        file_names = {os.path.split(file)[1] for file in files if parts[0].path}
+        checks.check_places(table, file_names.union(*set(places)), reading)
+    row_splits = label_cells.kept_splits(table, given.labels, row_splits, reading)
+    checks.check_roles(table, given, row_splits, reading)
     kept = [split != SKIP for split in row_splits]
-    labels, class_names = label_cells.read(table, own.labels, kept, reading)
-    examples = _examples(table, own, row_splits, iter(labels))
+    labels, class_names = label_cells.read(table, given.labels, kept, reading)
+    examples = _examples(table, given, row_splits, iter(labels))
     return Source(name, examples, class_names, sum(kept), table.images or ())
 
 
@@ -77,25 +96,25 @@ def _stated(table: Table, reading: Reading) -> list[str | None]:
 
 def _add_list(table: Table, listed: Table, reading: Reading) -> None:
     """Adds a column that says whether each row's image is in the list."""
-    found = reading.index.find(joined("", [listed]), listed.roles["input"], required=False)
-    if missing := found[1:].count(""):  # The first line may be a header.
+    paths = reading.index.find(joined("", [listed]), listed.roles["input"], required=False)
+    if missing := paths[1:].count(""):  # The first line may be a header.
         reading.warn(f"{listed.name} lists {missing:,} images that are not there.")
-    members = set(map(os.path.normpath, found))
+    members = set(map(os.path.normpath, paths))
     cells = [os.path.normpath(image) in members for image in table.images or ()]
     name = Path(listed.name).relative_to(reading.index.root).as_posix()
     table.columns[name] = Column(lambda: cells, origin="list", split=listed.split)
 
 
 def _examples(
-    table: Table, own: roles.Roles, row_splits: list[str], labels: Iterator[Label]
+    table: Table, given: roles.Roles, row_splits: list[str], labels: Iterator[Label]
 ) -> Iterator[Example]:
     def ids(name: str | None) -> Iterable[str | None]:
         cells = table.columns[name].cells() if name else [None] * table.rows
         return (text_of(c) if table.images and c is not None else c for c in cells)
 
-    column = table.columns[own.input]
+    column = table.columns[given.input]
     inputs: Iterable[Any] = table.images or (column.inputs or column.cells)()
-    rows = zip(row_splits, inputs, ids(own.user), ids(own.coarse), ids(own.silo), strict=True)
+    rows = zip(row_splits, inputs, ids(given.user), ids(given.coarse), ids(given.silo), strict=True)
     for row, (split, x, *identities) in enumerate(rows):
         if split == SKIP:
             continue

@@ -24,8 +24,8 @@ Way = Callable[[str], list[str]]  # A cell -> the files that it could mean.
 def visible_files(root: Path, strict: bool = True) -> list[str]:
     """Lists the files below `root` in a portable order. Unless `strict`, it overlooks faults."""
 
-    def visible(found: list[str]) -> list[str]:
-        return [n for n in found if not n.startswith(".") and n.lower() not in _SYSTEM_NAMES]
+    def visible(entries: list[str]) -> list[str]:
+        return [n for n in entries if not n.startswith(".") and n.lower() not in _SYSTEM_NAMES]
 
     def fail(error: OSError) -> None:
         raise InputError(f"Cannot list {error.filename}: {error.strerror}.")
@@ -81,18 +81,18 @@ class ImageIndex:
         for part in table.parts:
             way = self.way_for(part, column)
             for text in part.columns[column].texts():
-                found, row = way(text) if way else [], len(paths)
-                if len(found) > 1:
-                    own = splits()[row] or "train"
-                    places = ((p, (stem(p), *self.folders_of(p)[::-1])) for p in found)
-                    found = [p for p, place in places if names.split_in(place) == own] or found
-                if len(found) > 1:
-                    problem = f"{text!r} could be {some(sorted(found))}. Give its path."
+                hits, row = way(text) if way else [], len(paths)
+                if len(hits) > 1:
+                    split = splits()[row] or "train"
+                    places = ((p, (stem(p), *self.folders_of(p)[::-1])) for p in hits)
+                    hits = [p for p, place in places if names.split_in(place) == split] or hits
+                if len(hits) > 1:
+                    problem = f"{text!r} could be {some(sorted(hits))}. Give its path."
                     raise InputError(f"{table.where(row)}: {problem}")
-                if not found and required:
+                if not hits and required:
                     folder = part.path.parent if part.path else self.root
                     raise InputError(f"{table.where(row)}: there is no file {text!r} in {folder}.")
-                paths.append(found[0] if found else "")
+                paths.append(hits[0] if hits else "")
         return paths
 
     def way_for(self, table: Table, column: str) -> Way | None:
@@ -103,9 +103,9 @@ class ImageIndex:
         """
         folder = table.path.parent if table.path else self.root
         cells = filter(None, table.columns[column].sample)
-        return next((way for cell in cells for way in self.ways(folder, cell) if way(cell)), None)
+        return next((way for cell in cells for way in self._ways(folder, cell) if way(cell)), None)
 
-    def ways(self, folder: Path, cell: str) -> list[Way]:
+    def _ways(self, folder: Path, cell: str) -> list[Way]:
         """Lists the ways to read such a cell of a table in `folder`, the plainest first."""
         exact: list[Way] = [functools.partial(self._at, str(base)) for base in (folder, self.root)]
 
@@ -115,11 +115,11 @@ class ImageIndex:
 
         # The table may have been written from another folder, or before the images were converted.
         starts = range(1, _spelled(cell).count("/") + 1)
-        ways = [*exact, self.anywhere, *(shortened(way, n, True) for n in starts for way in exact)]
+        ways = [*exact, self._anywhere, *(shortened(way, n, True) for n in starts for way in exact)]
         converted = is_image(cell) or cell.lower().endswith(".dcm")
         return ways + [shortened(way, 0, False) for way in ways if converted]
 
-    def anywhere(self, text: str) -> list[str]:
+    def _anywhere(self, text: str) -> list[str]:
         """Finds the images whose path ends in `text`, outside folders of masks."""
         tail = _spelled(text).removeprefix("./").removeprefix("/")
         return self._by_tail(tail.count("/") + 1).get(tail, [])
@@ -127,8 +127,8 @@ class ImageIndex:
     def _at(self, folder: str, text: str) -> list[str]:
         """Allows for Windows's backslashes, macOS's way of spelling accents, and no extension."""
         spelled = _spelled(text)
-        for each in dict.fromkeys((text, spelled, unicodedata.normalize("NFD", spelled))):
-            if os.path.isfile(path := os.path.join(folder, each)):
+        for variant in dict.fromkeys((text, spelled, unicodedata.normalize("NFD", spelled))):
+            if os.path.isfile(path := os.path.join(folder, variant)):
                 return [path]
         try:
             inner, name = os.path.split(spelled)
@@ -151,9 +151,9 @@ def _spelled(path: str) -> str:
 
 def _by_tail(paths: Iterable[str], depth: int = 1) -> dict[str, list[str]]:
     """Indexes images by the last `depth` parts of their paths, with and without the extension."""
-    found = collections.defaultdict(list)
+    index = collections.defaultdict(list)
     for path in filter(is_image, paths):
         tail = "/".join(_spelled(path).split("/")[-depth:])
-        found[tail].append(path)
-        found[tail.rpartition(".")[0]].append(path)
-    return found
+        index[tail].append(path)
+        index[tail.rpartition(".")[0]].append(path)
+    return index

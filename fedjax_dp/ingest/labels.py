@@ -4,15 +4,16 @@ import collections
 import csv
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from fedjax_dp.data.spelling import means_nothing
+from fedjax_dp.data import spelling
+from fedjax_dp.data.reading import FEW_USERS, flag
 from fedjax_dp.data.store import Labels
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import Cell, Label, text_of
+from fedjax_dp.ingest.table import Cell, Label, text_of
 
 MAX_CLASSES = 100_000
 _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
@@ -21,13 +22,15 @@ _CONTROL = re.compile(r"[\x00-\x1f\x7f]")
 class Numbering:
     """Numbers ids or labels in order of first appearance. "007" and "7" are two, "7.0" is "7"."""
 
-    def __init__(self, what: str, reading: Reading) -> None:
+    def __init__(self, what: str, merges_twins: bool = False) -> None:
         self.index: dict[str, int] = {}
-        self._what, self._canonical, self._known = what, reading.rules.canonical, dict[Cell, int]()
+        self._what, self._merges_twins, self._known = what, merges_twins, dict[Cell, int]()
 
     def __call__(self, value: Cell, where: str) -> int:
         if value not in self._known:
-            self._known[value] = self.index.setdefault(self.text(value, where), len(self.index))
+            text = self.text(value, where)
+            text = spelling.skeleton(text) if self._merges_twins else text
+            self._known[value] = self.index.setdefault(text, len(self.index))
         return self._known[value]
 
     def text(self, value: Cell | None, where: str) -> str:
@@ -42,7 +45,7 @@ class Numbering:
         text = str(int(value) if isinstance(value, float) else value).rstrip("\0").strip()
         if _CONTROL.search(text):  # An invisible character would split one user into two.
             raise InputError(f"{where}: the {self._what} {text!r} holds a control character.")
-        return self._canonical(unicodedata.normalize("NFC", text))
+        return spelling.canonical(unicodedata.normalize("NFC", text))
 
 
 def is_blank(cell: object) -> bool:
@@ -56,7 +59,8 @@ class LabelCollector:
     """
 
     def __init__(self, declared: Sequence[str] | None, reading: Reading) -> None:
-        self._reading, self._numbering = reading, Numbering("label", reading)
+        self._reading, self._numbering = reading, Numbering("label")
+        _check_count(len(declared or ()), "The data")
         names = [self._numbering.text(name, "The class names") for name in declared or ()]
         if len(set(names)) < len(names):  # ImageNet has two cranes. Their indices tell them apart.
             names = [f"{i} {name}" for i, name in enumerate(names)]
@@ -65,13 +69,14 @@ class LabelCollector:
         self._rows: dict[str, list[tuple[int, ...]]] = collections.defaultdict(list)
         self._blank_rows: dict[str, list[str]] = collections.defaultdict(list)
         self._first_seen: dict[int, str] = {}
-        self._has_lists = False
-        self._not_one_hot: set[str] = set()  # The splits in which a row has no label, or several.
+        self._types: set[bool] = set()  # Whether a row's label was a list.
+        # By split: the users of the rows that have no label or several, and the first such row.
+        self._irregular: dict[str, dict[object, str]] = collections.defaultdict(dict)
         self._chosen = _chosen_classes(reading)
         self._others: dict[int, str] = {}  # The labels outside `data.classes`, by their numbers.
 
-    def add(self, split: str, y: Label, where: str) -> bool:
-        """Takes a row's label. Returns False if `data.classes` leaves the row out."""
+    def add(self, split: str, y: Label, where: str, user: object) -> bool:
+        """Takes a row's label. Returns False if a setting leaves the row out."""
         values: list = y.tolist() if isinstance(y, np.ndarray) else y if type(y) is list else [y]
         lacking = (is_blank(v) or (isinstance(v, int | float) and v < 0) for v in values)
         if split != "train" and not isinstance(y, list) and all(lacking):
@@ -85,9 +90,11 @@ class LabelCollector:
         kept = tuple(number for number in numbers if number not in self._others)
         if numbers and not kept:
             return False
-        self._has_lists |= isinstance(y, list)
         if len(numbers) != 1:
-            self._not_one_hot.add(split)
+            self._irregular[split].setdefault(user, where)
+            if self._reading.config.multi_label is False:
+                return False
+        self._types.add(isinstance(y, list))
         self._rows[split].append(kept)
         return True
 
@@ -105,9 +112,8 @@ class LabelCollector:
         number = self._numbering(value, where)
         if self._declared is not None and number >= len(self._declared):
             raise InputError(f"{where}: the label {value!r} is not a declared class.")
-        if number >= MAX_CLASSES:
-            raise InputError(f"{where}: there are over {MAX_CLASSES:,} different labels.")
         if number not in self._first_seen:
+            _check_count(number + 1, where)
             self._first_seen[number] = where
             if self._chosen and (name := self._numbering.text(value, where)) not in self._chosen:
                 self._others[number] = name
@@ -121,11 +127,12 @@ class LabelCollector:
                 raise InputError(f"data.classes names none of the data's labels, such as {others}.")
             self._reading.leave_out(f"the labels {others}", "data.classes does not name them")
         used = {split: {i for row in rows for i in row} for split, rows in self._rows.items()}
-        trained, drops = used.get("train", set()), self._reading.rules.drops_unlabelled
+        trained = used.get("train", set())
         for split in sorted(used.keys() | self._blank_rows.keys()):
-            known = any(i in trained or not means_nothing(seen[i]) for i in used.get(split, ()))
-            if split not in used or (trained and not known and drops):
-                self._reading.leave_out_unlabelled(split)
+            unseen = (seen[i] for i in used.get(split, set()) - trained)
+            known = used.get(split, set()) & trained or not all(map(spelling.means_nothing, unseen))
+            if split not in used or (trained and not known):
+                self._reading.leave_out(f"the {split} split", "it has no labels")
                 used.pop(split, None)
             elif blank := self._blank_rows[split]:
                 raise InputError(f"{blank[0]}: the label is missing or negative. Remove such rows.")
@@ -135,22 +142,55 @@ class LabelCollector:
         names = listed or _sorted_names([seen[i] for i in kept])
         position = {name: i for i, name in enumerate(names)}
         class_of: np.ndarray = np.array([position.get(name, -1) for name in seen], np.int32)
-        # A matrix with one 1 in each row is the one-hot form of single labels.
-        multi_label = self._has_lists or not self._not_one_hot.isdisjoint(used)
+        multi_label = self._is_multi_label(used)
         columns = {s: class_of[[i for row in self._rows[s] for i in row]] for s in used}
-        for split, labels in columns.items() if multi_label else ():
-            sizes = [*map(len, self._rows[split])]
-            columns[split] = bits = np.zeros((len(sizes), -(-len(names) // 8)), np.uint8)
-            rows, masks = np.repeat(np.arange(len(sizes)), sizes), 128 >> labels % 8
-            np.bitwise_or.at(bits, (rows, labels // 8), masks.astype(np.uint8))
+        if multi_label:
+            columns = {s: _packed(columns[s], self._rows[s], len(names)) for s in used}
         return Labels(names, multi_label, listed is not None, untrained), columns
+
+    def _is_multi_label(self, splits: Iterable[str]) -> bool:
+        """The setting says, or else a column of lists, or else the rows.
+
+        A matrix with one 1 in each row is the one-hot form of single labels.
+        """
+        setting = self._reading.config.multi_label
+        places = [where for split in splits for where in self._irregular[split].values()]
+        if setting is False and places:
+            what = f"the examples that do not have one label, such as {places[0]}"
+            self._reading.leave_out(what, "data.multi_label is false")
+        if setting is not None or self._types == {True}:
+            return setting is not False
+        multi_label = bool(places) or True in self._types
+        if multi_label and len(self._irregular["train"]) < FEW_USERS:
+            self._reading.object_to(
+                f"Fewer than {FEW_USERS} training users have an example with several labels or "
+                f"none ({some(places, 3) or 'a list of one'}), which makes everyone's data "
+                "multi-label. Leave such examples out, or say that the data is multi-label.",
+                *(flag("multi_label", answer) for answer in ("false", "true")),
+                warns=False,
+            )
+        return multi_label
+
+
+def _packed(labels: np.ndarray, rows: list[tuple[int, ...]], width: int) -> np.ndarray:
+    """Gives the multi-hot bits [rows, width / 8] for the rows' `labels`, which lie end to end."""
+    bits = np.zeros((len(rows), -(-width // 8)), np.uint8)
+    row_of = np.repeat(np.arange(len(rows)), [*map(len, rows)])
+    np.bitwise_or.at(bits, (row_of, labels // 8), (128 >> labels % 8).astype(np.uint8))
+    return bits
+
+
+def _check_count(classes: int, where: str) -> None:
+    if classes > MAX_CLASSES:
+        raise InputError(f"{where}: there are over {MAX_CLASSES:,} classes, which is the most.")
 
 
 def _chosen_classes(reading: Reading) -> dict[str, None]:
     """Parses `data.classes`, into an ordered set."""
-    spelled = Numbering("name", reading).text
+    spelled = Numbering("name").text
     with explained("data.classes is not one row of CSV", csv.Error):
         cells = next(csv.reader([reading.config.classes], skipinitialspace=True))
+    _check_count(len(cells), "data.classes")
     names = dict.fromkeys(spelled(cell, "data.classes") for cell in cells)
     if len(names) < len(cells):
         raise InputError("data.classes names a class twice. Remove one.")

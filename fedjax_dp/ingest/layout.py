@@ -1,25 +1,45 @@
-"""Makes columns of where the rows lie: the levels of folders, and KEY=VALUE folders."""
+"""Reads where rows lie: image folders as a table, and folders' levels and keys as columns."""
 
 import collections
 import functools
 import itertools
+import re
 import urllib.parse
 from collections.abc import Callable
 
 from fedjax_dp.data import spelling
+from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import names
+from fedjax_dp.ingest.image_files import stem
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.table import Column, Place, Table, flag
+from fedjax_dp.ingest.table import Column, Place, Table
 
 _LEVELS = ("{split}", "{label}", "{user}", "{silo}")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_IMAGE_FOLDERS = {"images", "image", "imgs", "img", "jpegimages"}
+_MASK_OF = re.compile(r"(.+?)[ _.-](masks?|seg|segmentation|gt)([ _-]?\d+)?", re.IGNORECASE)
+_MASK_FIRST = re.compile(r"(?:mask|seg|gt)[ _.-](.+)", re.IGNORECASE)
+_IMAGE_WORD = re.compile(r"^(img|image)[ _.-]|[ _.-](img|image)$", re.IGNORECASE)
+
+Places = dict[str, Place]  # For each image.
 
 
-def key_columns(places: list[Place], reading: Reading, rows_each: int = 1) -> dict[str, Column]:
+def folders_as_table(reading: Reading) -> Table:
+    """Gives a row for each image that is no mask, and a column for each KEY of KEY=VALUE."""
+    index = reading.index
+    places, wrappers = _without_masks({p: index.folders_of(p) for p in index.images}, reading)
+    paths, columns = list(places), _key_columns(list(places.values()))
+    columns["{file}"] = Column(lambda: paths, origin="place")
+    table = Table(str(index.root), len(paths), columns, paths.__getitem__, images=paths)
+    table.roles, table.wrappers = {"input": "{file}"}, wrappers
+    return table
+
+
+def _key_columns(places: list[Place], rows_each: int = 1) -> dict[str, Column]:
     """Makes a column for each KEY of the KEY=VALUE folders. Each place has `rows_each` rows."""
-    pairs = {place: _pairs(place) for place in dict.fromkeys(places) if reading.rules.adds_columns}
-    keys = dict.fromkeys(key for found in pairs.values() for key in found)
+    pairs = {place: _pairs(place) for place in dict.fromkeys(places)}
+    keys = dict.fromkeys(key for values in pairs.values() for key in values)
     return {k: Column(([pairs[p].get(k) for p in places] * rows_each).__iter__) for k in keys}
 
 
@@ -28,7 +48,7 @@ def with_its_place(part: Table, reading: Reading) -> Table:
     if not part.rows:
         raise InputError(f"{part.name} is empty. Fill it or leave it out.")
     if path := part.path:
-        added = key_columns([reading.index.folders_of(str(path))], reading, part.rows)
+        added = _key_columns([reading.index.folders_of(str(path))], part.rows)
         added["source_file"] = Column(lambda: [path.stem] * part.rows, origin="place")
         part.columns |= {key: column for key, column in added.items() if key not in part.columns}
     return part
@@ -43,7 +63,7 @@ def add_levels(table: Table, places: list[Place], reading: Reading) -> None:
     named = [level for level in levels if level != "*"]
     if len(named) > len({*named} & {*_LEVELS}):
         raise InputError(f"Each level of data.layout is *, or once one of {some(_LEVELS)}: {text}")
-    if levels and len(levels) != depth:
+    if levels and len(levels) != depth and (depth or levels != ["*"]):
         where = table.where([*map(len, places)].index(depth))
         problem = f"{where} lies {depth} folders deep, and data.layout has {len(levels)} levels."
         raise InputError(table.question(f"{problem} Write * for a level to skip."))
@@ -58,9 +78,8 @@ def guess(table: Table, places: list[Place], reading: Reading) -> None:
     if how.layout or how.label_column or "folder" in chosen:
         return  # The user says what the levels are.
     usual = {place: _levels_that_count(table, place, reading) for place in dict.fromkeys(places)}
-    if reading.rules.tidies_folders:
-        usual = _with_the_split_first(table, usual)
-    if _begins_with_splits([*usual.values()], reading):
+    usual = _with_the_split_first(table, usual)
+    if _begins_with_splits([*usual.values()]):
         _give_role(table, "{split}", _column(places, lambda place: _at(0)(usual[place])))
     else:
         usual = {place: ("train", *inner) for place, inner in usual.items()}
@@ -90,12 +109,17 @@ def answers(table: Table, with_users: bool = True) -> list[str]:
     """Suggests layouts that give the label, and the user, to the levels that are no splits."""
     levels = [column.counts for name, column in table.columns.items() if name.startswith("folder_")]
     texts = [[text for text in level if text] for level in levels]
-    splits = [i for i, own in enumerate(texts) if own and all(map(names.splits_mentioned, own))]
-    free = [i for i, own in enumerate(texts) if i not in splits and len(own) != 1]
+    splits = [i for i, seen in enumerate(texts) if seen and all(map(names.splits_mentioned, seen))]
+    free = [i for i, seen in enumerate(texts) if i not in splits and len(seen) != 1]
     pairs = itertools.permutations(free[-3:] if with_users else (), 2)
     options = [{a: "{label}", b: "{user}"} for a, b in pairs] + [{a: "{label}"} for a in free[::-1]]
-    options = [dict.fromkeys(splits[:1], "{split}") | own for own in options]
+    options = [dict.fromkeys(splits[:1], "{split}") | option for option in options]
     return [flag("layout", "/".join(o.get(i, "*") for i in range(len(levels)))) for o in options]
+
+
+def no_roles(depth: int) -> str:
+    """Suggests the layout which confirms that folders of this depth mean nothing."""
+    return flag("layout", "/".join(["*"] * max(1, depth)))
 
 
 def _at(level: int) -> Callable[[Place], str | None]:
@@ -119,7 +143,7 @@ def _levels_that_count(table: Table, place: Place, reading: Reading) -> Place:
     """Drops the folders that only wrap, and the KEY=VALUE folders that have a role as columns."""
     chosen = reading.config.client_column, reading.config.split_column, reading.config.silo_column
     keys = [k for k in _pairs(place) if names.role_of(k) or names.split_meant(k) or k in chosen]
-    starts = tuple(f"{key}=" for key in keys if reading.rules.adds_columns)
+    starts = tuple(f"{key}=" for key in keys)
     inner = (name for i, name in enumerate(place, 1) if place[:i] not in table.wrappers)
     return tuple(name for name in inner if not name.startswith(starts))
 
@@ -137,11 +161,75 @@ def _with_the_split_first(table: Table, usual: dict[Place, Place]) -> dict[Place
     raise InputError(table.question(f"{problem} Name one, or set data.layout.", answers(table)))
 
 
-def _begins_with_splits(places: list[Place], reading: Reading) -> bool:
+def _begins_with_splits(places: list[Place]) -> bool:
     tops = {place[0] for place in places if place}
     # Folders such as "trainset" may be classes, so they count only as a whole set of splits.
     glued = {names.split_in([names.unglued(top)]) for top in tops}
-    whole = reading.rules.infers_splits and None not in glued and {"train"} < glued
+    whole = None not in glued and {"train"} < glued
     # A "train" that holds its images directly, beside folders that name no split, is a class.
     nested = any(len(place) > 1 and spelling.split_named(place[0]) for place in places)
     return whole or nested or all(names.split_in([top]) for top in tops)
+
+
+def _without_masks(places: Places, reading: Reading) -> tuple[Places, set[Place]]:
+    """Drops masks and copies. Also gives the folders that only wrap, as CLASS/images/ does."""
+    stems: dict[Place, set[str]] = collections.defaultdict(set)  # Of all in or below.
+    children: dict[Place, set[str]] = collections.defaultdict(set)
+    direct = {(place, stem(path)) for path, place in places.items()}
+    for place, image in direct:
+        for depth, name in enumerate(place):
+            children[place[:depth]].add(name)
+            stems[place[: depth + 1]].add(image)
+
+    def accompanies(folder: Place, main: Place) -> bool:
+        is_copy = stems[folder] == stems[main]
+        return folder != main and (is_copy or names.is_annotation(folder[-1]))
+
+    wrappers = [folder for folder in stems if folder[-1].lower() in _IMAGE_FOLDERS]
+    if not wrappers and (views := parallel_folders(places)):
+        # One person's photos with and without a "mask" may have the same name.
+        mains = [n for n in views if not names.is_annotation(n) or n.lower().endswith("mask")]
+        wrappers = [folder for folder in stems if [folder[-1]] == mains]
+    beside = {w: {(*w[:-1], name) for name in children[w[:-1]]} - {w} for w in wrappers}
+    if not all(accompanies(other, main) for main in wrappers for other in beside[main]):
+        beside = {}  # Then "images" is one class or user among others.
+    dropped = {other for others in beside.values() for other in others} - set(beside)
+    for folder in (folder for folder in stems if names.is_annotation(folder[-1])):
+        if all((folder[:-1], _masked(image) or image) in direct for image in stems[folder]):
+            dropped.add(folder)  # As CLASS/masks/1.png is beside CLASS/1.png.
+    gone = {p for p in {*places.values()} if any(p[: n + 1] in dropped for n in range(len(p)))}
+    kept, masks = {}, []
+    originals = direct | {(place, _IMAGE_WORD.sub("", image)) for place, image in direct}
+    for path, place in ((path, place) for path, place in places.items() if place not in gone):
+        # In a class such as "with_mask", any image may well be called "mask_1".
+        first = None if "mask" in "/".join(place).lower() else _MASK_FIRST.fullmatch(stem(path))
+        if (place, first[1] if first else _masked(stem(path))) in originals:
+            masks.append(path.rpartition("/")[2])
+        else:
+            kept[path] = place
+    if dropped_names := [*sorted({f"{folder[-1]}/" for folder in dropped}), *masks]:
+        why = "they look like the images' masks or copies"
+        reading.leave_out(some(map(repr, dropped_names), 3), why)
+    return kept, set(beside)
+
+
+def parallel_folders(places: Places) -> list[str]:
+    """Finds the innermost folders that hold the same examples, as cat/rgb/ and cat/depth/ do.
+
+    Classes may each count their files from 1, but then the names recur in other folders too.
+    """
+    views = {place[-1] for place in places.values() if place}
+    parents = {place[:-1] for place in places.values()}
+    at_the_top = any(not parent or spelling.split_named(parent[-1]) for parent in parents)
+    if len(views) < 2 or len(parents) < 2 or at_the_top:
+        return []
+    homes: dict[str, set[Place]] = collections.defaultdict(set)
+    for path, place in places.items():
+        homes[stem(path)].add(place)
+    alike = (len(at) == len(views) and len({p[:-1] for p in at}) == 1 for at in homes.values())
+    return sorted(views) if all(alike) else []
+
+
+def _masked(name: str) -> str | None:
+    """The name of the image that a file such as "12_mask" is the mask of."""
+    return match[1] if (match := _MASK_OF.fullmatch(name)) else None

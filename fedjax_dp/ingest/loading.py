@@ -1,26 +1,28 @@
 """Converts the data at a path, a named data set, or data in memory, into the cache."""
 
+import contextlib
 import hashlib
 import os
 import shutil
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from fedjax_dp import files
 from fedjax_dp.config.schema import DataConfig
-from fedjax_dp.data.store import FORMAT_VERSION, Store, open_store
+from fedjax_dp.data.store import FORMAT_VERSION, Store, open_store, remove_unless_open, seal
 from fedjax_dp.errors import InputError, explained, log, strerror
 from fedjax_dp.ingest import convert, download
 from fedjax_dp.ingest.detect import Reader, detect
-from fedjax_dp.ingest.image_files import visible_files
-from fedjax_dp.ingest.readers import flair, memory, npz
+from fedjax_dp.ingest.examples import Source
+from fedjax_dp.ingest.image_files import ImageIndex, visible_files
+from fedjax_dp.ingest.readers import arrays, flair, memory
 from fedjax_dp.ingest.readers.memory import InMemory
-from fedjax_dp.ingest.reading import TABLE_SETTINGS, Reading, Rules
-from fedjax_dp.ingest.source import Source
+from fedjax_dp.ingest.reading import TABLE_SETTINGS, Reading
 
-_CONVERTER_VERSION = 5  # Raise it when the same files would convert to something else.
-_TODAY = Rules()
+_CONVERTER_VERSION = 6  # Raise it when the same files would convert to something else.
+_OTHER_SETTINGS: tuple[str, ...] = ("silo_column", "classes", "label_separators", "bit_depth")
+_OTHER_SETTINGS += ("multi_label", "mixed_sizes", "user_ids")
 _TFF = "https://storage.googleapis.com/tff-datasets-public"
 _FLAIR = "https://docs-assets.developer.apple.com/ml-research/datasets/flair"
 _CIFAR100_SHA256 = "23d3916c9caa33395737ee560cc7cb77bbd05fc7b73647ee7be3a7e764172939"
@@ -33,13 +35,12 @@ DOWNLOADS = {
 }
 
 
-def load_store(config: DataConfig, data: InMemory | None = None, rules: Rules = _TODAY) -> Store:
+def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
     """Reads a data set. Files are converted once, and data in memory on every call.
 
     Args:
         config: says where the data is, and how to read it.
         data: data in memory, which takes the place of `config.path` and `config.name`.
-        rules: other rules than today's, for an older run.
 
     Returns:
         The store, with the account of how the data was read.
@@ -47,11 +48,11 @@ def load_store(config: DataConfig, data: InMemory | None = None, rules: Rules = 
     source = (config.path or config.name) if data is None else "the data in memory"
     if not source:
         raise InputError("There is no data to read. Pass --config.data.path=FILE_OR_FOLDER.")
-    reading = Reading(config, rules, rules.image_index(Path.cwd()), {"source": source})
+    reading = Reading(config, ImageIndex(Path.cwd()), {"source": source})
     try:
-        folder = _from_files(reading) if data is None else _from_memory(data, reading)
-        store = open_store(folder, reading.take)
-        return store._replace(built_in=data is None and not config.path)
+        store = _from_files(reading) if data is None else _from_memory(data, reading)
+        account, built_in = reading.account(store.account), data is None and not config.path
+        return Store(store.splits, store.labels, account, reading.objections, built_in)
     finally:  # Also before an error, which the warnings may explain.
         for text in dict.fromkeys(reading.warnings):
             log.warning("%s", text)
@@ -59,48 +60,72 @@ def load_store(config: DataConfig, data: InMemory | None = None, rules: Rules = 
 
 def reading_settings(config: DataConfig) -> tuple[object, ...]:
     """Gives the values of the settings that shape a store, as the partition's do not."""
-    others = "silo_column", "classes", "label_separators", "bit_depth"
-    return tuple(getattr(config, key) for key in (*TABLE_SETTINGS, *others))
+    return tuple(getattr(config, key) for key in (*TABLE_SETTINGS, *_OTHER_SETTINGS))
 
 
-def _from_files(reading: Reading) -> Path:
+def _from_files(reading: Reading) -> Store:
     config = reading.config
-    identity: object = config.name
+    origin, stamp = config.name, ""
     read: Reader = _read_named
     if config.path:
         root, paths, read = _at_path(config.path, reading)
-        identity = [os.path.normpath(root), _stamp(paths)]
+        origin, stamp = os.path.normpath(root), _stamp(paths)
 
     def build(folder: Path) -> None:
         # Only the conversion's own notes are kept. Other files in the folder may come and go.
-        converting = Reading(config, reading.rules, reading.index)
-        (folder / "scratch").mkdir()
-        convert.write_store(read(converting, folder / "scratch"), folder, converting)
-        shutil.rmtree(folder / "scratch")
+        converting = Reading(config, reading.index)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            convert.write_store(read(converting, Path(scratch)), folder, converting)
 
-    versions = [FORMAT_VERSION, _CONVERTER_VERSION, reading.rules.name]
-    key = files.digest([versions, identity, reading_settings(config)])
-    return files.build_once(files.cache_dir("data") / key[:32], build)
+    return _cached([origin, reading_settings(config)], stamp, build)
 
 
-def _from_memory(data: InMemory, reading: Reading) -> Path:
+def _from_memory(data: InMemory, reading: Reading) -> Store:
     """Nothing tells whether an object has changed, so the store is named after its own files."""
     cache = files.cache_dir("data")
     with files.writing(cache), tempfile.TemporaryDirectory(".partial", dir=cache) as scratch:
-        converted = Path(scratch) / "store"
-        converted.mkdir()
+        converted = files.private_dir(Path(scratch) / "store")
         convert.write_store(memory.read(data, reading), converted, reading)
         paths = (path for path in converted.rglob("*") if path.is_file())
-        key = files.digest({str(p.relative_to(converted)): files.file_digest(p) for p in paths})
-        with files.locked(folder := cache / key[:32]):
-            if not folder.exists():
-                converted.rename(folder)
-    return folder
+        content = {str(path.relative_to(converted)): files.file_digest(path) for path in paths}
+        return _cached("memory", content, converted.replace)
+
+
+def _cached(origin: object, version: object, build: Callable[[Path], object]) -> Store:
+    """Opens a store in the cache, which is built if it is missing or damaged.
+
+    Args:
+        origin: where the data is and how it is read. A new store replaces the others of its origin.
+        version: changes whenever the data does.
+        build: writes the store into an empty folder.
+    """
+    cache, family = files.cache_dir("data"), files.digest(origin)[:16]
+    folder = cache / f"{family}-{files.digest([FORMAT_VERSION, _CONVERTER_VERSION, version])[:32]}"
+    with contextlib.suppress(InputError):
+        return open_store(folder)
+    with files.locked(cache / family), files.writing(cache):
+        try:  # Another process may have built it meanwhile.
+            return open_store(folder)
+        except InputError as error:
+            if folder.exists():
+                log.warning("Converting again, since %s is damaged: %s", folder, error.__cause__)
+        partial = cache / f"{family}.partial"
+        for leftover in (folder, partial):
+            shutil.rmtree(leftover, ignore_errors=True)
+        try:
+            build(files.private_dir(partial))
+            seal(partial)
+            partial.rename(folder)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+        for older in set(cache.glob(f"{family}-*")) - {folder}:
+            remove_unless_open(older)
+        return open_store(folder)
 
 
 def _read_named(reading: Reading, scratch: Path) -> Source:
     if (name := reading.config.name) == "digits":
-        return npz.digits(reading)
+        return arrays.digits(reading)
     folder = files.cache_dir("downloads") / name
     paths = [str(download.fetch(url, folder, sha256)) for url, sha256 in DOWNLOADS[name].items()]
     return detect(folder, paths, reading)[1](reading, scratch)
@@ -126,7 +151,7 @@ def _at_path(path: str, reading: Reading) -> tuple[Path, list[str], Reader]:
         builder = tfds.prepare(path.removeprefix("tfds:") if path.startswith("tfds:") else root)
         root = Path(builder.data_dir)
         reading.note(format="a data set of TFDS")
-        return root, visible_files(root), lambda own, _: tfds.read(builder, own)
+        return root, visible_files(root), lambda converting, _: tfds.read(builder, converting)
     if not root.exists():
         raise InputError(f"data.path: {root} does not exist.")
     root = root.parent if root.name == flair.METADATA else root

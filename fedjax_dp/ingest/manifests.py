@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_dp import placeholders
+from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import image_files, names, roles
 from fedjax_dp.ingest.readers import parquet, text_tables
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.table import Table, flag, joined, one_to_one
+from fedjax_dp.ingest.table import Table, joined, one_to_one
 
 SUFFIXES = (*text_tables.CSV_SUFFIXES, ".jsonl", *parquet.SUFFIXES)
 OTHER_SUFFIXES = (".txt", ".json")  # Most such files are no tables.
@@ -33,35 +34,36 @@ class Candidate(NamedTuple):
 
 def find(root: Path, paths: list[Path], reading: Reading) -> tuple[list[Table], list[Table]]:
     """Gives the manifests among `paths`, which give the rows, and the lists of some images."""
-    found = reading.rules.manifests(_candidates(root, paths, reading))
-    if found and root.is_file():  # A file that is named is trained on, even if it is test.csv.
-        split = "train" if found[0].split == "train" else None
-        return [_whole(found[0]._replace(split=split), reading)], []
-    if reading.rules.adds_columns:
-        found = _by_their_names(found)
-    texts = [each for each in found if each.trust == LIST and each.labelled and each.column]
+    candidates = _candidates(root, paths, reading)
+    if candidates and root.is_file():  # A file that is named is trained on, even if it is test.csv.
+        split = "train" if candidates[0].split == "train" else None
+        return [_whole(candidates[0]._replace(split=split), reading)], []
+    candidates = _by_their_names(candidates)
+    texts = [c for c in candidates if c.trust == LIST and c.labelled and c.column]
     only_list = texts if texts and _repeat_the_folders(texts, reading) else []
-    chosen = _chosen([c for c in found if c not in only_list and _gives_a_role(c.sample, reading)])
-    config, taken = reading.config, {each.split for each in chosen}
+    chosen = _chosen(
+        [c for c in candidates if c not in only_list and _gives_a_role(c.sample, reading)]
+    )
+    config, taken = reading.config, {c.split for c in chosen}
     told = config.layout or "source_file" in (config.client_column, config.split_column)
-    shards = all(each.path.suffix in parquet.SUFFIXES for each in chosen)
+    shards = all(c.path.suffix in parquet.SUFFIXES for c in chosen)
     if len(taken - {None}) < len(chosen) > 1 and not (told or shards):
         raise InputError(
-            f"data.path: {root} holds {some(each.path for each in chosen)}. Name the one to use. "
+            f"data.path: {root} holds {some(c.path for c in chosen)}. Name the one to use. "
             f"To join them, add a setting such as {flag('client_column', 'source_file')}."
         )
-    others = [c for c in found if c not in chosen and c.column and reading.rules.adds_columns]
+    others = [c for c in candidates if c not in chosen and c.column]
     lists = [c for c in others if (c.split not in taken if c.split else len(c.sample.columns) == 1)]
-    return [_whole(each, reading) for each in chosen], [_whole(each, reading) for each in lists]
+    return [_whole(c, reading) for c in chosen], [_whole(c, reading) for c in lists]
 
 
 def _candidates(root: Path, paths: list[Path], reading: Reading) -> list[Candidate]:
     tables = [path for path in paths if path.suffix.lower() in SUFFIXES or path == root]
-    splits = reading.splits_of(tables, root)
+    splits = names.splits_of(tables, root)
     if others := [path for path in paths if path not in splits]:
         stems = set(map(image_files.stem, reading.index.images))  # 1.txt is the caption of 1.png.
-        splits |= reading.splits_of([path for path in others if path.stem not in stems], root)
-    found, chosen = [], names.plain(reading.config.input_column)
+        splits |= names.splits_of([path for path in others if path.stem not in stems], root)
+    candidates, chosen = [], names.plain(reading.config.input_column)
     for path in filter(splits.__contains__, paths):
         split, on_top = splits[path], root in (path, path.parent)
         is_csv = path.suffix.lower() in text_tables.CSV_SUFFIXES
@@ -82,34 +84,34 @@ def _candidates(root: Path, paths: list[Path], reading: Reading) -> list[Candida
             labels = roles.candidates("label", sample, reading)
             labelled = bool(labels or roles.class_columns(sample, columns, reading))
             column = columns[0] if len(columns) == 1 else ""
-            found.append(Candidate(path, split, sample, column, labelled, trust))
-    return found
+            candidates.append(Candidate(path, split, sample, column, labelled, trust))
+    return candidates
 
 
-def _by_their_names(found: list[Candidate]) -> list[Candidate]:
+def _by_their_names(candidates: list[Candidate]) -> list[Candidate]:
     """Drops a competition's sample answers. A "trainval" beside only a test table trains."""
-    found = [each for each in found if "submission" not in each.path.stem.lower()]
-    both = [each for each in found if _TRAIN_AND_VAL.search(each.path.stem)]
-    trains = {each.split for each in found if each.split and each not in both} == {"test"}
-    return [each._replace(split="train") if trains and each in both else each for each in found]
+    candidates = [c for c in candidates if "submission" not in c.path.stem.lower()]
+    both = [c for c in candidates if _TRAIN_AND_VAL.search(c.path.stem)]
+    trains = {c.split for c in candidates if c.split and c not in both} == {"test"}
+    return [c._replace(split="train") if trains and c in both else c for c in candidates]
 
 
 def _read(path: Path, reading: Reading, sample: bool) -> Table | None:
     placeholders.refuse(path)
     if path.suffix.lower() in parquet.SUFFIXES:
-        return parquet.table_at(path, reading)
+        return parquet.table_at(path)
     return text_tables.read(path, reading.config.input_column, sample)
 
 
-def _whole(each: Candidate, reading: Reading) -> Table:
-    table = _read(each.path, reading, sample=False) or each.sample
-    own = {"input": each.column} if each.column else {}
-    return dataclasses.replace(table, split=each.split, roles=own)
+def _whole(candidate: Candidate, reading: Reading) -> Table:
+    table = _read(candidate.path, reading, sample=False) or candidate.sample
+    given = {"input": candidate.column} if candidate.column else {}
+    return dataclasses.replace(table, split=candidate.split, roles=given)
 
 
 def _repeat_the_folders(lists: list[Candidate], reading: Reading) -> bool:
     """Whether the labels in lists of "path label" only number the images' class folders."""
-    table = joined("", [_whole(each, reading) for each in lists])
+    table = joined("", [_whole(c, reading) for c in lists])
     paths = reading.index.find(table, table.roles["input"], required=False)
     folders = ("".join(reading.index.folders_of(path)[-1:]) if path else "" for path in paths)
     return one_to_one(folders, table.columns[roles.candidates("label", table, reading)[0]].texts())
@@ -122,15 +124,15 @@ def _gives_a_role(table: Table, reading: Reading) -> bool:
     return len(table.columns) > 1
 
 
-def _chosen(found: list[Candidate]) -> list[Candidate]:
+def _chosen(candidates: list[Candidate]) -> list[Candidate]:
     """The best table for training, and the best for each other split if its name has one."""
-    rank = {each.path: (not each.labelled, each.trust) for each in found}
-    training = [each for each in found if each.split not in names.HELD_OUT]
+    rank = {c.path: (not c.labelled, c.trust) for c in candidates}
+    training = [c for c in candidates if c.split not in names.HELD_OUT]
     if not training:  # Such data can be scored. Beside image folders, these are lists.
-        return found if any(each.labelled and each.trust <= LIKELY for each in found) else []
-    best = min(training, key=lambda each: (rank[each.path], not each.split))
+        return candidates if any(c.labelled and c.trust <= LIKELY for c in candidates) else []
+    best = min(training, key=lambda c: (rank[c.path], not c.split))
     if not best.split:
-        return [each for each in found if rank[each.path] == rank[best.path]]
-    named = [each for each in found if each.split and (each.trust == LIST) == (best.trust == LIST)]
+        return [c for c in candidates if rank[c.path] == rank[best.path]]
+    named = [c for c in candidates if c.split and (c.trust == LIST) == (best.trust == LIST)]
     lowest = {s: min(rank[c.path] for c in named if c.split == s) for s in {c.split for c in named}}
-    return [each for each in named if rank[each.path] == lowest[each.split]]
+    return [c for c in named if rank[c.path] == lowest[c.split]]

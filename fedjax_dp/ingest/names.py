@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from pathlib import Path
 
 from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError
@@ -64,7 +65,19 @@ def splits_mentioned(name: str) -> set[str]:
 
 def split_in(names: Iterable[str]) -> str | None:
     """Gives the split of the first name that mentions exactly one."""
-    return next((min(found) for found in map(splits_mentioned, names) if len(found) == 1), None)
+    return next((min(splits) for splits in map(splits_mentioned, names) if len(splits) == 1), None)
+
+
+def splits_of(paths: list[Path], root: Path) -> dict[Path, str | None]:
+    """Tells each file's split from its name or, failing that, from the nearest folder."""
+    strict, glued = {}, {}
+    for path in paths:
+        nearest_first = [path.stem, *reversed(path.relative_to(root).parts[:-1])]
+        values = [name.rpartition("=")[2] for name in nearest_first]
+        strict[path] = split_in(values)
+        glued[path] = strict[path] or split_in(map(unglued, values))
+    # A name such as "testdata" counts only beside one for training: a lone one is a sample.
+    return glued if {"train"} < set(glued.values()) - {None} else strict
 
 
 def hints_held_out(name: str) -> bool:

@@ -6,16 +6,17 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fedjax_dp.data import spelling
+from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import layout, names
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.table import Column, Table, flag, joined, truth
+from fedjax_dp.ingest.table import Column, Table, joined, truth
 
 LABEL_WORD = re.compile("(?i)label|class|categor|diagnos|dx|finding|species")
 _IMAGE_WORD = re.compile("(?i)image|img|photo|pic|file|frame")
 _SETTINGS = {role: f"{role}_column" for role in ("input", "label", "split", "silo")}
 _SETTINGS["user"] = "client_column"
-_NO_FLAGS = ("", "t", "f", "y", "n", "yes", "no")  # These alone are more often notes than classes.
+NO_FLAGS = ("", "t", "f", "y", "n", "yes", "no")  # These alone are more often notes than classes.
 _KINDS = {"label": ("values", "bytes", "lists", "vectors")}  # The others are values or bytes.
 
 # The split that each column flags, or None for a column of the splits' names.
@@ -38,27 +39,26 @@ class Roles(NamedTuple):
 
 def assign(table: Table, input_name: str, reading: Reading) -> Roles:
     """Finds and notes the other roles than the input's. It refuses a lack or a tie."""
-    labels, users, coarse, silos = (
+    labels, users, coarses, silos = (
         _checked(role, candidates(role, table, reading), table, reading)
         for role in ("label", "user", "coarse", "silo")
     )
-    # A manifest's coarse labels are not stored, which keeps the digests of its runs.
-    own = Roles(input_name, labels, min(users, default=None), None, {}, min(silos, default=None))
-    own = own._replace(coarse=None if table.images else min(coarse, default=None))
-    own = own._replace(split=split_columns(table, own.taken(), reading))
-    own = own._replace(labels=labels or class_columns(table, own.taken(), reading))
-    if not own.labels:
-        raise _asking("label", "there is no label column", label_answers(table, own), table)
-    _require_in_all_parts(own.labels, table)
-    how = " of 0 and 1 (data.label_column takes a list)" if len(own.labels) > 1 else ""
-    reading.note(input=table.described([input_name]), label=table.described(own.labels) + how)
+    user, coarse, silo = (min(columns, default=None) for columns in (users, coarses, silos))
+    roles = Roles(input_name, labels, user, coarse, {}, silo)
+    roles = roles._replace(split=split_columns(table, roles.taken(), reading))
+    roles = roles._replace(labels=labels or class_columns(table, roles.taken(), reading))
+    if not roles.labels:
+        raise _asking("label", "there is no label column", label_answers(table, roles), table)
+    _require_in_all_parts(roles.labels, table)
+    how = " of 0 and 1 (data.label_column takes a list)" if len(roles.labels) > 1 else ""
+    reading.note(input=table.described([input_name]), label=table.described(roles.labels) + how)
     if users:
         reading.note(user=table.described(users))
     if silos:
         reading.note(silo=table.described(silos))
-    if unused := [*table.spare(own.taken())]:
+    if unused := [*table.spare(roles.taken())]:
         reading.leave_out(table.described(unused))
-    return own
+    return roles
 
 
 def candidates(role: str, table: Table, reading: Reading) -> list[str]:
@@ -68,28 +68,30 @@ def candidates(role: str, table: Table, reading: Reading) -> list[str]:
         return exact if exact == chosen else table.named(*map(names.plain, chosen))
     if role in table.roles:
         return [table.roles[role]]
-    declaring = [name for name, own in table.columns.items() if own.classes and role == "label"]
+    declaring = [
+        name for name, column in table.columns.items() if column.classes and role == "label"
+    ]
     return table.named(*names.KNOWN[role]) or declaring
 
 
 def input_column(table: Table, reading: Reading) -> str:
     """Finds the column that holds the inputs, or else the one that names their files."""
-    found = candidates("input", table, reading)
+    keys = candidates("input", table, reading)
     kinds = {name: column.kind for name, column in table.columns.items()}
     if not (reading.config.input_column or "input" in table.roles):
-        found = (
-            [name for name in found if kinds[name] != "values"]
+        keys = (
+            [name for name in keys if kinds[name] != "values"]
             or [name for name, kind in kinds.items() if kind in ("images", "bytes")]
             or path_columns(table.parts[0], "", reading)
             or table.named(*names.PATHS)[:1]
-            or found
+            or keys
         )
-    if not _checked("input", found, table, reading):
+    if not _checked("input", keys, table, reading):
         answers = [flag("input_column", name) for name in kinds if kinds[name] == "vectors"]
         problem = f"no column holds inputs, or names images in {reading.index.root}"
         raise _asking("input", problem, answers, table)
-    _require_in_all_parts(found, table)
-    return found[0]
+    _require_in_all_parts(keys, table)
+    return keys[0]
 
 
 def path_columns(table: Table, chosen: str, reading: Reading) -> list[str]:
@@ -97,8 +99,10 @@ def path_columns(table: Table, chosen: str, reading: Reading) -> list[str]:
     for name in table.named(chosen) if chosen else table.named(*names.PATHS, *names.IMAGE_IDS):
         if reading.index.way_for(table, name):
             return [name]
+    if chosen:
+        return []
     scores = {}
-    for name, column in () if chosen else table.columns.items():
+    for name, column in table.columns.items():
         # Any column of numbers would name the files 1.png and 2.png.
         texts = {text for text in column.sample if _IMAGE_WORD.search(name) or not text.isdigit()}
         if texts and "mask" not in name.lower() and (way := reading.index.way_for(table, name)):
@@ -117,7 +121,7 @@ def split_columns(table: Table, taken: Sequence[str | None], reading: Reading) -
             raise InputError(f"data.split_column: not all of {some(named)} flag a split.")
         return {named[0]: None}
     training = [part for part in table.parts if part.split not in names.HELD_OUT]
-    spare = joined("", training).spare(taken) if training and reading.rules.infers_splits else {}
+    spare = joined("", training).spare(taken) if training else {}
     if named := [name for name, column in spare.items() if _holds_splits(column.few)]:
         return dict.fromkeys(_checked("split", named, table, reading))
     # Among columns for classes, a lone "train" is the vehicle.
@@ -133,19 +137,19 @@ def class_columns(table: Table, taken: Sequence[str | None], reading: Reading) -
     def fits(rows: Mapping[str, int]) -> bool:
         others = [t for t in rows if truth(t) is None and spelling.canonical(t) not in meanings]
         stray = all(spelling.means_nothing(t) or not t.replace(".", "").isdigit() for t in others)
-        flags = sum(rows[t] for t in rows if t not in others and t.lower() not in _NO_FLAGS)
+        flags = sum(rows[t] for t in rows if t not in others and t.lower() not in NO_FLAGS)
         return stray and flags > sum(rows[text] for text in others)
 
-    found = [name for name, column in table.spare(taken).items() if fits(column.few)]
-    return found if len(found) > 1 and not reading.config.label_column else []
+    keys = [name for name, column in table.spare(taken).items() if fits(column.few)]
+    return keys if len(keys) > 1 and not reading.config.label_column else []
 
 
 def label_answers(table: Table, roles: Roles) -> list[str]:
     """Suggests flags for the label: the likeliest unused columns of categories, and the folders."""
     sizes = {name: len(column.counts) for name, column in table.spare(roles.taken()).items()}
-    found = [name for name, size in sizes.items() if 1 < size < table.rows]
-    found.sort(key=lambda name: (not LABEL_WORD.search(name), sizes[name]))
-    return [flag("label_column", name) for name in found[:3]] + layout.answers(table, False)
+    keys = [name for name, size in sizes.items() if 1 < size < table.rows]
+    keys.sort(key=lambda name: (not LABEL_WORD.search(name), sizes[name]))
+    return [flag("label_column", name) for name in keys[:3]] + layout.answers(table, False)
 
 
 def _chosen(role: str, table: Table, reading: Reading) -> list[str]:
@@ -155,23 +159,23 @@ def _chosen(role: str, table: Table, reading: Reading) -> list[str]:
     return [name.strip() for name in text.split(",") if name] if several or not text else [text]
 
 
-def _checked(role: str, found: list[str], table: Table, reading: Reading) -> list[str]:
+def _checked(role: str, keys: list[str], table: Table, reading: Reading) -> list[str]:
     """Refuses a tie, a setting that names no column, and a column of the wrong kind."""
     chosen = _chosen(role, table, reading)
-    if missing := [n for n in chosen if names.plain(n) not in map(names.plain, found)]:
+    if missing := [n for n in chosen if names.plain(n) not in map(names.plain, keys)]:
         raise _asking(role, f"there is no {missing[0]!r} column for the {role}", [], table)
-    if len(found) > max(1, len(chosen)):
-        answers = [flag(_SETTINGS[role], name) for name in found if role in _SETTINGS]
-        raise _asking(role, f"{some(map(repr, found))} could each be the {role}", answers, table)
-    for part, name in ((part, n) for part in table.parts for n in found if n in part.columns):
+    if len(keys) > max(1, len(chosen)):
+        answers = [flag(_SETTINGS[role], name) for name in keys if role in _SETTINGS]
+        raise _asking(role, f"{some(map(repr, keys))} could each be the {role}", answers, table)
+    for part, name in ((part, n) for part in table.parts for n in keys if n in part.columns):
         kind, inputs = part.columns[name].kind, role == "input" and part.columns[name].inputs
         if not inputs and kind not in _KINDS.get(role, ("values", "bytes")):
             raise InputError(f"{part.name}: {name!r} cannot be the {role}, since it holds {kind}.")
-    return found
+    return keys
 
 
-def _require_in_all_parts(found: list[str], table: Table) -> None:
-    for part, name in itertools.product(table.parts, table.spare(()).keys() & found):
+def _require_in_all_parts(keys: list[str], table: Table) -> None:
+    for part, name in itertools.product(table.parts, table.spare(()).keys() & keys):
         if getattr(part.columns.get(name), "classes", None) != table.columns[name].classes:
             raise InputError(f"{part.name} lacks the others' column {name!r}, or its classes.")
 

@@ -5,11 +5,12 @@ import itertools
 from collections.abc import Sequence
 
 from fedjax_dp.data import spelling
+from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import names
 from fedjax_dp.ingest.reading import SKIP, Reading
 from fedjax_dp.ingest.roles import SplitColumns, candidates
-from fedjax_dp.ingest.table import Place, Table, flag, truth
+from fedjax_dp.ingest.table import Place, Table, truth
 
 
 def assign(table: Table, columns: SplitColumns, places: list[Place], reading: Reading) -> list[str]:
@@ -24,9 +25,9 @@ def assign(table: Table, columns: SplitColumns, places: list[Place], reading: Re
         if None in splits:
             fix = "put train, val or test in the file's name, as in the others"
             raise InputError(f"{table.where(splits.index(None))}: {fix}, or set data.split_column.")
-    if not origins and table.images and reading.rules.infers_splits:
+    if not origins and table.images:
         in_folders = functools.cache(lambda place: names.split_in(map(names.unglued, place)))
-        if {"train"} < (found := set(map(in_folders, places))) and None not in found:
+        if {"train"} < (named := set(map(in_folders, places))) and None not in named:
             splits, origins = [*map(in_folders, places)], ["the folders of the images"]
     # Where something else gives the splits, a list can only hold out more.
     wanted = names.HELD_OUT if origins else spelling.SPLITS
@@ -46,11 +47,11 @@ def assign(table: Table, columns: SplitColumns, places: list[Place], reading: Re
 def stated(table: Table, columns: SplitColumns, reading: Reading) -> list[str | None]:
     """Gives the split that each row's own columns or file state, or None."""
     named = bool(candidates("split", table, reading))  # Otherwise no row of a test file obeys them.
-    own = [name for name in columns if table.columns[name].origin == "table"]
+    in_files = [name for name in columns if table.columns[name].origin == "table"]
     rows = []
     for part in table.parts:
         obeys = named or part.split not in names.HELD_OUT
-        rows += [obeys and all(name in part.columns for name in own)] * part.rows
+        rows += [obeys and all(name in part.columns for name in in_files)] * part.rows
     return _marked(table, columns, table.file_splits(), rows, reading)
 
 
@@ -82,11 +83,11 @@ def _named(table: Table, name: str, text: str, row: int, reading: Reading) -> st
 
     if split := meaning(text):
         return split
-    unknown = [each for each in column.few or [text] if not meaning(each)]
+    unknown = [value for value in column.few or [text] if not meaning(value)]
     # Codes are offered in their usual order, and a stray word beside proper names as skipped.
     usual = spelling.SPLITS if len(unknown) == len(column.few) else ()
     offers = zip(sorted(unknown), itertools.chain(usual, itertools.repeat(SKIP)), strict=False)
-    pairs = meanings | {each: names.split_in([each]) or offer for each, offer in offers}
+    pairs = meanings | {value: names.split_in([value]) or offer for value, offer in offers}
     problem = (
         f"{table.where(row)}: the split {text!r} is not train, val or test. Say with "
         f"data.split_values whether each value in {table.described([name])} is one of those or "

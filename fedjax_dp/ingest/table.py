@@ -6,14 +6,15 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import shlex
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
+import numpy as np
+
+from fedjax_dp.data.reading import objection
 from fedjax_dp.errors import some
 from fedjax_dp.ingest import names
-from fedjax_dp.ingest.source import Where, text_of
 
 FEW_VALUES, SAMPLE_ROWS = 12, 20
 _MANY_VALUES, _LONGEST_VALUE = 2000, 100
@@ -21,6 +22,9 @@ _SHOWN_COLUMNS, _SHOWN_LETTERS = 40, 40
 _TRUTH = dict.fromkeys(("true", "t", "yes", "y"), True)
 _TRUTH |= dict.fromkeys(("false", "f", "no", "n", ""), False)
 
+Cell = str | bytes | int | float  # One label or id, as the user's file holds it.
+Label = Cell | Sequence[Cell] | np.ndarray | None  # A class, a list of them, or a 0/1 vector [K].
+Where = Callable[[int], str]  # Gives a row's place in the user's files, for messages.
 Place = tuple[str, ...]  # The folders between the data set's root and a file.
 Kind = Literal["values", "lists", "vectors", "images", "bytes", "nested cells", "two columns"]
 
@@ -49,8 +53,10 @@ class Column:
     @functools.cached_property
     def counts(self) -> dict[str, int]:
         """The number of rows with each text, or nothing if the texts are long or thousands."""
+        if self.kind != "values":
+            return {}
         counts: collections.Counter[str] = collections.Counter()
-        for text in self.texts() if self.kind == "values" else ():
+        for text in self.texts():
             counts[text] += 1
             if len(counts) > _MANY_VALUES or len(text) > _LONGEST_VALUE:
                 return {}
@@ -94,9 +100,9 @@ class Table:
         if keys[0] == "{file}":
             return "the images"
         if keys[0].startswith("{"):
-            found = sorted({*self.columns[keys[0]].texts()} - {""})
-            return f"the folders {some(map(repr, found), 3)}"
-        return f"the column{'s' * (len(keys) > 1)} {some(map(repr, keys), 8)}"
+            folders = sorted({*self.columns[keys[0]].texts()} - {""})
+            return f"the folders {some(map(repr, folders), 3)}"
+        return f"the {'columns' if len(keys) > 1 else 'column'} {some(map(repr, keys), 8)}"
 
     def question(self, problem: str, answers: Iterable[str] = ()) -> str:
         """Words a refusal: the `problem`, some values of each column, and flags to paste."""
@@ -105,14 +111,22 @@ class Table:
             column = self.columns[name]
             shown = some((repr(t[:_SHOWN_LETTERS]) for t in column.counts or column.sample[:3]), 3)
             lines.append(f"  {name!r}: {shown or column.kind}")
-        if answers := [f"  {answer}" for answer in answers]:
-            lines += ["Add the line that is right, or one like it:", *answers]
-        return "\n".join(lines)
+        return objection("\n".join(lines), *answers)
 
 
-def flag(setting: str, value: str) -> str:
-    """Writes a setting of the data as a shell takes it."""
-    return f"--config.data.{setting}={shlex.quote(value)}"
+def is_missing(cell: object) -> bool:
+    """Tells whether a cell is None, or a value that NumPy or pandas puts in an empty one."""
+    is_nan = isinstance(cell, float | np.floating) and bool(np.isnan(cell))
+    return is_nan or cell is None or type(cell).__name__ in ("NAType", "NaTType")
+
+
+def text_of(cell: object) -> str:
+    """Writes a cell as a CSV file would hold it."""
+    return cell.strip() if isinstance(cell, str) else "" if is_missing(cell) else str(cell)
+
+
+def rows_of(name: object) -> Where:
+    return lambda row: f"{name}, row {row}"
 
 
 def named_columns(pairs: Iterable[tuple[str, Column]]) -> dict[str, Column]:
@@ -132,17 +146,19 @@ def joined(name: str, parts: list[Table]) -> Table:
 
     def stream(key: str, field: str) -> Iterator[Any]:
         for part in parts:
-            own = getattr(part.columns.get(key), field, None)
-            yield from own() if own else itertools.repeat(None, part.rows)
+            read = getattr(part.columns.get(key), field, None)
+            yield from read() if read else itertools.repeat(None, part.rows)
 
     def where(row: int) -> str:
         index = bisect.bisect_right(starts, row) - 1
         return parts[index].where(row - starts[index])
 
     columns = {key: column for part in (*parts, main) for key, column in part.columns.items()}
-    for key, column in columns.items() if len(parts) > 1 else ():
-        cells, inputs = (functools.partial(stream, key, field) for field in ("cells", "inputs"))
-        columns[key] = dataclasses.replace(column, cells=cells, inputs=column.inputs and inputs)
+    if len(parts) > 1:
+        for key, column in columns.items():
+            inputs = functools.partial(stream, key, "inputs") if column.inputs else None
+            cells = functools.partial(stream, key, "cells")
+            columns[key] = dataclasses.replace(column, cells=cells, inputs=inputs)
     columns = {key: columns[key] for key in main.columns} | columns
     whole = dataclasses.replace(main, name=name, rows=starts[-1], where=where)
     return dataclasses.replace(whole, columns=columns, parts=parts)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from fedjax_dp import files, placeholders
 from fedjax_dp.data import images
-from fedjax_dp.data.resizing import Fit, resized
+from fedjax_dp.data.images import Fit, resized
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.ingest.image_files import is_image, visible_files
 
@@ -25,10 +25,10 @@ def read_inputs(inputs: object, bit_depth: int = 0) -> tuple[Sequence[str | int]
             raise InputError("The inputs must be paths, PIL images, or one NumPy array of a batch.")
         items = [i if isinstance(i, Image.Image) else files.user_path(i) for i in given]
         if len(items) != 1 or not isinstance(path := items[0], Path) or path.suffix != ".npy":
-            found = [image for item in items for image in _images_in(item)]
-            if not found:
+            pictures = [image for item in items for image in _images_in(item)]
+            if not pictures:
                 raise InputError("There are no images to label.")
-            return [str(f) if isinstance(f, Path) else i for i, f in enumerate(found)], found
+            return [str(f) if isinstance(f, Path) else i for i, f in enumerate(pictures)], pictures
         placeholders.refuse(path)
         with explained(f"{path} is not a complete .npy file", OSError, ValueError):
             inputs = np.lib.format.open_memmap(path, "r")

@@ -5,7 +5,7 @@ from PIL import Image
 
 import helpers
 from fedjax_dp import InputError
-from fedjax_dp.data import images, resizing
+from fedjax_dp.data import images
 from fedjax_dp.data.preprocess import Preprocessing
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 9), np.uint8)
@@ -64,7 +64,7 @@ def test_a_centre_crop_matches_pillow_on_the_host_and_on_the_device():
     square = Image.fromarray(image[:, 10:50]).resize((32, 32), Image.Resampling.BICUBIC)
     found = steps.plain(image[None])[0]
     np.testing.assert_allclose(found, np.asarray(square)[2:30, 2:30], atol=1.5)
-    on_host = resizing.resized(np.float32(image), steps.fit())
+    on_host = images.resized(np.float32(image), steps.fit())
     np.testing.assert_allclose(steps.plain(on_host[None])[0], found, atol=1e-3)
 
 

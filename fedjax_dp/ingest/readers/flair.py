@@ -14,10 +14,9 @@ from fedjax_dp.aliases import Json
 from fedjax_dp.data import images
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import archives
+from fedjax_dp.ingest.examples import Example, Source
 from fedjax_dp.ingest.names import require_split
-from fedjax_dp.ingest.readers import hdf5
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import Example, Source
 
 METADATA = "labels_and_metadata.json"
 _FIELDS = ("labels", "fine_grained_labels")
@@ -65,7 +64,9 @@ def _from_jpegs(
     if packed or photos.keys() <= loose.keys():  # Otherwise some are missing: read none.
         for image in [image for image in photos if image in loose]:
             yield take(image, images.read_file(loose[image]), str(loose[image]))
-    for archive in packed if photos else ():
+    if not photos:
+        packed = []
+    for archive in packed:
         placeholders.refuse(archive)
         for name, stream in archives.tar_files(archive):
             image = name.removesuffix(".jpg")
@@ -82,22 +83,22 @@ def _from_jpegs(
 
 def read_hdf5(path: Path, reading: Reading) -> Source:
     field = _label_field(reading)
-    with hdf5.opened(path) as file:
+    with archives.open_hdf5(path) as file:
         stem = field.removesuffix("s")
         key = f"{stem}_counter" if f"{stem}_counter" in file["metadata"] else f"{stem}_mapping"
-        table = dict(json.loads(hdf5.bounded(file["metadata"][key])[()]))
+        table = dict(json.loads(archives.bounded(file["metadata"][key])[()]))
         # The values are counts, except in pfl's grouped layout, where they are the class indices.
         by_index = {index: name for name, index in table.items()}
     return Source(str(path), _from_hdf5(path, field, by_index), sorted(table))
 
 
 def _from_hdf5(path: Path, field: str, by_index: _Names) -> Iterator[Example]:
-    with hdf5.opened(path) as file:
+    with archives.open_hdf5(path) as file:
         for partition in (name for name in file if name != "metadata"):
             split = require_split(partition, str(path))
             for name in file[partition]:
                 group, where = file[partition][name], f"{path}, {partition}/{name}"
-                group = {key: hdf5.bounded(array) for key, array in group.items()}
+                group = {key: archives.bounded(array) for key, array in group.items()}
                 if "images" not in group:  # Not grouped by user: one image.
                     labels = _names(group[field][()], by_index)
                     jpeg = _jpeg(group["image"][()], where)

@@ -10,14 +10,14 @@ import pyarrow as pa
 from PIL import Image
 
 from fedjax_dp import files
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import images
 from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError, explained, some
-from fedjax_dp.ingest.examples import from_tables
-from fedjax_dp.ingest.readers import npz, parquet
+from fedjax_dp.ingest.examples import Source, from_tables
+from fedjax_dp.ingest.readers import arrays, parquet
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import Cell, Source, array_inputs, is_missing, rows_of
-from fedjax_dp.ingest.table import Column, Kind, Table, named_columns
+from fedjax_dp.ingest.table import Cell, Column, Kind, Table, is_missing, named_columns, rows_of
 
 _NAME = "data"  # In messages, as the argument is called.
 _Rows: TypeAlias = Sequence[Mapping[str, object]]
@@ -41,10 +41,9 @@ InMemory: TypeAlias = Mapping[str, object] | _Rows | ArrowTable | HuggingFaceDat
 def read(data: InMemory, reading: Reading) -> Source:
     """Reads arrays as an .npz file's would be, and anything else as one table or one per split."""
     keyed = data if isinstance(data, Mapping) else {}
-    if any(npz.split_and_field(str(key)) for key in keyed):
-        reading.refuse_table_settings(_NAME)
+    if any(arrays.split_and_field(str(key)) for key in keyed):
         reading.note(format="arrays")
-        return npz.from_arrays(_NAME, {str(key): value for key, value in keyed.items()}, reading)
+        return arrays.in_memory(_NAME, {str(key): keyed[key] for key in keyed}, reading)
     splits = {key: split_named(str(key)) for key in keyed}
     if not (splits and all(splits.values())) and not any(map(_is_table, keyed.values())):
         tables = [_table(_NAME, None, data, reading)]
@@ -85,8 +84,8 @@ def _table(name: str, split: str | None, table: object, reading: Reading) -> Tab
         )
     pairs = [(str(key), _cells(f"{name}: {key!r}", column)) for key, column in pairs]
     if len(lengths := {len(cells) for _, cells in pairs}) > 1:
-        found = some((f"{key} has {len(cells)}" for key, cells in pairs), 20)
-        raise InputError(f"{name}: the numbers of rows differ: {found}.")
+        counts = some((f"{key} has {len(cells)}" for key, cells in pairs), 20)
+        raise InputError(f"{name}: the numbers of rows differ: {counts}.")
     declared = parquet.class_names(metadata)
 
     def column(key: str, cells: _Cells) -> Column:
@@ -94,7 +93,7 @@ def _table(name: str, split: str | None, table: object, reading: Reading) -> Tab
         # Paths make a manifest, except in Hugging Face's tables, whose labels keep their classes.
         is_paths = kind == "values" and b"huggingface" not in (metadata or {})
         is_paths = is_paths and all(isinstance(c, str | os.PathLike) for c in _objects(cells))
-        inputs = functools.partial(_inputs, name, key, cells, reading.config.bit_depth)
+        inputs = functools.partial(_inputs, name, key, cells, reading.config)
         values = functools.partial(_values, cells, kind)
         return Column(values, kind, None if is_paths else inputs, declared.get(key, ()))
 
@@ -140,8 +139,8 @@ def _plain(cell: object) -> Any:
     return None if is_missing(cell) else cell if isinstance(cell, Cell) else str(cell)
 
 
-def _inputs(table: str, key: str, cells: _Cells, bit_depth: int) -> Iterable[np.ndarray | bytes]:
-    """Arrays of one shape are read as in an .npz. Other cells become image files one by one."""
+def _inputs(table: str, key: str, cells: _Cells, how: DataConfig) -> Iterable[np.ndarray | bytes]:
+    """Arrays of one shape and type are read as in an .npz, and other cells as image files."""
     name = f"{table}: {key!r}"
     if isinstance(cells, pa.ChunkedArray) and isinstance(cells.type, pa.FixedShapeTensorType):
         cells = cells.to_pylist() if cells.null_count else cells.combine_chunks().to_numpy_ndarray()
@@ -151,15 +150,17 @@ def _inputs(table: str, key: str, cells: _Cells, bit_depth: int) -> Iterable[np.
         ]
     if isinstance(cells, list) and all(_is_array(cell) for cell in cells):
         with explained(f"{name} holds a cell that is not an array", ValueError, TypeError):
-            arrays = [np.asarray(cell) for cell in cells]
-        odd = [row for row, array in enumerate(arrays) if array.shape != arrays[0].shape]
-        if odd and arrays[0].ndim < 2:
-            shapes = f"{arrays[odd[0]].shape}, not {arrays[0].shape}"
+            rows = [np.asarray(cell) for cell in cells]
+        odd = [i for i, row in enumerate(rows) if row.shape != rows[0].shape]
+        if odd and rows[0].ndim < 2:
+            shapes = f"{rows[odd[0]].shape}, not {rows[0].shape}"
             raise InputError(f"{name}, row {odd[0]}: the features have the shape {shapes}.")
-        cells = cells if odd else np.stack(arrays)
-    if isinstance(cells, np.ndarray):
-        return array_inputs(cells, name, bit_depth)
-    return (_image_file(c, rows_of(table)(i), bit_depth) for i, c in enumerate(cells))
+        # One image of another type must not change the type, and so the scale, of the others.
+        if not odd and (rows[0].ndim < 2 or len({row.dtype for row in rows}) == 1):
+            cells = np.stack(rows)
+    if isinstance(cells, np.ndarray) and not (how.mixed_sizes and cells.ndim > 2):
+        return images.array_inputs(cells, name, how.bit_depth)
+    return (_image_file(cell, rows_of(table)(i), how.bit_depth) for i, cell in enumerate(cells))
 
 
 def _is_array(cell: object) -> bool:
@@ -175,9 +176,10 @@ def _image_file(cell: object, where: str, bit_depth: int) -> bytes:
         if isinstance(cell, str | os.PathLike):
             return images.read_file(files.user_path(cell))
         if _is_array(cell):
-            (pixels,) = array_inputs(np.atleast_2d(np.asarray(cell))[None], "the input", bit_depth)
+            batch = np.atleast_2d(np.asarray(cell))[None]
+            (pixels,) = images.array_inputs(batch, "the input", bit_depth)
             cell = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
         if isinstance(cell, Image.Image):
             return images.as_file(cell)
-    found = "missing" if is_missing(cell) else f"a {type(cell).__name__}"
-    raise InputError(f"{where}: the input is {found}. Give an image, a path, bytes or an array.")
+    kind = "missing" if is_missing(cell) else f"a {type(cell).__name__}"
+    raise InputError(f"{where}: the input is {kind}. Give an image, a path, bytes or an array.")

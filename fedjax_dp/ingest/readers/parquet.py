@@ -14,50 +14,53 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from fedjax_dp.data import images
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.ingest import names
-from fedjax_dp.ingest.readers import parquet_sizes
+from fedjax_dp.ingest import layout, names
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import rows_of
-from fedjax_dp.ingest.table import Column, Kind, Table, named_columns
+from fedjax_dp.ingest.table import Column, Kind, Table, named_columns, rows_of
 
 SUFFIXES = (".parquet", ".pq")
+MAX_LIST = 2**20
+MAX_RATIO = 50
+_BATCH_ROWS, _BATCH_BYTES = 512, 2**26
+_VALUE_BYTES = 16  # While it is decoded, with its levels and the room that buffers grow into.
 # A count of shards and a size in pixels tell versions apart, so they are kept.
 _PART_NUMBER = re.compile(r"(-of-\d+|\d+px)|=[^/]*|[0-9a-f][0-9a-f-]{15,}|\d+")
 
 
 def read(root: Path, paths: list[Path], reading: Reading) -> list[Table]:
     """Gives a table for each of the Parquet files below the folder `root`, or for `root` itself."""
-    splits = reading.splits_of(paths, root)
+    splits = names.splits_of(paths, root)
     if not reading.config.layout:
-        _check_one_data_set(root, splits, reading)
+        _check_one_data_set(root, splits)
+        _check_versions(root, splits, reading)
     _check_shards(paths, reading)
     unnamed = [path for path in paths if not splits[path]] if any(splits.values()) else []
     if bare := [path for path in unnamed if names.says_unlabelled(str(path.relative_to(root)))]:
         reading.leave_out(some((repr(path.name) for path in bare), 3), "it has no labels")
-    _warn_of_versions(root, splits, reading)
-    return [table_at(path, reading, splits[path]) for path in paths if path not in bare]
+    return [table_at(path, splits[path]) for path in paths if path not in bare]
 
 
 def holds_inputs(path: Path, reading: Reading) -> bool:
     """Tells a file with images or features in it from one that lists images, or from a log."""
     chosen = names.plain(reading.config.input_column)
-    table = table_at(path, reading)
+    table = table_at(path)
     named = table.named(*([chosen] if chosen else names.KNOWN["input"]))
     pictures = [n for n, c in table.columns.items() if c.kind != "vectors" and not chosen]
     return any(table.columns[name].inputs for name in named + pictures)
 
 
-def table_at(path: Path, reading: Reading, split: str | None = None) -> Table:
+def table_at(path: Path, split: str | None = None) -> Table:
     """Reads a file's schema. Each column is streamed when it is needed."""
 
     def stream(name: str, cells: Callable[[pa.Array], list]) -> Iterator[object]:
         with _opened(path) as file:
-            for batch in parquet_sizes.batches(path, file, name, not reading.rules.refuses_doubts):
+            for batch in batches(path, file, name):
                 yield from cells(batch)
 
     def column(name: str, kind: Kind) -> Column:
-        cells, inputs = (functools.partial(stream, name, each) for each in (_cells, inputs_in))
+        cells, inputs = (functools.partial(stream, name, how) for how in (_cells, inputs_in))
         holds = kind in ("images", "bytes", "vectors")
         return Column(cells, kind, inputs if holds else None, declared.get(name, ()))
 
@@ -116,7 +119,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is not a complete Parquet file: {error}") from error
 
 
-def _check_one_data_set(root: Path, splits: dict[Path, str | None], reading: Reading) -> None:
+def _check_one_data_set(root: Path, splits: dict[Path, str | None]) -> None:
     """Sub-folders that each have the same split are versions of a data set, such as its sizes.
 
     Folders inside a split's folder, and those named KEY=VALUE, are parts of one.
@@ -126,23 +129,27 @@ def _check_one_data_set(root: Path, splits: dict[Path, str | None], reading: Rea
         folders = [name for name in path.relative_to(root).parts[:-1] if "=" not in name]
         outer = itertools.takewhile(lambda n: not names.splits_mentioned(names.unglued(n)), folders)
         homes[split].add("/".join(outer) or ".")
-    if any(len(found) > 1 for found in homes.values()):
+    if any(len(folders) > 1 for folders in homes.values()):
         listed = some(map(repr, sorted(set().union(*homes.values()))), 20)
-        reading.doubt(
+        raise InputError(
             f"data.path: {root} holds a data set in each of the sub-folders {listed}. Name the one "
             "to use. If they are parts of one, set data.layout, as to '*' or '{user}'."
         )
 
 
-def _warn_of_versions(root: Path, splits: dict[Path, str | None], reading: Reading) -> None:
+def _check_versions(root: Path, splits: dict[Path, str | None], reading: Reading) -> None:
     """The parts of a split have names that differ only in a number or a hash."""
     kinds: dict[str, dict[str, str]] = collections.defaultdict(dict)
     for name, split in ((p.relative_to(root).as_posix(), s) for p, s in splits.items() if s):
         kinds[split].setdefault(_PART_NUMBER.sub(r"\1", name), repr(name))
-    for split, found in kinds.items():
-        if len(found) > 1:
-            problem = f"The {split} split joins {some(found.values(), 3)}."
-            reading.warn(f"{problem} If they are versions of one data set, keep one.")
+    depth = max(len(path.relative_to(root).parts) for path in splits) - 1
+    for split, versions in kinds.items():
+        if len(versions) > 1:
+            reading.object_to(
+                f"The {split} split joins {some(versions.values(), 3)}. If they are versions of "
+                "one data set, keep one. If they are parts, data.layout confirms it.",
+                layout.no_roles(depth),
+            )
 
 
 def _check_shards(paths: list[Path], reading: Reading) -> None:
@@ -151,11 +158,85 @@ def _check_shards(paths: list[Path], reading: Reading) -> None:
     for path in paths:
         if match := re.fullmatch(r"(.*)-(\d{1,6})-of-(\d{1,6})(-\w+)?", path.stem):
             shards.setdefault((path.parent / match[1], int(match[3])), set()).add(int(match[2]))
-    for (prefix, total), found in shards.items():
-        if len(found) < total and len(paths) > 1:
+    for (prefix, total), numbers in shards.items():
+        if len(numbers) < total and len(paths) > 1:
             raise InputError(
-                f"{prefix}-*: only the shards {some(sorted(found))} of {total} are there. Fetch "
+                f"{prefix}-*: only the shards {some(sorted(numbers))} of {total} are there. Fetch "
                 "the others, or drop '-of-N' from the file names to use a part on purpose."
             )
-        if len(found) < total:
+        if len(numbers) < total:
             reading.warn(f"{paths[0]} is one shard of {total}. For all, name their folder.")
+
+
+def batches(path: Path, file: pq.ParquetFile, name: str) -> Iterator[pa.Array]:
+    """Streams a column in batches of a bounded size, since a small file can unpack to gigabytes.
+
+    Arrow decodes a row whole, and a file tells only the total for each column of a row group.
+    """
+    leaves = [file.schema.column(i) for i in range(len(file.schema))]
+    wanted = [i for i, leaf in enumerate(leaves) if f"{leaf.path}.".startswith(f"{name}.")]
+    # Lists of text stay as indices, so that a long text that repeats is there once.
+    lists = [leaves[i] for i in wanted if leaves[i].max_repetition_level]
+    texts = [leaf.path for leaf in lists if leaf.physical_type == "BYTE_ARRAY"]
+    groups = [file.metadata.row_group(i) for i in range(file.num_row_groups)]
+    chunks = [[(group.column(i), group.num_rows) for i in wanted] for group in groups]
+    sizes = [sum(_row_bytes(path, *chunk) for chunk in group) for group in chunks]
+    if max(sizes, default=0) > images.MAX_FILE_BYTES:
+        raise _too_large(path)
+    options = {"buffer_size": 2**20, "pre_buffer": False, "metadata": file.metadata}
+    options["page_checksum_verification"] = True  # Where the writer added them.
+    with pq.ParquetFile(path, read_dictionary=texts, **options) as reader:
+        for index, group in enumerate(chunks):
+            most = sizes[index] + sum(_repeatable_bytes(column) for column, _ in group)
+            rows = max(1, min(_BATCH_ROWS, _BATCH_BYTES // max(1, most)))
+            for batch in reader.iter_batches(rows, row_groups=[index], columns=[name]):
+                batch.validate(full=True)  # Damaged text would raise only when it is used.
+                _check_lists(path, batch[name])
+                yield batch[name]
+
+
+def _row_bytes(path: Path, column: pq.ColumnChunkMetaData, rows: int) -> int:
+    """The mean, after refusing a column in which one huge row could hide behind it.
+
+    That is a large one that packs far better than real data does, unless it has the same count
+    of numbers for each row, as sparse 0/1 vectors do.
+    """
+    rows, count = max(1, rows), column.num_values
+    size = max(column.total_uncompressed_size, _VALUE_BYTES * count)
+    even = count % rows == 0 and count // rows <= MAX_LIST
+    even &= column.total_uncompressed_size <= _VALUE_BYTES * count
+    packed = max(images.MAX_FILE_BYTES, MAX_RATIO * column.total_compressed_size)
+    if size > packed and not even:
+        raise InputError(
+            f"{path}: {column.path_in_schema!r} unpacks to {size >> 20:,} MiB in one row group, "
+            f"over {MAX_RATIO} times its size, so it may have rows of over "
+            f"{images.MAX_FILE_BYTES >> 20} MiB. Shrink those, or save it in smaller row groups."
+        )
+    return max(column.total_uncompressed_size, 4 * count) // rows
+
+
+def _repeatable_bytes(column: pq.ColumnChunkMetaData) -> int:
+    """How long a text or file can be that is stored once, and then stands in any number of rows."""
+    if column.physical_type != "BYTE_ARRAY":
+        return 0
+    if "DELTA_BYTE_ARRAY" in column.encodings:
+        return column.total_uncompressed_size
+    if not column.has_dictionary_page:
+        return 0
+    dictionary = column.data_page_offset - column.dictionary_page_offset
+    return max(0, column.total_uncompressed_size - column.total_compressed_size) + dictionary
+
+
+def _check_lists(path: Path, column: pa.Array) -> None:
+    if not isinstance(column, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        return
+    if (longest := pc.max(pc.list_value_length(column)).as_py() or 0) > MAX_LIST:
+        raise InputError(f"{path} has a row with a list of {longest:,}. The most is {MAX_LIST:,}.")
+    if isinstance(texts := column.flatten(), pa.DictionaryArray):
+        lengths = pc.binary_length(texts.dictionary).take(texts.indices)
+        if (pc.sum(lengths).as_py() or 0) > images.MAX_FILE_BYTES:
+            raise _too_large(path)
+
+
+def _too_large(path: Path) -> InputError:
+    return InputError(f"{path} has rows of over {images.MAX_FILE_BYTES >> 20} MiB. Shrink them.")

@@ -17,8 +17,7 @@ from fedjax_dp.data import images
 from fedjax_dp.errors import InputError, explained, strerror
 from fedjax_dp.ingest import names
 from fedjax_dp.ingest.image_files import is_image
-from fedjax_dp.ingest.source import text_of
-from fedjax_dp.ingest.table import SAMPLE_ROWS, Column, Table, named_columns
+from fedjax_dp.ingest.table import SAMPLE_ROWS, Column, Table, named_columns, text_of
 
 CSV_SUFFIXES = (".csv", ".tsv")
 MAX_BYTES = 2**30
@@ -70,10 +69,11 @@ def _records(path: Path, text: str, limit: int | None) -> tuple[list[str], _Rows
     damage, records = (ValueError, TypeError, RecursionError), {}
     if path.suffix.lower() == ".json":
         with explained(f"{path} is not a list of JSON objects", *damage):
-            records = {i: {**each} for i, each in enumerate(json.loads(text)[:limit], 1)}
-    for number, line in _lines(text, limit) if path.suffix.lower() == ".jsonl" else ():
-        with explained(f"{path}, line {number} is not a JSON object", *damage):
-            records[number] = {**json.loads(line)}
+            records = {i: {**item} for i, item in enumerate(json.loads(text)[:limit], 1)}
+    else:
+        for number, line in _lines(text, limit):
+            with explained(f"{path}, line {number} is not a JSON object", *damage):
+                records[number] = {**json.loads(line)}
     header = list(dict.fromkeys(key for record in records.values() for key in record))
     return header, ((i, [text_of(row.get(key)) for key in header]) for i, row in records.items())
 
@@ -98,20 +98,20 @@ def _csv(path: Path, text: str, input_column: str, lenient: bool) -> tuple[list[
     # Titles above the header need not be valid CSV, so each line is parsed by itself.
     top = [line[:10_000] for line in itertools.islice(io.StringIO(text, None), _TITLE_ROWS)]
     tops = {d: [_cells(next(_reader([t], delimiter=d), [])) for t in top] for d in _DELIMITERS}
-    found, chosen = [], [[names.plain(input_column)]] if input_column else []
+    headers, chosen = [], [[names.plain(input_column)]] if input_column else []
     for wanted in chosen or (names.PATHS, names.IMAGE_IDS):
         for delimiter, rows in tops.items():
             above = itertools.takewhile(lambda row: not any(map(is_image, row)), rows)
             known = (len(row) > 1 and {*map(names.plain, row)} & {*wanted} for row in above)
-            found += [(delimiter, number) for number, hit in enumerate(known) if hit]
+            headers += [(delimiter, number) for number, hit in enumerate(known) if hit]
     widths = collections.Counter((d, len(r)) for d in tops for r in tops[d] if len(r) > 1)
-    if not found and widths and path.suffix.lower() in CSV_SUFFIXES:
+    if not headers and widths and path.suffix.lower() in CSV_SUFFIXES:
         delimiter, width = max(widths, key=lambda key: (widths[key], key[1]))
         full = (len(r) == width and 2 * r.count("") <= width for r in tops[delimiter])
-        found = [(delimiter, number) for number, hit in enumerate(full) if hit]
-    if not found:
+        headers = [(delimiter, number) for number, hit in enumerate(full) if hit]
+    if not headers:
         return None
-    delimiter, number = found[0]
+    delimiter, number = headers[0]
     header = tops[delimiter][number]
     if any(map(is_image, header)):  # It is the first row, and there is no header.
         header, number = [""] * len(header), number - 1

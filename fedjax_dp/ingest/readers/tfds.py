@@ -10,12 +10,12 @@ import numpy as np
 import tensorflow_datasets as tfds
 from tensorflow_datasets.core import DatasetBuilder
 
+from fedjax_dp.data.images import array_inputs
 from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError, explained, some
-from fedjax_dp.ingest.examples import from_tables
+from fedjax_dp.ingest.examples import Source, from_tables
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import Source, array_inputs, rows_of
-from fedjax_dp.ingest.table import Column, Kind, Table
+from fedjax_dp.ingest.table import Column, Kind, Table, rows_of
 
 _BATCH = 256
 
@@ -64,10 +64,10 @@ def _table(builder: DatasetBuilder, split: str) -> Table:
 
     def column(key: str) -> Column:
         source = values if kinds[key] == "values" else records
-        own = Column(lambda: (np.asarray(each[key]).tolist() for each in source()), kinds[key])
-        own.inputs = lambda: (_input(each[key], where(i)) for i, each in enumerate(records()))
-        own.classes = getattr(features[key], "names", None) or ()
-        return own
+        result = Column(lambda: (np.asarray(row[key]).tolist() for row in source()), kinds[key])
+        result.inputs = lambda: (_input(row[key], where(i)) for i, row in enumerate(records()))
+        result.classes = getattr(features[key], "names", None) or ()
+        return result
 
     columns = {key: column(key) for key in kinds}
     columns["{split}"] = Column(lambda: [split] * rows, origin="place")

@@ -12,10 +12,9 @@ import numpy as np
 from fedjax_dp.data import images
 from fedjax_dp.errors import InputError, explained
 from fedjax_dp.ingest import archives
+from fedjax_dp.ingest.examples import Example, Source
 from fedjax_dp.ingest.names import require_split, splits_mentioned
-from fedjax_dp.ingest.readers import hdf5
 from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.source import Example, Source
 
 _CIFAR100 = """
     apple aquarium_fish baby bear beaver bed bee beetle bicycle bottle bowl boy bridge bus
@@ -40,7 +39,7 @@ def is_database(path: Path) -> bool:
 
 def is_archive(path: Path) -> bool:
     """Goes by the first file, since the others are found only by unpacking."""
-    return next(archives.tar_files(path), ("",))[0].endswith(hdf5.SUFFIXES)
+    return next(archives.tar_files(path), ("",))[0].endswith(archives.HDF5_SUFFIXES)
 
 
 def read_sqlite(path: Path, scratch: Path, reading: Reading) -> Source:
@@ -54,10 +53,11 @@ def read_sqlite(path: Path, scratch: Path, reading: Reading) -> Source:
 def read_archive(path: Path, scratch: Path, reading: Reading) -> Source:
     """Reads a .tar.bz2 of HDF5 files. EMNIST's may hold a 10-class copy too, which is left out."""
     members = archives.tar_files(path)
-    wanted = ((n, s) for n, s in members if n.endswith(hdf5.SUFFIXES) and "digitsonly" not in n)
+    suffixes = archives.HDF5_SUFFIXES
+    wanted = ((n, s) for n, s in members if n.endswith(suffixes) and "digitsonly" not in n)
     paths = [archives.copy(s, scratch / name, path) for name, s in itertools.islice(wanted, 3)]
     if extra := next(wanted, None):
-        reading.doubt(f"{path} holds {extra[0]} beside a file for each split. Unpack those.")
+        raise InputError(f"{path} holds {extra[0]} beside a file for each split. Unpack those.")
     return _source(path, _hdf5_examples(sorted(paths), reading), reading)
 
 
@@ -106,9 +106,9 @@ def _hdf5_examples(paths: list[Path], reading: Reading) -> Iterator[Example]:
         if len(splits) != 1 or splits <= seen:
             raise InputError(f"{path}: each file needs its own of train, val, test in its name.")
         seen.add(split := splits.pop())
-        with hdf5.opened(path) as file:
+        with archives.open_hdf5(path) as file:
             for client, group in file["examples"].items():
-                arrays = {key: hdf5.bounded(group[key])[()] for key in _KEYS if key in group}
+                arrays = {key: archives.bounded(group[key])[()] for key in _KEYS if key in group}
                 for i, values in enumerate(zip(*arrays.values(), strict=True)):
                     where = f"{path}, user {client}, row {i}"
                     yield _example(split, dict(zip(arrays, values, strict=True)), where, client)

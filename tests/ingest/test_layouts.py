@@ -5,12 +5,7 @@ import re
 import shlex
 
 import pytest
-
-import helpers
-from fedjax_dp import InputError
-from fedjax_dp.cli import main
-from layouts import put
-from twelve import (
+from numbered_images import (
     ALL,
     BIRDS,
     LABELS,
@@ -28,6 +23,11 @@ from twelve import (
     warnings,
     write_table,
 )
+
+import helpers
+from fedjax_dp import InputError
+from fedjax_dp.cli import main
+from layouts import put
 
 SPLITS = marked("train", "test")
 KEEPERS = [f"k{i // 6}{i % 3}" for i in ROWS]  # Each keeps one kind of bird.
@@ -134,6 +134,11 @@ def test_users_who_share_no_class_in_any_format(root):
         helpers.store_at(embedded(root / "a.parquet", label=KEEPERS, user=LABELS)),
     ]
     assert all("share almost no class" in warnings(store) for store in stores)
+
+
+def test_a_manifest_s_coarse_labels_are_kept(root):
+    path = listing(root / "a.csv", label=LABELS, coarse_label=["prey", "prey", "song"] * 4)
+    assert helpers.store_at(path).splits["train"].coarse.tolist() == [0, 0, 1] * 4
 
 
 def test_folders_and_a_table_each_give_a_role(root):
@@ -395,34 +400,3 @@ def test_the_settings_as_flags(root, capsys):
     ]
     assert main(["data", "--config=custom", f"--config.data.path={root}", *flags]) == 0
     assert "train: 8 examples, 4 users" in capsys.readouterr().out
-
-
-# Runs of format 2 keep the reading that they began with, right or wrong.
-
-
-def test_format_2_asks_nothing(root):
-    files(root / "a", "{bird}/{who}/{i}.png", who=KEEPERS)
-    store = helpers.store_at(root / "a", format_version=2)
-    assert labels(store) == KEEPERS and "would be the users" in warnings(store)
-    tiles = listing(root / "b/a.csv", x=[*ROWS], y=[0, 64] * 6, kind=LABELS)
-    assert labels(helpers.store_at(tiles, format_version=2)) == ["0", "64"] * 6
-
-
-def test_format_2_passes_over_tables_lists_and_keys(root):
-    paths = files(root / "a", "{user}/IM_{i}.png")
-    write_table(root / "a/notes.csv", {"ref": paths, "label": LABELS})
-    lines(root / "a/test.txt", paths[8:])
-    for split, rows in TESTED.items():
-        embedded(root / f"b/is_train={split == 'train'}/0.parquet", rows, label=LABELS)
-    for folder, then in (("a", USERS), ("b", LABELS)):
-        store = helpers.store_at(root / folder, format_version=2)
-        assert (examples(store), labels(store)) == (ALL, then)
-        assert examples(helpers.store_at(root / folder)) == TESTED
-
-
-def test_format_2_looks_only_two_folders_deep(root):
-    path = listing(root / "a.csv", column="id", cell="{}", file="all/{}.png", label=LABELS)
-    put(root / "old/copies/of/3.png", picture(0))
-    assert examples(helpers.store_at(path, format_version=2)) == ALL
-    with pytest.raises(InputError, match="'3' could be"):
-        helpers.store_at(path)

@@ -9,21 +9,7 @@ import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from PIL import Image
-
-import fedjax_dp
-import helpers
-import layouts
-import tiny
-from fedjax_dp import InputError
-from fedjax_dp.cli import main
-from fedjax_dp.config.schema import DataConfig
-from fedjax_dp.data import images
-from fedjax_dp.data.dataset import federate, for_scoring
-from fedjax_dp.ingest import convert
-from fedjax_dp.ingest.unlabelled import read_inputs
-from layouts import put
-from twelve import (
+from numbered_images import (
     ALL,
     BIRDS,
     LABELS,
@@ -42,6 +28,20 @@ from twelve import (
     warnings,
     write_table,
 )
+from PIL import Image
+
+import fedjax_dp
+import helpers
+import layouts
+import tiny
+from fedjax_dp import InputError
+from fedjax_dp.cli import main
+from fedjax_dp.config.schema import DataConfig
+from fedjax_dp.data import images
+from fedjax_dp.data.dataset import federate, for_scoring
+from fedjax_dp.ingest import convert
+from fedjax_dp.ingest.unlabelled import read_inputs
+from layouts import put
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"
 
@@ -154,7 +154,6 @@ def test_a_split_s_word_glued_to_another(tmp_path, name):
     in_folders(tmp_path / "d", name.format("{split}") + "/{bird}/{i}.png")
     for folder in "abcd":
         assert examples(helpers.store_at(tmp_path / folder)) == TESTED
-    assert examples(helpers.store_at(tmp_path / "a", format_version=1)) == ALL
     assert examples(helpers.store_at(tmp_path / f"a/{stem}.parquet")) == {"train": TESTED["test"]}
 
 
@@ -662,7 +661,7 @@ def test_an_archive_with_a_file_too_many(tmp_path):
 )
 def test_a_git_lfs_pointer(tmp_path, name):
     path = put(tmp_path / "d" / name, POINTER)
-    for given in [tmp_path / "d"] + [path] * ("/" not in name):
+    for given in [tmp_path / "d"] if "/" in name else [tmp_path / "d", path]:
         with pytest.raises(InputError, match=f"{name}.* is a Git LFS pointer.*git lfs pull"):
             helpers.store_at(given)
 
@@ -676,7 +675,7 @@ def test_a_pointer_in_place_of_weights_and_a_web_page_in_place_of_data(tmp_path)
         helpers.store_at(put(tmp_path / "b.npz", b"\n<!DOCTYPE html><title>Sign in"))
 
 
-# The account, and runs of format 1.
+# The account.
 
 
 def test_the_account_is_the_same_from_the_cache(tmp_path, capsys):
@@ -709,14 +708,3 @@ def test_training_says_how_the_data_was_read(tmp_path, head_config, capsys):
     fedjax_dp.train(head_config, tmp_path / "run")
     (line,) = (line for line in capsys.readouterr().err.splitlines() if line.startswith("Read "))
     assert "Label: train_y, test_y. User: train_client." in line
-
-
-def test_runs_of_format_1_keep_the_data_that_they_began_with(tmp_path):
-    columns = {"user": ["1", "1.0"] * 6, "fold": marked("train", "test")}
-    path = listing(tmp_path / "a/a.csv", label=["['a' 'b']", "['a']"] * 6, **columns)
-    then = helpers.store_at(path, format_version=1)
-    assert (examples(then), owners(then), labels(then)) == (ALL, [0, 1] * 6, ["a' 'b", "a"] * 6)
-    assert "in the column 'fold'" in warnings(then) and "'1' and '1.0'" in warnings(then)
-    assert (examples(now := helpers.store_at(path)), owners(now)) == (TESTED, [0] * 8)
-    root = in_folders(tmp_path / "b", "{bird}/images/{i}.png", "{bird}/masks/{i}.png")
-    assert helpers.store_at(root, format_version=1).labels.names == ["images", "masks"]

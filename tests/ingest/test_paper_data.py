@@ -9,6 +9,8 @@ import fedjax_dp
 import helpers
 import layouts
 from fedjax_dp import InputError
+from fedjax_dp.config.loading import resolve
+from fedjax_dp.data.dataset import federate, require_releasable
 from fedjax_dp.ingest import download, loading
 
 
@@ -145,4 +147,6 @@ def test_named_data_sets_download_on_first_use(tmp_path, monkeypatch, name, clas
         for _ in range(2):
             found = fedjax_dp.describe_data(config)
             assert (found["num_classes"], found["train"]["clients"]) == (classes, 6)
+    how = resolve(config, {"data.partition": "iid"}).data
+    require_releasable(federate(loading.load_store(how), how), how)
     assert len(requests) == len(served)

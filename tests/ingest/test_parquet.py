@@ -9,9 +9,9 @@ import helpers
 from fedjax_dp import InputError
 from fedjax_dp.data import images
 from fedjax_dp.data.columns import EncodedImages, fitted
-from fedjax_dp.data.resizing import Fit
+from fedjax_dp.data.images import Fit
 from fedjax_dp.ingest import convert
-from fedjax_dp.ingest.readers import parquet_sizes
+from fedjax_dp.ingest.readers import parquet
 
 ARRAYS = helpers.image_arrays()
 
@@ -190,4 +190,4 @@ def test_a_large_value_that_repeats_comes_a_few_rows_at_a_time(tmp_path):
     path = tmp_path / "a.parquet"
     pq.write_table(pa.table({"x": repeated(bytes(2**24), 500)}), path, store_schema=False)
     with pq.ParquetFile(path) as file:
-        assert next(parquet_sizes.batches(path, file, "x", trusting=False)).nbytes < 2**27
+        assert next(parquet.batches(path, file, "x")).nbytes < 2**27

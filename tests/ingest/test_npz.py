@@ -4,7 +4,6 @@ import pytest
 import helpers
 from fedjax_dp import InputError, files
 from fedjax_dp.data.users import grouped
-from fedjax_dp.ingest.readers import npz
 
 IMAGES, FEATURES = helpers.image_arrays(), helpers.feature_arrays()
 
@@ -139,15 +138,8 @@ def test_the_size_limit(tmp_path, monkeypatch):
 def test_conversion_happens_once_and_again_after_a_change(tmp_path, monkeypatch):
     first = stored(tmp_path, FEATURES)
     with monkeypatch.context() as patch:
-        patch.setattr(npz, "_load", None)
+        patch.setattr("fedjax_dp.ingest.readers.arrays.read_npz", None)
         assert helpers.content(helpers.store_at(tmp_path / "data.npz")) == helpers.content(first)
     assert helpers.content(stored(tmp_path, helpers.feature_arrays(seed=1))) != helpers.content(
         first
     )
-
-
-def test_a_damaged_store_is_named(tmp_path, cache):
-    stored(tmp_path, FEATURES)
-    next(cache.glob("data/*/train/x.bin")).write_bytes(b"1234")
-    with pytest.raises(InputError, match="Delete that folder"):
-        helpers.store_at(tmp_path / "data.npz")

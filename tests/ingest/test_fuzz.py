@@ -1,6 +1,6 @@
-"""Seeded damage to every format. A reader gives a store, or an InputError and no cache."""
+"""Seeded damage to every format. It is refused, or it changes no more than the rows it hit."""
 
-import contextlib
+import collections
 import io
 import json
 import lzma
@@ -36,61 +36,83 @@ def leaf(root):
     return layouts.put(root / "a.json", json.dumps({"users": [*data], "user_data": data}).encode())
 
 
-def opens(path, cache):
+def read(path, cache):
+    """Each example as (split, input, labels, user), or None if the data is refused."""
     shutil.rmtree(cache, ignore_errors=True)
     try:
         store = helpers.store_at(path)
     except InputError:
         assert not list(cache.glob("data/*/"))
-        return False
-    for split in store.splits.values():
+        return None
+    names, examples = np.array(store.labels.names), collections.Counter()
+    for name, split in store.splits.items():
         rows = np.arange(split.x.shape[0])
-        assert len(split.x[rows]) == len(split.y[rows]) > 0
-    return True
+        users = [None] * len(rows) if split.client is None else split.user_ids[split.client]
+        for x, y, user in zip(split.x[rows], split.y[rows], users, strict=True):
+            labels = tuple(names[y > 0]) if y.ndim else (names[y],)
+            examples[name, x.tobytes(), labels, user] += 1
+    return examples
 
 
+def parquet_with_checksums(write):
+    def written(root):
+        for path in write(root).rglob("*.parquet"):
+            pq.write_table(pq.read_table(path), path, write_page_checksum=True)
+        return root
+
+    return written
+
+
+# `reach` is the number of examples that 40 bytes can touch. It is 0 in a format with checksums.
 @pytest.mark.parametrize(
-    ("write", "pattern"),
+    ("write", "pattern", "reach"),
     [
-        (npz, "*.npz"),
-        (layouts.parquet, "*.parquet"),
-        (layouts.flair_parquet, "*/train*"),
-        (layouts.manifest, "*.csv"),
-        (json_lines, "*.jsonl"),
-        (leaf, "*.json"),
-        (layouts.folders, "*/*/*/1003.png"),
-        (layouts.tff_sqlite, "*.sqlite"),
-        (layouts.tff_lzma, "*.lzma"),
-        (layouts.tff_hdf5, "*_train.h5"),
-        (layouts.tff_archive, "*.bz2"),
-        (layouts.flair_raw, "*.json"),
-        (layouts.flair_raw, "*/1003.jpg"),
-        (layouts.flair_archives, "*-01.tar.gz"),
-        (layouts.flair_hdf5, "*.hdf5"),
-        (layouts.flair_pfl, "*.hdf5"),
+        (npz, "*.npz", 0),
+        (parquet_with_checksums(layouts.parquet), "*.parquet", 0),
+        (parquet_with_checksums(layouts.flair_parquet), "*/train*", 0),
+        (layouts.manifest, "*.csv", 2),
+        (json_lines, "*.jsonl", 2),
+        (leaf, "*.json", 2),
+        (layouts.folders, "*/*/*/1003.png", 0),
+        (layouts.tff_sqlite, "*.sqlite", 2),
+        (layouts.tff_lzma, "*.lzma", 0),
+        (layouts.tff_hdf5, "*_train.h5", 2),
+        (layouts.tff_archive, "*.bz2", 0),
+        (layouts.flair_raw, "*.json", 2),
+        (layouts.flair_raw, "*/1003.jpg", 1),
+        (layouts.flair_archives, "*-01.tar.gz", 0),
+        (layouts.flair_hdf5, "*.hdf5", 2),
+        (layouts.flair_pfl, "*.hdf5", 2),
     ],
 )
-def test_damaged_bytes(tmp_path, cache, write, pattern):
+def test_damaged_bytes(tmp_path, cache, write, pattern, reach):
     path = write(tmp_path / "data")
     (victim,) = (tmp_path / "data").glob(pattern)
-    assert opens(path, cache)
-    outcomes = []
-    for content in helpers.damaged(victim.read_bytes()):
+    whole, expected = victim.read_bytes(), read(path, cache)
+    for case, content in enumerate(helpers.damaged(whole)):
         victim.write_bytes(content)
-        outcomes.append(opens(path, cache))
-    assert not all(outcomes)
+        if (examples := read(path, cache)) is None:
+            continue
+        lost = 0  # A table in text that was cut is a shorter table.
+        if victim.suffix in (".csv", ".jsonl") and whole.startswith(content):
+            lost = whole.count(b"\n", len(content))
+        assert (examples - expected).total() <= reach, case
+        assert (expected - examples).total() <= reach + lost, case
 
 
 @pytest.mark.parametrize("write", [layouts.flair_raw, leaf])
 def test_wrong_values_in_json(tmp_path, cache, write):
     write(tmp_path / "data")
     (path,) = (tmp_path / "data").glob("*.json")
-    outcomes = []
+    expected = read(path, cache)
     for value in helpers.with_wrong_values(json.loads(path.read_bytes())):
         path.write_text(json.dumps(value))
-        outcomes.append(opens(path, cache))
+        examples = read(path, cache)
+        assert (
+            examples is None or (examples - expected).total() == (expected - examples).total() < 2
+        )
     path.write_text("[" * 100_000)
-    assert not all(outcomes) and not opens(path, cache)
+    assert read(path, cache) is None
 
 
 def test_archives_that_expand_too_far_are_refused(tmp_path, monkeypatch):
@@ -139,19 +161,16 @@ def test_no_path_in_an_archive_leaves_its_folder(tmp_path, cache):
             member = tarfile.TarInfo(name)
             member.size = len(content)
             archive.addfile(member, io.BytesIO(content))
-    assert opens(tmp_path / "in/a.tar.bz2", cache)
+    assert read(tmp_path / "in/a.tar.bz2", cache)
     assert {path.parent for path in tmp_path.rglob("*.h5")} == {good}
 
 
-def test_a_damaged_store(tmp_path, cache):
+def test_a_store_with_wrong_values_is_converted_again(tmp_path, cache):
     path = layouts.flair_raw(tmp_path / "data")
-    helpers.store_at(path)
+    expected = helpers.content(helpers.store_at(path))
     (meta,) = cache.glob("data/*/meta.json")
-    refused = 0
-    for value in helpers.with_wrong_values(json.loads(meta.read_bytes())):
+    whole = meta.read_bytes()
+    for value in helpers.with_wrong_values(json.loads(whole)):
         meta.write_text(json.dumps(value))
-        with contextlib.suppress(InputError):
-            helpers.store_at(path)
-            continue
-        refused += 1
-    assert refused
+        assert helpers.content(helpers.store_at(path)) == expected
+        assert meta.read_bytes() == whole

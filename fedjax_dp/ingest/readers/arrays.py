@@ -1,0 +1,256 @@
+"""Arrays of inputs, labels and ids: an .npz, a dict like one, scikit-learn's digits, and LEAF.
+
+An .npz has SPLIT_x and SPLIT_y, and optionally SPLIT_client and SPLIT_coarse. LEAF's JSON files
+(Caldas et al. 2018) have "users", and "user_data" with each one's x and y.
+"""
+
+import contextlib
+import json
+import mmap
+import re
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from fedjax_dp import files, placeholders
+from fedjax_dp.data import images
+from fedjax_dp.data.spelling import SPLITS, split_named
+from fedjax_dp.errors import InputError, explained, some
+from fedjax_dp.ingest import checks, names
+from fedjax_dp.ingest.examples import Example, Source, from_tables
+from fedjax_dp.ingest.reading import COLUMN_SETTINGS, Reading
+from fedjax_dp.ingest.table import Column, Table, is_missing, rows_of
+
+MAX_JSON_BYTES = 2**30
+_FEMNIST_SIDE = 28
+# The first name of each field goes before its others.
+_FIELDS = {
+    "x": ("x", "images", "image", "imgs", "features", "embeddings", "inputs", "data"),
+    "y": ("y", "labels", "label", "targets", "target"),
+    "client": tuple(who + end for who in ("client", "user") for end in ("", "s", "_id", "_ids")),
+    "coarse_label": ("coarse",),
+}
+
+
+def read_npz(path: Path, reading: Reading) -> Source:
+    def array(name: str) -> np.ndarray:
+        try:
+            return np.lib.format.read_array(file.open(entries[name]), allow_pickle=False)
+        except ValueError as error:
+            if "allow_pickle" not in str(error):
+                raise
+            cause = "holds Python objects, which could run code. Save it as numbers or as text"
+            raise InputError(f"{path}: {name} {cause}.") from error
+
+    with _as_npz(path), zipfile.ZipFile(path) as file:
+        files.check_unpacked(path, sum(e.file_size for e in file.infolist()), "Use Parquet.")
+        entries = {name.removesuffix(".npy"): name for name in file.namelist()}
+        chosen = _chosen(str(path), list(entries), reading)
+        arrays = {name: array(name) for name in chosen.values()}
+    return _source(str(path), chosen, arrays.__getitem__, reading)
+
+
+def holds_splits(path: Path) -> bool:
+    with _as_npz(path), zipfile.ZipFile(path) as file:
+        meanings = (split_and_field(name.removesuffix(".npy")) for name in file.namelist())
+        return any(meaning[1] == "x" for meaning in meanings if meaning)
+
+
+def _as_npz(path: Path) -> contextlib.AbstractContextManager[None]:
+    return explained(f"{path} is not a complete .npz file", Exception)  # There are many kinds.
+
+
+def in_memory(name: str, arrays: Mapping[str, object], reading: Reading) -> Source:
+    """Reads `arrays` as if they had been saved. Python objects are taken as text."""
+
+    def array(key: str) -> np.ndarray:
+        with explained(f"{name}: {key} is not an array", ValueError, TypeError, RuntimeError):
+            given = arrays[key]
+            cells = given if isinstance(given, list | tuple) else np.asarray(given)
+            if isinstance(cells, np.ndarray) and (cells.dtype != object or not cells.ndim):
+                return cells
+            return np.array(["" if is_missing(cell) else cell for cell in cells])
+
+    return _source(name, _chosen(name, list(arrays), reading), array, reading)
+
+
+def digits(reading: Reading) -> Source:
+    """Reads scikit-learn's 1,797 digits (Alpaydin and Kaynak 1998). Every fifth is for testing."""
+    from sklearn.datasets import load_digits  # Slow to import, and needed only once.
+
+    reading.refuse_table_settings("digits", *COLUMN_SETTINGS)
+    reading.note(format="scikit-learn's images", label="the digit", split="every fifth for testing")
+    loaded = load_digits()
+    x, y = images.to_uint8(loaded.images[..., None], 255 / 16), loaded.target.tolist()
+    splits = ("train" if row % 5 else "test" for row in range(len(y)))
+    return Source("digits", map(Example, splits, x, y, map(rows_of("digits"), range(len(y)))))
+
+
+def split_and_field(name: str, *columns: str) -> tuple[str, str] | None:
+    """Parses a name such as "train_x", Keras's "X_train" or MedMNIST's "train_images".
+
+    The `columns` that settings name are fields too.
+    """
+    words = _words(name)
+    fields = {column: ("_".join(_words(column)),) for column in columns if column}
+    for word, rest in ((words[0], words[1:]), (words[-1], words[:-1])):
+        for field, spellings in (*fields.items(), *_FIELDS.items()):
+            if (split := split_named(word)) and "_".join(rest) in spellings:
+                return split, field
+    return None
+
+
+def _words(name: str) -> list[str]:
+    return re.split(r"[_-]", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
+
+
+def _chosen(path: str, keys: list[str], reading: Reading) -> dict[tuple[str, str], str]:
+    """Gives the name of the array for each split and field."""
+    reading.refuse_table_settings(path, "client_column", "label_values")
+    columns = reading.config.client_column, reading.config.silo_column
+    meanings = {key: meaning for key in keys if (meaning := split_and_field(key, *columns))}
+    if columns[0] in keys:  # An array such as patient_id, which names no split.
+        meanings.setdefault(columns[0], ("train", columns[0]))
+    plain = [key for key, (_, field) in meanings.items() if field in _words(key)[:2]]
+    plain = [key for key in plain if len(_words(key)) == 2]
+    synonyms = [key for key in meanings if meanings[key] not in map(meanings.get, plain)]
+    chosen: dict[tuple[str, str], str] = {}
+    for key in plain + synonyms:
+        if chosen.setdefault(meanings[key], key) != key:
+            raise InputError(f"{path} has two arrays for {'_'.join(meanings[key])}. Remove one.")
+    if not chosen:
+        raise InputError(f"{path} needs train_x and train_y. It has: {some(keys) or 'nothing'}.")
+    if unused := [key for key in keys if key not in chosen.values()]:
+        reading.leave_out(f"the arrays {some(map(repr, unused))}", "their names have no known role")
+    for key in unused:
+        words = [word for word in _words(key) if not split_named(word)]
+        field = "_".join(words) if names.split_in([key]) else key
+        if checks.is_person(field) and names.split_in([key]) not in names.HELD_OUT:
+            checks.object_to_people(f"The array {key!r}", field, reading)
+    return chosen
+
+
+def _source(
+    path: str, chosen: dict[tuple[str, str], str], load: Callable[[str], np.ndarray], how: Reading
+) -> Source:
+    splits = {s: {f: load(key) for (at, f), key in chosen.items() if at == s} for s in SPLITS}
+    splits = {split: arrays for split, arrays in splits.items() if arrays}
+    every_x = [arrays["x"] for arrays in splits.values() if {"x", "y"} <= arrays.keys()]
+    tables = [_table(path, split, arrays, every_x, how) for split, arrays in splits.items()]
+    source = from_tables(path, tables, how)
+    fields = {"input": "x", "label": "y", "user": how.config.client_column or "client"}
+    for role, field in (fields | {"silo": how.config.silo_column}).items():
+        if keys := [key for meaning, key in chosen.items() if meaning[1] == field]:
+            how.note(**{role: some(keys)}, split="the names of the arrays")
+    return source
+
+
+def _table(
+    path: str, split: str, arrays: dict[str, np.ndarray], every_x: list[np.ndarray], how: Reading
+) -> Table:
+    for field in ("x", "y") if split == "train" else ("x",):
+        if field not in arrays:
+            raise InputError(f"{path} lacks the array {split}_{field}.")
+    columns = {field: _column(path, split, field, array) for field, array in arrays.items()}
+    if len({*map(len, arrays.values())}) > 1:
+        lengths = ", ".join(f"{split}_{field} has {len(array)}" for field, array in arrays.items())
+        raise InputError(f"{path}: the numbers of rows differ: {lengths}.")
+    x, name = arrays["x"], f"{path}: {split}_x"
+    columns["x"].inputs = lambda: images.array_inputs(x, name, how.config.bit_depth, every_x)
+    return Table(name, len(x), columns, rows_of(f"{path}, split {split}"), split)
+
+
+def _column(path: str, split: str, field: str, array: np.ndarray) -> Column:
+    if field != "x" and array.shape[1:] == (1,):
+        array = array[:, 0]
+    dimensions = {"x": (2, 3, 4), "y": (1, 2)}.get(field, (1,))
+    kinds = "biuf" if array.ndim > 1 else "biufSU"
+    if array.ndim not in dimensions or array.dtype.kind not in kinds:
+        raise InputError(
+            f"{path}: {split}_{field} cannot be {array.dtype} of the shape {array.shape}. x holds "
+            "images or feature vectors, y a label or a 0/1 row, and client one id for each example."
+        )
+    if array.ndim == 1:
+        return Column(array.tolist)
+    classes = [*map(str, range(array.shape[1]))] if field == "y" else ()
+    return Column(array.__iter__, "vectors", classes=classes)
+
+
+def find_leaf(root: Path, paths: list[Path]) -> list[Path]:
+    """Lists all JSON files in the folders with LEAF's, so that no damaged one is passed over."""
+    sure = {path for path in paths if path == root or has_keys(path, "user_data", "x", "y")}
+    folders = {path.parent for path in sure}
+    beside = [path for path in paths if path.parent in folders]
+    likely = [p for p in beside if p.parent != root or names.split_in([p.stem]) or p in sure]
+    # LEAF keeps the data from before its split beside train/ and test/.
+    splits = names.splits_of(likely, root)
+    likely = [path for path in likely if splits[path]] or likely
+    homes = {(splits[path], path.parent) for path in likely}
+    if len(homes) > len(dict(homes)):
+        raise InputError(f"data.path: {root} holds {some(sorted(folders))}. Name the one to use.")
+    return likely
+
+
+def has_keys(path: Path, *keys: str) -> bool:
+    """Tells whether a JSON file has all these keys somewhere, without parsing it."""
+    with contextlib.suppress(OSError, ValueError), path.open("rb") as file:
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        return all(content.find(f'"{key}"'.encode()) >= 0 for key in keys)
+    return False
+
+
+def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
+    reading.refuse_table_settings(root, "label_values", "layout")
+    tables = [_leaf_table(p, split, reading) for p, split in names.splits_of(paths, root).items()]
+    homes: dict[str, Table] = {}
+    training = [table for table in tables if table.split not in names.HELD_OUT]
+    users = ((user, table) for table in training for user in table.columns["user"].cells())
+    # LEAF puts each user in one file, and a second run leaves the first's there.
+    if repeated := [user for user, table in users if homes.setdefault(user, table) is not table]:
+        reading.object_to(
+            f"The user {repeated[0]!r} is in several train files. If they come from different runs "
+            "of LEAF's scripts, keep one run's, or test rows may train. If not, join the files."
+        )
+    source = from_tables(str(root), [table for table in tables if table.rows] or tables, reading)
+    reading.note(input="x, as images of 28 x 28 if it has 784 numbers", label="y")
+    reading.note(user="the keys of user_data")
+    return source
+
+
+def _leaf_table(path: Path, split: str | None, reading: Reading) -> Table:
+    placeholders.refuse(path)
+    if path.stat().st_size > MAX_JSON_BYTES:
+        raise InputError(f"{path} is over {MAX_JSON_BYTES >> 30} GiB. Share its users among files.")
+    damage = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
+    with explained(f"{path} is not a complete JSON file in LEAF's layout", *damage, cause=repr):
+        content = json.loads(path.read_bytes())
+        data = content["user_data"]
+        if len(listed := content.get("users", ())) > len(data):
+            raise InputError(f"{path} lists {len(listed)} users, and has the data of {len(data)}.")
+        held = [(user, np.array(rows["x"]), list(rows["y"])) for user, rows in data.items()]
+    inputs = [row for user, x, y in held for row in _leaf_inputs(path, user, x, y, reading)]
+    labels = [label for _, _, y in held for label in y]
+    users = [user for user, _, y in held for _ in y]
+
+    def where(row: int) -> str:
+        return f"{path}, user {users[row]!r}, row {row - starts[users[row]]}"
+
+    starts = {user: row for row, user in reversed([*enumerate(users)])}
+    columns = {"x": Column(inputs.__iter__, "vectors", inputs.__iter__)}
+    columns |= {"y": Column(labels.__iter__), "user": Column(users.__iter__)}
+    return Table(str(path), len(labels), columns, where, split, path)
+
+
+def _leaf_inputs(path: Path, user: str, x: np.ndarray, y: list, how: Reading) -> list[np.ndarray]:
+    name = f"{path}, user {user!r}"
+    if x.shape[:1] != (len(y),):
+        raise InputError(f"{name}: x and y differ in length.")
+    if not all(label is None or isinstance(label, str | int | float) for label in y):
+        raise InputError(f"{name}: y must hold one number or text for each example.")
+    if x.shape[1:] == (_FEMNIST_SIDE**2,):
+        x = x.reshape(-1, _FEMNIST_SIDE, _FEMNIST_SIDE)
+    if x.ndim > 2 and x.size and x.dtype.kind in "iu" and x.max() <= 1:
+        x = x.astype(float)  # JSON does not tell 1.0 from 1.
+    return list(images.array_inputs(x, f"{name}: x", how.config.bit_depth)) if y else []
