@@ -1,6 +1,7 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub, and the settings in its JSON."""
 
 import errno
+import functools
 import json
 import re
 from collections.abc import Mapping
@@ -101,25 +102,26 @@ def _snapshot(repository: str, names: tuple[str, ...]) -> Path:
 
     So runs start offline. All files are of one commit, so weights never change under a study.
     """
-    import huggingface_hub as client  # Slow to import, and not needed for local files.
+    import huggingface_hub.constants  # Slow to import, and not needed for local files.
+    from huggingface_hub import errors
 
-    cache = Path(client.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
+    cache = Path(huggingface_hub.constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}")
     commit = (cache / "refs/main").read_text() if (cache / "refs/main").is_file() else None
     if commit and any((cache / "snapshots" / commit / name).is_file() for name in names):
         return cache / "snapshots" / commit
     try:
         # The settings come with the first file. Later, offline, they would seem not to exist.
-        wanted = [*names, "*config.json"]
-        return Path(client.snapshot_download(repository, revision=commit, allow_patterns=wanted))
+        download = functools.partial(huggingface_hub.snapshot_download, repository, revision=commit)
+        return Path(download(allow_patterns=[*names, "*config.json"]))
     except Exception as error:  # The client passes on the errors of whichever HTTP library it has.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise
         responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
         statuses = {getattr(response, "status_code", None) for response in responses}
         page = f"https://huggingface.co/{repository}"
-        if isinstance(error, client.errors.RevisionNotFoundError):
+        if isinstance(error, errors.RevisionNotFoundError):
             fix = f"The hub no longer has the cached commit. Move {cache} away to use the newest."
-        elif isinstance(error, client.errors.HFValidationError) or statuses & {401, 403, 404}:
+        elif isinstance(error, errors.HFValidationError) or statuses & {401, 403, 404}:
             fix = f"The id is mistyped, or the repository is gated: see {page}, and set HF_TOKEN."
         else:
             fix = f"Fetch the files of {page} on a machine with a network, and copy them here."
