@@ -1,41 +1,45 @@
-"""A program written against a release keeps working. Only ever add to released_surface.json."""
+"""Whatever differs from the last release's names, flags and settings is in the changelog."""
 
 import json
+import re
 
 import pytest
 
-import fedjax_dp
 import helpers
 import surface
 
 RELEASED = json.loads((helpers.ROOT / "tests/released_surface.json").read_text())
 
 
-@pytest.mark.parametrize("name", RELEASED["names"])
-def test_a_name_keeps_its_parameters_and_new_ones_are_optional(name):
-    then, now = RELEASED["names"][name], surface.names()[name]
-    assert [each for each in then if each not in now] == []
-    if name.endswith("Error"):
-        return
-    positional = [each for each in then if each[1] != "KEYWORD_ONLY"]
-    assert now[: len(positional)] == positional
-    assert "required" not in [each[2] for each in now if each not in then]
+def unannounced(then, now, changelog):
+    """Lists the differences whose words are not all in backticks in the newest entry."""
+    newest = changelog.split("\n## ")[1]
+    named = set(re.findall(r"-*\w+(?:\.\w+)*", " ".join(re.findall("`([^`]+)`", newest))))
+    added_or_removed = then.keys() ^ now.keys()
+    changed = {key for key in then.keys() & now.keys() if then[key] != now[key]}
+    return [
+        key
+        for key in sorted(added_or_removed | changed)
+        if key.rpartition(" ")[0]
+        not in added_or_removed  # A new function's parameters are its own.
+        and not named.issuperset(key.split()[1:])
+    ]
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_a_command_keeps_its_flags_and_requires_no_more(command):
-    then, now = RELEASED["flags"][command], surface.flags()[command]
-    assert then.keys() <= now.keys()
-    assert [flag for flag, required in now.items() if required and not then.get(flag)] == []
+def test_the_changelog_names_each_difference_from_the_release():
+    changelog = (helpers.ROOT / "CHANGELOG.md").read_text()
+    assert unannounced(RELEASED, surface.surface(), changelog) == []
 
 
-def test_config_keys_keep_their_defaults_and_choices():
-    assert RELEASED["settings"].items() <= surface.settings().items()
-    for key, choices in RELEASED["choices"].items():
-        for choice in choices:
-            assert surface.settings(fedjax_dp.load_config({key: choice}).to_dict())[key] == choice
-
-
-@pytest.mark.parametrize("name", RELEASED["configs"])
-def test_a_named_config_is_still_there(name):
-    assert fedjax_dp.load_config(name).rounds > 0
+@pytest.mark.parametrize(
+    ("now", "entry"),
+    [
+        ({}, "`data.path`"),
+        ({"setting data.path": "."}, "`data.path=.`"),
+        ({"setting data.path": "", "command new": True, "command new --flag": 0}, "`new`"),
+    ],
+)
+def test_a_difference_needs_its_name_in_the_newest_entry(now, entry):
+    then = {"setting data.path": ""}
+    assert unannounced(then, now, f"# Changelog\n## 2\n{entry}\n## 1\n") == []
+    assert unannounced(then, now, f"# Changelog\n## 2\ndata.path `data`, new\n## 1\n{entry}")

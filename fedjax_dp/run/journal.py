@@ -82,6 +82,8 @@ class Journal:
             for stale in board.glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
                 stale.unlink()
             self._board = EventsWriter(str(board / "events"), _OUR_EVENTS)
+            for events in board.glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
+                events.chmod(0o600)  # The folder may be a user's own, and open.
             for row in self.rows:
                 self._log_to_tensorboard(row)
 

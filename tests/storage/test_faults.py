@@ -67,8 +67,8 @@ def test_a_model_says_so_without_its_folder(tmp_path, kind, faults):
 
 def test_a_search_says_so_in_its_report_and_is_not_exported(tmp_path):
     folder = shutil.copytree(FROZEN / "search_finished", tmp_path / "search")
-    (row,) = fedjax_dp.report(folder)
-    assert_says((folder / "report.html").read_text(), [ROUNDING])
+    (row,) = fedjax_dp.report(folder, out=tmp_path / "report")
+    assert_says((tmp_path / "report/report.html").read_text(), [ROUNDING])
     claim = export.load_model(folder / "release/model.safetensors")[1]["privacy"]
     assert claim["guarantee"] == claim["search"]["best_run"]["guarantee"] == "approximate"
     assert claim["epsilon"] == row["epsilon"] > claim["search"]["best_run"]["epsilon"]

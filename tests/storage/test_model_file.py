@@ -47,9 +47,10 @@ def test_local_weights_are_found_through_the_run_or_a_flag(tmp_path, monkeypatch
     monkeypatch.chdir(tmp_path)
     wanted = fedjax_dp.predict("run", IMAGES)
     alone = shutil.copy("run/model.safetensors", "alone.safetensors")
-    with pytest.raises(InputError, match="holds no paths. Give their place with --weights"):
+    with pytest.raises(InputError, match="Give their place with --weights"):
         fedjax_dp.predict(alone, IMAGES)
     assert fedjax_dp.predict(alone, IMAGES, weights=folder) == wanted
+    assert fedjax_dp.predict(alone, IMAGES, backbone=str(folder)) == wanted
 
     # A search's release lies beside its trials.
     shutil.copytree("run", "search/trials/best")

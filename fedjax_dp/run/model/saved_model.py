@@ -60,8 +60,14 @@ def load_saved(
         raise InputError(
             f"{file} has a backbone of its user's own. Pass --backbone=FILE.py:FUNCTION."
         )
-    settings = _with_places(config.model, file, os.fspath(weights), backbone)
     digest, code = description["weights_digest"], backbone if is_own else None
+    places = _places_of_the_run(file, digest)
+    if weights:
+        places["weights"] = os.fspath(weights)
+        config = config.changed({"model.weights": ELSEWHERE})
+    if isinstance(backbone, str):
+        places["backbone"] = backbone
+    settings = _with_places(config.model, places, file)
     network = load_network(settings, config.augment, machine, own=code, trained_on=digest)
     if network and network.digest != digest:
         raise InputError(
@@ -73,24 +79,24 @@ def load_saved(
     )
 
 
-def _with_places(
-    model: ModelConfig, file: Path, weights: str, backbone: str | Backbone | None
-) -> ModelConfig:
-    """Puts back the paths that a model file leaves out: those given, or else those of its run."""
-    trials = sorted(file.parent.glob("../trials/*/run.json"))  # Beside a search's release.
-    records = map(export.run_record, [file, *(path.with_name(export.NAME) for path in trials)])
-    record = next((run for run in records if "places" in run), {"places": {}})
-    places = dict(record["places"])
-    if isinstance(backbone, str):
-        places["backbone"] = backbone
-    if not weights:
-        weights = places.get("weights", ELSEWHERE) if model.weights == ELSEWHERE else model.weights
-    if model.backbone != ELSEWHERE:
-        folder = model.backbone
-    else:
+def _places_of_the_run(file: Path, weights_digest: str) -> dict[str, str]:
+    """Returns where training found these weights, if the model's run folder is at hand."""
+    trials = file.parent.glob(f"../trials/*/{export.NAME}")  # Beside a random search's release.
+    for record in map(export.run_record, [file, *trials]):
+        if "places" in record and record["contents"].get("the weights") in (None, weights_digest):
+            return dict(record["places"])
+    return {}
+
+
+def _with_places(model: ModelConfig, places: dict[str, str], file: Path) -> ModelConfig:
+    """Puts back the paths that a model file leaves out."""
+    folder, weights = model.backbone, model.weights
+    if weights == ELSEWHERE:
+        weights = places.get("weights", ELSEWHERE)
+    if folder == ELSEWHERE:
         folder = places.get("backbone", ELSEWHERE)
-        if ":" in folder:  # It would be taken for code. As `weights`, it comes first for each file.
-            folder, weights = ELSEWHERE, weights or folder
+    if folder != model.backbone and ":" in folder:  # It would be taken for code.
+        folder, weights = ELSEWHERE, weights or folder  # `weights` comes first for every file.
     if weights == ELSEWHERE or (folder == ELSEWHERE and not weights):
         raise InputError(
             f"{file} was trained on pretrained weights from a local file or folder, and a model "
