@@ -43,17 +43,15 @@ def composed(claims: Sequence[Guarantee], seeds: Sequence[Hashable] = ()) -> Gua
     terms = _common_terms(claims, math.inf, min(claim.delta for claim in claims))
     if not terms.private:
         return terms
-    of_counts = sum(counts(claims))
-    of_rounds = accounting.epsilon(joint_releases(claims, seeds), terms.delta, terms.adjacency)
-    return dataclasses.replace(terms, epsilon=of_counts + of_rounds, count_epsilon=of_counts)
+    counts = of_counts(claims)
+    rounds = accounting.epsilon(joint_releases(claims, seeds), terms.delta, terms.adjacency)
+    return dataclasses.replace(terms, epsilon=counts + rounds, count_epsilon=counts)
 
 
-def counts(claims: Sequence[Guarantee]) -> list[float]:
-    """Lists the epsilons of the runs' noisy counts, once for runs that name the same draw."""
-    counted = (claim for claim in claims if claim.count_epsilon)
-    return list(
-        {claim.count_id or i: claim.count_epsilon for i, claim in enumerate(counted)}.values()
-    )
+def of_counts(claims: Sequence[Guarantee]) -> float:
+    """Adds up the epsilons of the runs' noisy counts, once for runs that name the same draw."""
+    draws = {(c.count_id or index, c.count_epsilon) for index, c in enumerate(claims)}
+    return math.fsum(epsilon for _, epsilon in draws)
 
 
 def added(claims: Sequence[Guarantee]) -> Guarantee:
@@ -153,7 +151,7 @@ def _start_digest(earlier: Sequence[Guarantee]) -> str:
 
 
 def _odds_of_counts(claim: Guarantee) -> float:
-    return math.exp(min(sum(counts([*claim.earlier, claim])), 700))  # More would overflow.
+    return math.exp(min(of_counts([*claim.earlier, claim]), 700))  # More would overflow.
 
 
 def _releases_behind(claim: Guarantee) -> tuple[Release, ...]:

@@ -29,12 +29,12 @@ from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.ingest.loading import InMemory, reading_settings
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.count import Count, count_epsilon
-from fedjax_dp.reporting import pages, results, runs
+from fedjax_dp.reporting import pages, results
 from fedjax_dp.run import build, claim, settings
 from fedjax_dp.run.build import Data, Inputs, Setup
 from fedjax_dp.run.launch import train_together, with_stored_devices
 from fedjax_dp.run.model import workloads
-from fedjax_dp.storage import export, migrate
+from fedjax_dp.storage import export, migrate, runs
 from fedjax_dp.storage.checkpoints import saved_rounds
 from fedjax_dp.storage.rundir import BusyError, RunDir, open_run, read_secret, write_secret
 from fedjax_dp.sweeps import grid as grids

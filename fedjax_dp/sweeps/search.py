@@ -22,9 +22,9 @@ from fedjax_dp.config.schema import Config, non_default
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.guarantee import Guarantee, Search
 from fedjax_dp.privacy import accounting, composition, randomness
-from fedjax_dp.reporting import results, runs
+from fedjax_dp.reporting import results
 from fedjax_dp.run.claim import require_separate_validation, validates_anonymously
-from fedjax_dp.storage import export, migrate
+from fedjax_dp.storage import export, migrate, runs
 from fedjax_dp.storage.rundir import RunDir
 from fedjax_dp.sweeps import grid as grids
 from fedjax_dp.sweeps.folder import RELEASE, TRIALS, SweepFolder, copy_model
@@ -78,7 +78,7 @@ def search(folder: SweepFolder, candidates: list[Point], skipped: list[str], wai
     finished = [run for run in folder.load(drawn) if run.summary]
     if not finished:
         return _end_without_a_model(folder, "Every run diverged, so the search releases nothing.")
-    best = max(finished, key=_rank)
+    best = results.best_run(finished)
     point = next(point for point in drawn if folder.place(point) == best.path)
     claim = _best_guarantee(best.guarantee, terms, mean, point)
     with folder.lock():
@@ -138,7 +138,7 @@ def search_guarantee(candidates: Sequence[Guarantee], trials: int) -> Guarantee:
     delta = min(claim.delta for claim in candidates)
     epsilon, _ = rdp.compute_epsilon(_ORDERS, _best_of(np.max(curves, axis=0), trials), delta)
     label = "approximate" if "approximate" in labels else "formal"
-    counts, adjacency = sum(composition.counts(candidates)), candidates[0].adjacency
+    counts, adjacency = composition.of_counts(candidates), candidates[0].adjacency
     return Guarantee(
         float(epsilon) + counts, delta, label, adjacency, "central", count_epsilon=counts
     )
@@ -174,11 +174,6 @@ def _has_earlier_model(folder: SweepFolder, index: Json) -> bool:
     config = migrate.config_to_resume(folder.config(member["settings"]), best.record)
     best.require_same("settings", config.defining())
     return True
-
-
-def _rank(run: runs.SavedRun) -> tuple[float, int]:
-    """Ranks a run by validation score, then by seed: the theorem needs one fixed total order."""
-    return run.summary["val"][results.SeedGroup([run]).metric], run.settings["seed"]
 
 
 def _best_guarantee(best: Guarantee, terms: Guarantee, trials: int, point: Point) -> Guarantee:

@@ -22,9 +22,9 @@ from fedjax_dp.privacy import composition
 from fedjax_dp.reporting import pages
 from fedjax_dp.reporting.tables import Table
 from fedjax_dp.storage import migrate
-from fedjax_dp.storage.runs import INDEX, non_default
+from fedjax_dp.storage.runs import INDEX, SavedRun, non_default
 from fedjax_dp.tools import spending
-from fedjax_dp.tools.spending import Spent, Total
+from fedjax_dp.tools.spending import Total
 
 FORMAT_VERSION = 1
 _MOST_RELEASES = 4  # More would not fit on the page.
@@ -64,7 +64,7 @@ def statement(run: PathLike, out: PathLike, spent: Iterable[PathLike] | PathLike
     return content
 
 
-def _content(model: Spent, tuning: Sequence[Spent], total: Total, audit: Json) -> Json:
+def _content(model: SavedRun, tuning: Sequence[SavedRun], total: Total, audit: Json) -> Json:
     claim = model.claim
     best_guess = composition.best_guess(claim)
     misses = composition.trade_off(claim, _FALSE_POSITIVES)
@@ -125,7 +125,7 @@ def _stage(stage: Stage, population: int) -> Json:
     }
 
 
-def _settings(model: Spent) -> Json:
+def _settings(model: SavedRun) -> Json:
     """Picks a few settings. run.json has the kind of a user's own code in place of its path."""
     if not model.record:
         return {}
@@ -192,7 +192,7 @@ def _public(claim: Guarantee) -> Iterator[str]:
         yield "The partition of the examples into simulated users."
 
 
-def _caveats(model: Spent, tuning: Sequence[Spent], total: Total) -> Iterator[str]:
+def _caveats(model: SavedRun, tuning: Sequence[SavedRun], total: Total) -> Iterator[str]:
     """Yields the caveats that the run's own guarantee does not know of."""
     claim = model.claim
     sweep = model.file.parent.parent
@@ -255,7 +255,7 @@ def _caveats_of_tuning(tuning: list[Guarantee], claim: Guarantee, total: Total) 
         yield from Guarantee.from_row(total.guarantee.to_row()).caveats
 
 
-def _refuse_true_counts(model: Spent, tuning: Sequence[Spent]) -> None:
+def _refuse_true_counts(model: SavedRun, tuning: Sequence[SavedRun]) -> None:
     """Refuses a total that would give away a number of users that the model file keeps secret."""
     for run in tuning:
         if run.claim.states_the_count and not model.claim.states_the_count:
@@ -267,7 +267,7 @@ def _refuse_true_counts(model: Spent, tuning: Sequence[Spent]) -> None:
             )
 
 
-def _audit(model: Spent, folders: Sequence[Path]) -> Json:
+def _audit(model: SavedRun, folders: Sequence[Path]) -> Json:
     """Gives the verdict alone, since an audit's figures come from real data without noise."""
     folders = [model.file.parent, *folders]
     patterns = (spending.AUDIT, f"*/{spending.AUDIT}")
@@ -286,7 +286,7 @@ def _audit(model: Spent, folders: Sequence[Path]) -> Json:
     return {"violation": False, "verdict": verdict}
 
 
-def _audit_of(model: Spent, path: Path) -> Json:
+def _audit_of(model: SavedRun, path: Path) -> Json:
     """Reads an audit if it has the run's settings, but for the seed, and the run's mechanism."""
     audit = migrate.read_record(path, ("violation", "privacy"))
     settings = audit.get("settings")
@@ -301,7 +301,7 @@ def _audit_of(model: Spent, path: Path) -> Json:
     return {}
 
 
-def _versions(model: Spent) -> Json:
+def _versions(model: SavedRun) -> Json:
     """Names the versions that wrote the statement and, if a summary tells, trained the model."""
     trained: Json = {}
     with contextlib.suppress(InputError, LookupError, TypeError):
