@@ -20,6 +20,7 @@ CONFIG = {
     "server.learning_rate": 0.1,
     "server.eps": 1e-3,
     "rounds": 3,
+    "seed": 0,
     "engine.num_devices": 1,
 }
 
@@ -33,6 +34,8 @@ def exported(folder, changes, pooled=None):
     """Simulates in folder/simulated, exports to folder/app, and returns each site's options."""
     pooled = pooled or arrays()
     path = helpers.save_npz(folder / "pooled.npz", pooled)
+    if changes.get("privacy.trust") == "silo":
+        changes = changes | {"privacy.declared_silos": len(set(pooled["train_site"]))}
     fedjax_dp.train(CONFIG | {"data.path": path} | changes, folder / "simulated")
     fedjax_dp.export(folder / "simulated", format="flower", out=folder / "app")
     options = []

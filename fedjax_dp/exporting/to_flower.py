@@ -51,7 +51,7 @@ def app_of(run: PathLike) -> tuple[dict[str, bytes], Json, str]:
     texts = {
         "pyproject.toml": _PROJECT.format(version=__version__, nodes=recipe.silos),
         "fedjax_dp_app.py": _APP,
-        "recipe.json": f"{files.to_json(recipe.to_json(), indent=2)}\n",
+        "recipe.json": f"{files.to_json(recipe.content, indent=2)}\n",
     }
     description = {
         "format_version": FORMAT_VERSION,

@@ -6,6 +6,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fedjax_dp import files
+from fedjax_dp.errors import InputError, explained
+from fedjax_dp.federation import messages
 from fedjax_dp.federation.messages import MessageError
 
 
@@ -18,7 +20,18 @@ class Ledger:
         self.newest = max((int(stem) for stem in stems if stem.isdecimal()), default=0)
 
     def stored(self, number: int) -> bytes:
-        return self._path(number).read_bytes()
+        """Reads a round's message, or names its file if that is damaged."""
+        with self.reading(number):
+            message = self._path(number).read_bytes()
+            if messages.header_of(message)["round"] != number:
+                raise MessageError("It holds another round.")
+        return message
+
+    def reading(self, number: int) -> contextlib.AbstractContextManager[None]:
+        """Blames the round's file for a MessageError. That is for this machine's operator alone."""
+        fix = " Restore it from a copy. Do not delete it: the round is spent, and to answer it "
+        fix += "again with other noise would void the guarantee."
+        return explained(f"Cannot use {self._path(number)}", InputError, end=fix)
 
     def once(self, number: int, compute: Callable[[], bytes]) -> bytes:
         """Returns a round's message, which is computed the first time only, and is on the disk."""
@@ -40,7 +53,7 @@ class Ledger:
 @contextlib.contextmanager
 def open_ledger(folder: Path) -> Iterator[Ledger]:
     """Holds the ledger for this process alone. Another one waits its turn."""
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    files.private_dir(folder, ours=True)
     with files.locked(folder / "ledger"):
         yield Ledger(folder)
 

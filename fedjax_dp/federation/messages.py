@@ -4,9 +4,11 @@
     answer    format_version, recipe, round, server, nonce    the node's `Contribution`
 
 `recipe` is the recipe's digest, `round` counts from 1, and `server` names the server's run folder.
-A reader knows which arrays to expect, and takes nothing else.
+The header's `sha256` covers the rest of it and the arrays. A reader knows which arrays to expect,
+and takes nothing else.
 """
 
+import hashlib
 import json
 from typing import TypeVar
 
@@ -16,12 +18,12 @@ import safetensors.numpy
 
 from fedjax_dp.aliases import Json, PyTree
 from fedjax_dp.engine.computation import Computation
-from fedjax_dp.engine.rounds import State
+from fedjax_dp.engine.round import State
 from fedjax_dp.errors import InputError
 from fedjax_dp.privacy.aggregators import Aggregator, Contribution
 
 T = TypeVar("T")
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # Format 1 had no `sha256`. Ledgers may still hold such messages.
 _HEADER = {"format_version": int, "recipe": str, "round": int, "server": str}
 _DAMAGE = (LookupError, TypeError, ValueError, RecursionError, safetensors.SafetensorError)
 
@@ -33,20 +35,28 @@ class MessageError(InputError):
 def encode(header: Json, tree: PyTree) -> bytes:
     """Writes a message."""
     arrays = {str(i): np.array(leaf, order="C") for i, leaf in enumerate(jax.tree.leaves(tree))}
-    line = json.dumps(header | {"format_version": FORMAT_VERSION})
-    return f"{line}\n".encode() + safetensors.numpy.save(arrays)
+    header, body = header | {"format_version": FORMAT_VERSION}, safetensors.numpy.save(arrays)
+    line = json.dumps(header | {"sha256": _checksum(header, body)})
+    return f"{line}\n".encode() + body
 
 
 def header_of(message: bytes) -> Json:
-    """Reads a message's header, or raises a MessageError."""
+    """Checks a whole message and returns its header, or raises a MessageError."""
     try:
-        header = json.loads(message[: message.index(b"\n")])
+        line, body = message.split(b"\n", 1)
+        header = json.loads(line)
         intact = all(type(header[key]) is kind for key, kind in _HEADER.items())
+        if header["format_version"] != 1 or "sha256" in header:
+            intact &= header.pop("sha256") == _checksum(header, body)
     except _DAMAGE:
         intact = False
-    if not intact or header["format_version"] != FORMAT_VERSION:
+    if not intact or header["format_version"] > FORMAT_VERSION:
         raise MessageError("The message is damaged, or from another release of fedjax_dp.")
     return header
+
+
+def _checksum(header: Json, body: bytes) -> str:
+    return hashlib.sha256(json.dumps(header, sort_keys=True).encode() + body).hexdigest()
 
 
 def arrays_of(message: bytes, like: T, limit: float = np.inf) -> T:
@@ -62,15 +72,15 @@ def arrays_of(message: bytes, like: T, limit: float = np.inf) -> T:
     """
     leaves, structure = jax.tree.flatten(like)
     try:
-        found = safetensors.numpy.load(message.partition(b"\n")[2])
+        arrays = safetensors.numpy.load(message.partition(b"\n")[2])
     except _DAMAGE as error:
         raise MessageError("The message's arrays are damaged.") from error
     wanted = {str(i): (leaf.shape, leaf.dtype) for i, leaf in enumerate(leaves)}
-    if {name: (array.shape, array.dtype) for name, array in found.items()} != wanted:
+    if {name: (array.shape, array.dtype) for name, array in arrays.items()} != wanted:
         raise MessageError("The message's arrays do not have the recipe's shapes.")
-    if not all((np.abs(array) < limit).all() for array in found.values()):
+    if not all((np.abs(array) < limit).all() for array in arrays.values()):
         raise MessageError("The message holds values that are NaN, infinite or too large.")
-    return jax.tree.unflatten(structure, [found[name] for name in wanted])
+    return jax.tree.unflatten(structure, [arrays[name] for name in wanted])
 
 
 def request_of(computation: Computation, state: State) -> State:

@@ -14,18 +14,16 @@ import jax
 import numpy as np
 
 from fedjax_dp import files
-from fedjax_dp.aliases import Json, Params, PyTree
+from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import Config
-from fedjax_dp.data.dataset import Dataset
+from fedjax_dp.data.dataset import Dataset, require_releasable
 from fedjax_dp.engine import hardware
-from fedjax_dp.engine.computation import Computation, Hyper
-from fedjax_dp.engine.rounds import Job, RoundDraws, State, initial_state, settings_for
+from fedjax_dp.engine.round import Job, RoundDraws, State, initial_state, settings_for, sum_cohort
 from fedjax_dp.errors import InputError, log
 from fedjax_dp.federation import messages, recipes
 from fedjax_dp.federation.ledger import Ledger, open_ledger
 from fedjax_dp.federation.messages import MessageError
 from fedjax_dp.federation.recipes import Public, Recipe
-from fedjax_dp.federation.unfinished import Unfinished
 from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.aggregators import MAX_CLIP, MIN_CLIP, Aggregator, Contribution
 from fedjax_dp.privacy.trust import SiloGaussian
@@ -35,6 +33,8 @@ FAILED = "The node failed. Its own log says why."
 # Below this no parameter can overflow a whitening, whose NaN in one user would reach the sum.
 _LARGEST_VALUE = 2 * MAX_CLIP
 _REQUIRED = ("recipe", "workdir", "data.path")
+_ONE_USER = {"data.partition": "iid", "data.num_clients": 1, "data.user_ids": "as_given"}
+_SHUFFLING_SEED = 0  # No guarantee needs secret shuffling, and this one repeats a simulation's.
 
 
 def respond(options: Mapping[str, object], request: bytes) -> bytes | str:
@@ -72,14 +72,14 @@ class Node:
         """Makes a node from the `options` of `respond`."""
         if missing := [key for key in _REQUIRED if not options.get(key)]:
             raise InputError(f"The node has no {missing[0]}. Add it to --node-config.")
-        own = dict(options)
-        path, workdir = (files.user_path(str(own.pop(key))) for key in ("recipe", "workdir"))
-        if not isinstance(one_user := own.pop("one_user", False), bool):
+        settings = dict(options)
+        path, workdir = (files.user_path(str(settings.pop(key))) for key in ("recipe", "workdir"))
+        if not isinstance(one_user := settings.pop("one_user", False), bool):
             raise InputError(f"one_user must be true or false without quotes, not {one_user!r}.")
         recipe = recipes.read(path)
-        config = recipe.config_with(own)
+        config = recipe.config_with(settings)
         if one_user:
-            config = config.changed({"data.partition": "iid", "data.num_clients": 1})
+            config = config.changed(_ONE_USER)
         return cls(recipe, config, workdir)
 
     def answer(self, request: bytes) -> bytes:
@@ -89,6 +89,9 @@ class Node:
             raise MessageError("The node has another recipe than the server.")
         if not 1 <= header["round"] <= rounds:
             raise MessageError(f"The recipe allows rounds 1 to {rounds}, and no others.")
+        files.private_dir(
+            self.workdir, ours=all(p.name == "answers" for p in self.workdir.glob("*"))
+        )
         with open_ledger(self.workdir / "answers") as ledger:
             self._check_same_run(ledger, header)
             return ledger.once(header["round"], functools.partial(self._computed, request))
@@ -118,29 +121,21 @@ class Node:
             # Fresh in each round and never stored, so that no draw can serve a second sum.
             seed = secrets.randbits(256)
             total = self._sum(index, state, seed)
-            if isinstance(aggregator, SiloGaussian):
-                key = randomness.noise_key(seed, "noise", t)
-                total = aggregator.one_silo().noised_for_sending(state.clip[0], total, key)
-        own = {"recipe": self.recipe.digest, "round": t + 1, "server": header["server"]}
-        own["nonce"] = secrets.token_hex(16)  # It lets the server tell a copy from an equal sum.
-        return messages.encode(own, messages.answer_of(aggregator, total))
+        if isinstance(aggregator, SiloGaussian):
+            key = randomness.noise_key(seed, "noise", t)
+            total = aggregator.one_silo().noised_for_sending(state.clip[0], total, key)
+        reply = {"recipe": self.recipe.digest, "round": t + 1, "server": header["server"]}
+        reply["nonce"] = secrets.token_hex(16)  # It lets the server tell a copy from an equal sum.
+        return messages.encode(reply, messages.answer_of(aggregator, total))
 
     def _sum(self, index: int, state: State, seed: int) -> Contribution:
         """Samples the node's users, and returns the sum of their clipped vectors."""
-        t, (executor, users, layout, _) = int(state.round[0]), self._job.stages[index]
-        sampler = self._public.plan.stages[index].drawing_from(users.num_clients).sampler
-        # No guarantee needs secret shuffling. With the default seed, it is the simulator's.
-        user_key, no_noise = randomness.key_data(Config.seed, "users", t), np.zeros((1, 8), "u4")
-        draws = RoundDraws(Config.seed, t, sampler.draw(seed, t), user_key, no_noise, pause=True)
-        settings = settings_for(self._job, index)
-        one = jax.numpy.ones(1, np.float32)
-        settings = settings._replace(
-            aggregator=Unfinished(one, one, one, inner=settings.aggregator)
-        )
-        zero = jax.tree.map(lambda s: np.zeros((1, *s.shape), s.dtype), self._public.total(index))
-        state = state._replace(server=(state.server, zero))
-        (result,) = executor.run(users, layout, state, settings, [draws])
-        return jax.tree.map(lambda leaf: np.asarray(leaf)[0], result.state().server[1])
+        t, stage = int(state.round[0]), self._job.stages[index]
+        sampler = self._public.plan.stages[index].drawing_from(stage.users.num_clients).sampler
+        user_key = randomness.key_data(_SHUFFLING_SEED, "users", t)
+        draws = RoundDraws(_SHUFFLING_SEED, t, sampler.draw(seed, t), user_key)
+        sums = sum_cohort(stage, state, settings_for(self._job, index), draws)
+        return jax.tree.map(lambda leaf: np.asarray(leaf)[0], sums.contribution)
 
     @functools.cached_property
     def _public(self) -> Public:
@@ -148,20 +143,13 @@ class Node:
 
     @functools.cached_property
     def _job(self) -> Job:
-        """The recipe's stages on the node's users, with executors that stop at the sum."""
+        """Puts the recipe's stages on the node's users."""
         setup, plan = self._public
-        stages = []
-        for stage in setup.stages:
-            keeping = _keeping_the_sum(stage.executor.computation)
-            executor = build.make_executor(
-                setup.config, keeping, stage.workload, setup.model.hardware
-            )
-            stages.append(stage._replace(executor=executor))
-        data = setup.data._replace(dataset=_own_users(self.recipe, self.config))
-        setup = dataclasses.replace(setup, data=data, stages=tuple(stages))
+        data = setup.data._replace(dataset=_site_data(self.recipe, self.config))
+        setup = dataclasses.replace(setup, data=data)
         # The shapes follow the plan's cohort size, which is public, and not the node's own count.
         member = build.member_of(setup.config, plan, "")
-        return build.make_job(setup, build.load_inputs(setup), [member], Config.seed)
+        return build.make_job(setup, build.load_inputs(setup), [member], _SHUFFLING_SEED)
 
 
 def _bound(aggregator: Aggregator, state: State) -> np.ndarray:
@@ -173,22 +161,12 @@ def _bound(aggregator: Aggregator, state: State) -> np.ndarray:
     return np.asarray(state.clip)
 
 
-def _keeping_the_sum(inner: Computation) -> Computation:
-    """Has the update put the round's total beside the server's state, and change nothing."""
-
-    def update(params: Params, state: PyTree, hyper: Hyper, total: PyTree) -> tuple[Params, PyTree]:
-        return params, (state[0], total)
-
-    def broadcast(params: Params, state: PyTree) -> PyTree:
-        return inner.broadcast(params, state[0])
-
-    return inner._replace(update=update, broadcast=broadcast)
-
-
-def _own_users(recipe: Recipe, config: Config) -> Dataset:
+def _site_data(recipe: Recipe, config: Config) -> Dataset:
     """Reads the site's training split, in the form of the recipe's model."""
     # The site is one silo, whether or not its files say so.
     dataset = build.load_data(config.changed({"privacy.trust": "central"})).dataset
+    if config.for_release:
+        require_releasable(dataset, config.data)
     users = dataset.splits["train"]
     if recipe.features and users.x.shape[1] != recipe.features:
         raise InputError(
@@ -196,9 +174,4 @@ def _own_users(recipe: Recipe, config: Config) -> Dataset:
         )
     if dataset.class_names != recipe.classes:
         raise InputError("The data's classes are not the recipe's.")
-    if dataset.multi_label and not recipe.multi_label:
-        raise InputError("The data is multi-label, and the recipe has one label per example.")
-    if recipe.multi_label and not dataset.multi_label:  # A small site may have no second label.
-        y = users.y[np.arange(users.y.shape[0])]
-        users = dataclasses.replace(users, y=np.eye(len(dataset.class_names), dtype=np.uint8)[y])
     return dataset._replace(splits={"train": users})

@@ -13,6 +13,7 @@ rounds, noise_multipliers   of each stage
 import csv
 import dataclasses
 import io
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -33,23 +34,21 @@ from fedjax_dp.methods.method import vector_shapes
 from fedjax_dp.privacy.aggregators import Contribution
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run import build, settings
-from fedjax_dp.run.model.saved_model import model_file, run_record, saved_guarantee
+from fedjax_dp.run.model.network import ELSEWHERE
 from fedjax_dp.storage import export
 
 FORMAT_VERSION = 1
 _OLDEST_RUN = 3  # Runs of earlier formats computed by other rules.
 _ROUNDING = 1e-4  # Between two installations' accountants, as a share of epsilon.
 _METHODS = ("fedopt", "whitened", "closed_form", "mime_lite")
-_ELSEWHERE = "./pretrained"  # It stands for a local path, which each machine gives for itself.
 _SITES_DATA = {"data.name", "data.path", "data.silo_column"}
 # What a site or the server may set for itself. None of it bears on the guarantee.
-_LOCAL = {key for key in keys_of("data.") if Role.LOCATION in SETTINGS[key].role} - {"data.classes"}
+_LOCAL = {key for key in keys_of("data.") if Role.LOCATION in SETTINGS[key].role}
+_LOCAL -= {"data.classes", "data.multi_label"}
 _LOCAL |= {"model.weights", "engine.backend", "engine.num_devices", "engine.block_size"}
 _LOCAL |= {"engine.remat", "engine.compilation_cache"}
 # What a recipe holds. Users are the sites' own, all of them train, and every seed is secret.
-_KEPT = {
-    key for key, each in SETTINGS.items() if not each.role & (Role.INCIDENTAL | Role.AFTERWARDS)
-}
+_KEPT = {key for key in SETTINGS if not SETTINGS[key].role & (Role.INCIDENTAL | Role.AFTERWARDS)}
 _KEPT -= (keys_of("data.") - _LOCAL) | _SITES_DATA | {"seed", "privacy.secret_seed"}
 
 
@@ -69,8 +68,9 @@ class Public(NamedTuple):
 
 
 class Recipe(NamedTuple):
-    """The content of recipe.json, which the module's docstring describes."""
+    """The `content` of recipe.json, and its parts, which the module's docstring describes."""
 
+    content: Json
     guarantee: Guarantee
     config: Config
     classes: list[str]
@@ -81,29 +81,46 @@ class Recipe(NamedTuple):
     rounds: list[int]
     noise_multipliers: list[float]
 
-    def to_json(self) -> Json:
-        kept = {key: value for key, value in self.config.flat().items() if key in _KEPT}
-        rest = {name: getattr(self, name) for name in self._fields[2:]}
-        terms = self.guarantee.to_row()
-        return {"format_version": FORMAT_VERSION, "guarantee": terms, "settings": kept} | rest
+    @classmethod
+    def from_json(cls, content: Json) -> "Recipe":
+        return cls(
+            content,
+            Guarantee.from_row(content["guarantee"]),
+            Config().changed(content["settings"]),
+            list(map(str, content["classes"])),
+            bool(content["multi_label"]),
+            int(content["features"]),
+            str(content["weights_digest"]),
+            int(content["silos"]),
+            list(map(int, content["rounds"])),
+            list(map(float, content["noise_multipliers"])),
+        )
 
     @property
     def digest(self) -> str:
-        return files.digest(self.to_json())
+        """Names the recipe in ledgers. Settings that a later release adds must not change it."""
+        parsed = {
+            part: {key: np.inf if value == "inf" else value for key, value in values.items()}
+            for part, values in self.content.items()
+            if part in ("guarantee", "settings")
+        }
+        return files.digest(self.content | parsed)
 
-    def config_with(self, own: Mapping[str, object]) -> Config:
+    def config_with(self, options: Mapping[str, object]) -> Config:
         """Returns the config of a node or the server that has these settings of its own."""
-        for key in own:
+        for key in options:
             if key in SETTINGS and key not in _LOCAL:
                 raise InputError(f"{key} is the recipe's to set. Leave it out.")
             if key not in _LOCAL:
                 raise InputError(f"There is no option {key!r}. {suggest(key, sorted(_LOCAL))}")
-        fixed = {"data.classes": _as_csv(self.classes), "privacy.secret_seed": True}
-        return self.config.changed(dict(own) | fixed)
+        fixed: Json = {"data.classes": _as_csv(self.classes), "data.multi_label": self.multi_label}
+        if self.config.privacy.enabled:
+            fixed |= {"privacy.delta": self.guarantee.delta, "privacy.declared_silos": self.silos}
+        return self.config.changed(dict(options) | fixed)
 
     def set_up(self, config: Config, hardware: Hardware) -> Public:
         """Builds the model, the stages and the plan, so that no site's data can bear on them."""
-        if config.model.weights == _ELSEWHERE:
+        if config.model.weights == ELSEWHERE:
             raise InputError(
                 "The recipe was tuned on pretrained weights from a local path. Give their place "
                 "here as model.weights."
@@ -119,14 +136,14 @@ class Recipe(NamedTuple):
 
     def verified(self, plan: Plan) -> Guarantee:
         """Accounts for the recipe's noise afresh, and refuses terms that it does not give."""
-        stated, found = self.guarantee, plan.claim()
-        same = stated.to_row() | {"epsilon": 0} == found.to_row() | {"epsilon": 0}
-        if not (same and found.epsilon <= stated.epsilon * (1 + _ROUNDING)):
+        stated, given = self.guarantee, plan.claim()
+        same = stated.to_row() | {"epsilon": 0} == given.to_row() | {"epsilon": 0}
+        if not (same and given.epsilon <= stated.epsilon * (1 + _ROUNDING)):
             raise InputError(
-                f"The recipe states {stated.terms}, but its noise gives {found.terms}. Export it "
+                f"The recipe states {stated.terms}, but its noise gives {given.terms}. Export it "
                 "again, and do not edit it."
             )
-        return found
+        return given
 
     def _blank_store(self) -> Store:
         side, zero = self.config.model.image_size, np.zeros(1, np.int32)
@@ -143,44 +160,49 @@ class Recipe(NamedTuple):
 
 def of_run(run: PathLike) -> Recipe:
     """Takes the recipe from a finished run, or says why that could not be trained at real sites."""
-    file = model_file(run)
+    file = export.model_file(run)
     params, description = export.load_model(file)
-    if not (record := run_record(file)):
+    if not (record := export.run_record(file)):
         raise InputError(f"{file} has no recipe. Give the folder of the run that trained it.")
     if record["format_version"] < _OLDEST_RUN:
         raise InputError(
             f"{file.parent} has an older format. Train its config.json in a new folder."
         )
-    config, guarantee = resolve(file.parent / "config.json"), saved_guarantee(file, description)
+    config = resolve(file.parent / "config.json")
+    guarantee = Guarantee.from_json(description["privacy"])
     problems = _problems(config)
     if guarantee.private and not config.data.classes:
         problems.append("the true class names may give a user away (set data.classes)")
     if guarantee.private and not config.privacy.declared_population:
         problems.append("the true number of users is not public (set privacy.declared_population)")
+    if guarantee.private and guarantee.trust == "silo" and not config.privacy.declared_silos:
+        problems.append("the true number of silos is not public (set privacy.declared_silos)")
     if problems:
         raise InputError(
             f"This run cannot be repeated on Flower: {'; '.join(problems)}. Train it again in a "
             f"new folder, with --config={file.parent / 'config.json'} and --config.KEY=VALUE."
         )
-    changes: Json = {key: value for key, value in config.flat().items() if key in _KEPT}
-    changes["privacy.declared_population"] = guarantee.population
-    # The model file has local paths as absolute ones. They mean nothing at another site.
+    kept: Json = {key: value for key, value in config.flat().items() if key in _KEPT}
+    kept["privacy.declared_population"] = guarantee.population
+    # A local path means nothing at another site, so each machine gives its own.
     backbone, weights = (description["model"][key] for key in ("backbone", "weights"))
     if _is_local(backbone):
-        changes["model.backbone"] = _ELSEWHERE
+        kept["model.backbone"] = ELSEWHERE
     if _is_local(backbone) or _is_local(weights):
-        changes["model.weights"] = _ELSEWHERE
-    return Recipe(
-        Guarantee.from_row(guarantee.to_row()),
-        Config().changed(changes),
-        description["class_names"],
-        description["multi_label"],
-        len(params["head/kernel"]) if config.model.backbone == "none" else 0,
-        description["weights_digest"],
-        guarantee.stages[-1].details.get("silos", 0),
-        record["rounds"],
-        record["noise_multipliers"],
-    )
+        kept["model.weights"] = ELSEWHERE
+    content = {
+        "format_version": FORMAT_VERSION,
+        "guarantee": guarantee.to_row(),
+        "settings": kept,
+        "classes": description["class_names"],
+        "multi_label": description["multi_label"],
+        "features": len(params["head/kernel"]) if config.model.backbone == "none" else 0,
+        "weights_digest": description["weights_digest"],
+        "silos": guarantee.stages[-1].details.get("silos", 0),
+        "rounds": record["rounds"],
+        "noise_multipliers": record["noise_multipliers"],
+    }
+    return Recipe.from_json(json.loads(files.to_json(content)))
 
 
 def read(path: Path) -> Recipe:
@@ -193,17 +215,7 @@ def read(path: Path) -> Recipe:
             )
         if extra := content["settings"].keys() - _KEPT:
             raise InputError(f"{path} sets {some(sorted(extra))}, which no recipe may.")
-        recipe = Recipe(
-            Guarantee.from_row(content["guarantee"]),
-            Config().changed(content["settings"]),
-            list(map(str, content["classes"])),
-            bool(content["multi_label"]),
-            int(content["features"]),
-            str(content["weights_digest"]),
-            int(content["silos"]),
-            list(map(int, content["rounds"])),
-            list(map(float, content["noise_multipliers"])),
-        )
+        recipe = Recipe.from_json(content)
         if min(recipe.rounds) < 1 or not recipe.config.privacy.declared_population:
             raise ValueError("it needs rounds and a population")
         if not all(0 <= z < np.inf for z in recipe.noise_multipliers):

@@ -16,21 +16,29 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.aliases import Array, Json, PathLike, PyTree
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import hardware, rounds
+from fedjax_dp.engine import hardware
 from fedjax_dp.engine.computation import Computation
 from fedjax_dp.engine.packing import Layout
-from fedjax_dp.engine.rounds import MemberSettings, RoundDraws, RoundResult, State, Tally
-from fedjax_dp.errors import DivergedError, InputError, explained, log
+from fedjax_dp.engine.round import (
+    MemberSettings,
+    RoundDraws,
+    RoundResult,
+    State,
+    Tally,
+    Work,
+    take_step,
+)
+from fedjax_dp.errors import DivergedError, InputError, log
 from fedjax_dp.federation import messages
 from fedjax_dp.federation.ledger import Ledger, open_ledger
 from fedjax_dp.federation.messages import MessageError
 from fedjax_dp.federation.recipes import Public, Recipe
-from fedjax_dp.federation.unfinished import Unfinished
 from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.aggregators import Aggregate, Aggregator, Contribution, Gaussian
 from fedjax_dp.run import build, claim, launch
 from fedjax_dp.run import train as loop
 from fedjax_dp.run.journal import Journal
+from fedjax_dp.storage import migrate
 from fedjax_dp.storage.rundir import RunDir, open_run
 
 # Sends a request to every node. It returns, by node, the answer or the reason for none as text.
@@ -54,6 +62,7 @@ def train(recipe: Recipe, workdir: PathLike, ask: Ask, options: Mapping[str, obj
     with open_run(workdir) as folder, jax.default_device(machine.devices[0]):
         folder.require_same("contents", {"the recipe": recipe.digest})
         if not folder.finished:
+            migrate.require_resumable(folder)
             public = recipe.set_up(config, machine)
             with open_ledger(folder.path / "releases") as ledger:
                 _train(recipe, public, folder, ledger, ask)
@@ -107,29 +116,25 @@ class Nodes:
         layout: Layout,
         state: State,
         settings: MemberSettings,
-        draws: Iterable[RoundDraws],
+        rounds: Iterable[RoundDraws],
     ) -> Generator[RoundResult, None, None]:
-        """Yields each round. Its tally counts the nodes that answered, and holds nothing else."""
-        settings = jax.tree.map(lambda leaf: leaf[0], settings)
-        update = jax.jit(functools.partial(self._update, settings))
-        for each in draws:
-            release = functools.partial(self._release, settings.aggregator, state, each)
-            stored = self.ledger.once(each.number + 1, release)
-            with explained(f"The stored release of round {each.number + 1}", MessageError):
-                nodes = messages.header_of(stored)["nodes"]
-                mean, clip = messages.arrays_of(stored, (self.total.vector, state.clip))
-            state, report = jax.device_get(update(state, mean, np.float32(nodes)))
-            state = state._replace(clip=clip)
-            yield RoundResult(lambda now=state: now, report, rounds.Work(0, 0, 0, 0, 0), False)  # type: ignore[misc]
+        """Yields each round. Its tally counts the nodes that answered, and holds nothing else.
 
-    def _update(
-        self, settings: MemberSettings, state: State, mean: PyTree, nodes: Array
-    ) -> tuple[State, rounds.Report]:
-        sums = rounds.Sums(mean, Tally._make([0.0] * len(Tally._fields))._replace(users=nodes))
-        own = jax.tree.map(lambda leaf: leaf[0], state)
-        settings = settings._replace(aggregator=Unfinished(inner=settings.aggregator))
-        result = rounds.finish_round(self.computation, sums, own, settings, np.zeros(2, "u4"))
-        return jax.tree.map(lambda leaf: jax.numpy.asarray(leaf)[None], result)
+        This is `finish_round`, with the ledger between its noise and its step.
+        """
+        step = jax.jit(functools.partial(take_step, self.computation))
+        aggregator = jax.tree.map(lambda leaf: leaf[0], settings.aggregator)
+        zero = np.zeros(1, np.float32)
+        for draws in rounds:
+            release = functools.partial(self._release, aggregator, state, draws)
+            stored = self.ledger.once(draws.number + 1, release)
+            with self.ledger.reading(draws.number + 1):
+                mean, clip = messages.arrays_of(stored, (self.total.vector, state.clip))
+            noisy = Aggregate(jax.tree.map(lambda leaf: leaf[None], mean), clip, (), zero, zero)
+            tally = Tally._make(zero for _ in Tally._fields)
+            tally = tally._replace(users=zero + messages.header_of(stored)["nodes"])
+            state, report = jax.device_get(step(state, settings, noisy, tally))
+            yield RoundResult(lambda now=state: now, report, Work(0, 0, 0, 0, 0), False)  # type: ignore[misc]
 
     def _release(self, aggregator: Aggregator, state: State, draws: RoundDraws) -> bytes:
         """Asks the nodes, and makes the round's noised mean and next bound of their answers."""
@@ -147,11 +152,11 @@ class Nodes:
         total = Contribution(**{"weight": np.float32(0), "votes": np.float32(0)} | parts)
         # Should a release ever be lost, two different sums still never share their noise.
         key = randomness.noise_key(draws.seed, "noise", draws.number, names)
-        found = _finished(aggregator, state.clip[0], total, key)
-        return messages.encode(header | {"nodes": len(answers)}, (found.vector, found.clip[None]))
+        noisy = _noisy_mean(aggregator, state.clip[0], total, key)
+        return messages.encode(header | {"nodes": len(answers)}, (noisy.vector, noisy.clip[None]))
 
 
-def _finished(aggregator: Aggregator, clip: Array, total: Contribution, key: Array) -> Aggregate:
+def _noisy_mean(aggregator: Aggregator, clip: Array, total: Contribution, key: Array) -> Aggregate:
     if not isinstance(aggregator, Gaussian):
         return aggregator.noisy_mean(clip, (), total, key)
     if aggregator.trust == "central":  # The silos' sums have their noise already.

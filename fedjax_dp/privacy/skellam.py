@@ -119,8 +119,8 @@ class Skellam(Gaussian):
         return dataclasses.replace(super().with_noise(sampler, z), fewest=sampler.fewest_arrivals)
 
     def for_measuring(self) -> Self:
-        """Uses all 32 bits, since wrapping around follows the noise and can move a sum far."""
-        return dataclasses.replace(self, bits=32)
+        """Uses all 32 bits and withholds nothing. Either would move a sum far, after its noise."""
+        return dataclasses.replace(self, bits=32, fewest=0 * self.fewest)
 
     @property
     def sensitivity(self) -> float:

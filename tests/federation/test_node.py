@@ -3,6 +3,7 @@
 import concurrent.futures
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -67,7 +68,11 @@ def test_the_noise_is_in_full_fresh_and_follows_the_bound(site):
     votes = np.array([each[2] for each in found])
     # With few users the votes get noise of z, which leaves z / sqrt(1 - 1/4) for the vector.
     assert noise.std() == pytest.approx(Z / 0.75**0.5, rel=0.11) and abs(noise.mean()) < 0.4
-    assert 0.5 * Z < votes.std() < 2 * Z and len(np.unique(noise)) > 0.99 * noise.size
+    assert 0.5 * Z < votes.std() < 2 * Z
+    assert len({message.tobytes() for message in noise}) == ROUNDS
+    # The deviations are 16.2 and 2, so the grid has steps of 2^-6 and 2^-9.
+    assert np.gcd.reduce(np.int64(np.round(7 * noise * 2**10)).ravel()) == 2**4
+    assert not (votes % 2**-10).any()
 
 
 def test_each_user_is_sampled_at_the_declared_rate_and_in_secret(site, tmp_path):
@@ -102,6 +107,56 @@ def test_a_round_has_one_answer_and_the_recipe_counts_the_rounds(site):
         assert "rounds 1 to 40" in node.respond(options, sites.edited(request, round=number))
     assert "another recipe" in node.respond(options, sites.edited(request, recipe="0"))
     assert [path.name for path in own.workdir.glob("answers/*.bin")] == ["2.bin"]
+
+
+def test_a_damaged_answer_is_named_and_never_drawn_again(site, capsys):
+    options, own, request = site
+    answer, path = own.answer(request), own.workdir / "answers/1.bin"
+    damaged = answer[:-3] + bytes([answer[-3] ^ 1]) + answer[-2:]
+    path.write_bytes(damaged)
+    assert node.respond(options, request) == node.FAILED
+    assert str(path) in capsys.readouterr().err and path.read_bytes() == damaged
+    path.write_bytes(answer)
+    assert own.answer(request) == answer
+
+
+def test_no_changed_bit_changes_a_message_unseen(site):
+    _, own, request = site
+    answer = own.answer(request)
+    for place in range(len(answer)):
+        for bit in (1, 2, 3, 32):
+            damaged = answer[:place] + bytes([answer[place] ^ bit]) + answer[place + 1 :]
+            with pytest.raises(MessageError):
+                messages.header_of(damaged)
+
+
+def test_only_its_owner_can_enter_a_nodes_folders(site):
+    _, own, request = site
+    own.workdir.mkdir(mode=0o755)
+    own.answer(request)
+    for folder in (own.workdir, own.workdir / "answers"):
+        assert folder.stat().st_mode & 0o777 == 0o700
+
+
+def test_a_site_where_one_person_is_two_users_does_not_answer(site, tmp_path, capsys):
+    options, _, request = site
+    rows = {"train_x": np.eye(8)[:2], "train_y": ["cat", "eel"], "train_client": ["Ana7", "ana7"]}
+    options |= {"data.path": helpers.save_npz(tmp_path / "twice.npz", rows)}
+    assert node.respond(options, request) == node.FAILED and "Ana7" in capsys.readouterr().err
+    assert isinstance(node.respond(options | {"one_user": True}, request), bytes)
+
+
+def test_a_ledger_of_an_earlier_release_keeps_its_answers_and_its_budget(tmp_path):
+    stored = helpers.ROOT / "tests/storage/format_3"
+    workdir = shutil.copytree(stored / "node1", tmp_path / "node")
+    options = {"recipe": stored / "recipe.json", "data.path": stored / "site1.npz"}
+    own = Node.of(options | {"workdir": workdir, "engine.num_devices": 1})
+    requests = {t: (workdir / f"request_{t}.bin").read_bytes() for t in (2, 3)}
+    assert own.answer(requests[2]) == (stored / "node1/answers/2.bin").read_bytes()
+    assert own.recipe.verified(own._public.plan).delta == 25**-1.1
+    assert own.answer(requests[3]) == (workdir / "answers/3.bin").read_bytes()
+    with pytest.raises(MessageError, match="rounds 1 to 4"):
+        own.answer(sites.edited(requests[3], round=5))
 
 
 def test_an_answer_that_cannot_be_stored_does_not_leave(site, monkeypatch):
@@ -141,7 +196,7 @@ def test_a_request_that_could_void_the_noise_is_refused_and_spends_nothing(site)
     shapes = [{KERNEL: np.zeros((1, 3, 8), "f4")}, {CLIP: np.ones(1)}, {CLIP: np.ones(2, "f4")}]
     wrong = [sites.edited(request, arrays) for arrays in bounds + values + shapes]
     wrong += [b"", b"[]\n", request[:-1], sites.edited(request, round=True)]
-    wrong.append(request.replace(b'"format_version": 1', b'"format_version": 2'))
+    wrong.append(request.replace(b'"format_version": 2', b'"format_version": 3'))
     for each in wrong:
         with pytest.raises(MessageError):
             own.answer(each)

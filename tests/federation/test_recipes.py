@@ -45,6 +45,19 @@ def test_export_names_every_setting_to_change(exported, tmp_path, capsys):
         assert key in capsys.readouterr().err and not (tmp_path / "app").exists()
 
 
+def test_a_recipe_holds_no_number_of_silos_that_was_not_declared(exported, tmp_path):
+    config = sites.CONFIG | {"privacy.trust": "silo", "privacy.noise_multiplier": 1}
+    fedjax_dp.train(config | {"data.path": exported / "pooled.npz"}, tmp_path / "run")
+    with pytest.raises(fedjax_dp.InputError, match=r"set privacy\.declared_silos"):
+        fedjax_dp.export(tmp_path / "run", format="flower", out=tmp_path / "app")
+
+
+def test_a_recipes_digest_is_the_one_that_earlier_ledgers_hold():
+    stored = helpers.ROOT / "tests/storage/format_3"
+    header = json.loads((stored / "node0/answers/1.bin").read_bytes().split(b"\n")[0])
+    assert recipes.read(stored / "recipe.json").digest == header["recipe"]
+
+
 def test_export_needs_a_run_folder_of_todays_format(exported, tmp_path):
     alone = shutil.copy(exported / "simulated/model.safetensors", tmp_path)
     older = helpers.ROOT / "tests/storage/format_2/secret_seed_finished"

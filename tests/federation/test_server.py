@@ -62,11 +62,29 @@ def test_a_resumed_server_replays_what_it_released_whoever_answers_now(exported,
 
     with pytest.raises(fedjax_dp.InputError, match="No node answered round 3"):
         sites.trained(exported[0], ask(1, stop=3), tmp_path / "run")
-    shutil.rmtree(tmp_path / "run/checkpoints")
+    shutil.rmtree(tmp_path / "run/checkpoints", ignore_errors=True)
     sites.trained(exported[0], ask(50, stop=0), tmp_path / "run")
     assert [messages.header_of(each)["round"] for each in requests] == [1, 2, 3, 3, 4, 5, 6]
     assert requests[2] == requests[3]
     assert [row["round"] for row in helpers.metrics(tmp_path / "run")] == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("damage", ["a bit", "another round's file"])
+def test_a_damaged_release_is_named_and_never_drawn_again(exported, tmp_path, damage):
+    def ask(request):
+        return {0: answer(request)} if messages.header_of(request)["round"] < 3 else {}
+
+    with pytest.raises(fedjax_dp.InputError, match="No node answered round 3"):
+        sites.trained(exported[0], ask, tmp_path / "run")
+    shutil.rmtree(tmp_path / "run/checkpoints", ignore_errors=True)
+    first, second = (tmp_path / f"run/releases/{t}.bin" for t in (1, 2))
+    content = bytearray((second if damage == "a bit" else first).read_bytes())
+    if damage == "a bit":
+        content[-10] ^= 1
+    second.write_bytes(content)
+    with pytest.raises(fedjax_dp.InputError, match=r"releases/2\.bin"):
+        sites.trained(exported[0], None, tmp_path / "run")
+    assert second.read_bytes() == content
 
 
 def test_the_result_is_an_ordinary_run_and_a_second_server_gets_no_sums(exported, tmp_path):
@@ -76,6 +94,7 @@ def test_the_result_is_an_ordinary_run_and_a_second_server_gets_no_sums(exported
     simulated = fedjax_dp.report(folder / "simulated", out=tmp_path / "first")[0]
     assert summary["privacy"]["epsilon"] == simulated["epsilon"]
     assert summary["privacy"]["secret_seed"] and summary["privacy"]["guarantee"] == "formal"
+    assert summary["privacy"]["fit_for_release"] and not summary["privacy"]["unfit"]
     (caveat,) = (line for line in summary["privacy"]["caveats"] if "Real sites" in line)
     assert caveat in fedjax_dp.statement(run, tmp_path / "review")["caveats"]
     assert sites.trained(folder, None, run) == summary
@@ -91,6 +110,7 @@ def test_the_result_is_an_ordinary_run_and_a_second_server_gets_no_sums(exported
 def test_the_app_holds_no_data_seed_path_or_weights(exported):
     folder, _ = exported
     texts = {path.name: path.read_text() for path in (folder / "app").iterdir()}
-    assert texts.keys() == {"pyproject.toml", "fedjax_dp_app.py", "recipe.json", "export.json"}
+    shown = {name for name in texts if not name.startswith(".")}
+    assert shown == {"pyproject.toml", "fedjax_dp_app.py", "recipe.json", "export.json"}
     for secret in ("987654321", "pooled", str(folder), ": 24"):
         assert not any(secret in text for text in texts.values())
