@@ -71,14 +71,14 @@ def _replies(grid: Grid, request: bytes, timeout: float) -> dict[object, bytes |
     ids, content = list(grid.get_node_ids()), _packed(request)
     sent = [Message(content, node, "train") for node in ids]
     received = list(grid.send_and_receive(sent, timeout=timeout)) if sent else []
-    found = {reply.metadata.reply_to_message_id: reply for reply in received}
+    replies = {reply.metadata.reply_to_message_id: reply for reply in received}
 
     def outcome(reply: Message | None) -> bytes | str:
         if reply is None:
             return f"No answer came within {timeout:g} seconds."
         return str(reply.error.reason) if reply.has_error() else _unpacked(reply)
 
-    return {m.metadata.dst_node_id: outcome(found.get(m.metadata.message_id)) for m in sent}
+    return {m.metadata.dst_node_id: outcome(replies.get(m.metadata.message_id)) for m in sent}
 
 
 def _packed(message: bytes) -> RecordDict:

@@ -72,7 +72,9 @@ def train(recipe: Recipe, workdir: PathLike, ask: Ask, options: Mapping[str, obj
 def _train(recipe: Recipe, public: Public, folder: RunDir, ledger: Ledger, ask: Ask) -> None:
     (setup, plan), config = public, public.setup.config
     recipe.verified(plan)
-    guarantee = dataclasses.replace(claim.guarantee_of(config, plan, setup.data), at_sites=True)
+    seed = folder.secret_seed()
+    guarantee = claim.guarantee_of(config, plan, setup.data, seed)
+    guarantee = dataclasses.replace(guarantee, at_sites=True)
     log.info("%s.", guarantee.one_line)
     for line in guarantee.caveats:
         log.warning("%s", line)
@@ -84,9 +86,9 @@ def _train(recipe: Recipe, public: Public, folder: RunDir, ledger: Ledger, ask: 
     )
     setup = dataclasses.replace(setup, stages=stages)
     inputs, member = build.load_inputs(setup), build.member_of(config, plan, recipe.digest)
-    job = build.make_job(setup, inputs, [member], folder.secret_seed())
+    job = build.make_job(setup, inputs, [member], seed)
     run = launch.Run(config, plan, guarantee, {"the recipe": recipe.digest}, folder.record)
-    folder.begin(dataclasses.asdict(config), launch.record_of(setup, run, job))
+    folder.begin(dataclasses.asdict(config), launch.record_of(setup, run, job), seed)
     cadence = loop.Cadence(plan.rounds, 0, config.checkpoint_every, has_validation_data=False)
     with contextlib.closing(_NodesJournal(folder, plan, config, None)) as journal:
         journals: loop.Journals = {0: journal}

@@ -107,24 +107,6 @@ class Aggregator(abc.ABC):
     ) -> Aggregate:
         """Runs the server's half on a `total` clipped to `clip`, with a `randomness.noise_key`."""
 
-    def contribute(self, *arguments: PyTree) -> Contribution:
-        return self.clip_and_sum(*arguments)
-
-    def finish(self, *arguments: PyTree) -> Aggregate:
-        return self.noisy_mean(*arguments)
-
-    def among(self, silos: int) -> Self:
-        return self.with_silos(silos)
-
-    def fitted(self, *arguments: PyTree) -> Self:
-        return self.for_stage(*arguments)
-
-    def sized(self, *arguments: PyTree) -> Self:
-        return self.with_length(*arguments)
-
-    def applied(self, *arguments: PyTree) -> Self:
-        return self.with_noise(*arguments)
-
     def with_silos(self, silos: int) -> Self:
         """Prepares it for users who are grouped into so many silos."""
         return self

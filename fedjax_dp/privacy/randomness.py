@@ -19,8 +19,6 @@ from scipy import stats
 
 from fedjax_dp.aliases import Array
 
-SecretSeed = int
-
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 _DRAWS_PER_BLOCK = 8  # A block has 16 words, and a normal draw takes two.
 # Blocks computed at once. A CPU's tile stays in its cache, and an accelerator's bounds the memory.
@@ -154,9 +152,6 @@ class Generator:
             drawn = np.concatenate([drawn, more.astype(int)])
             drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
         return drawn[:size]
-
-    def choice(self, n: int, size: int, *, replace: bool) -> np.ndarray:
-        return self.subset(n, size)
 
     def heads(self, n: int, chance: float) -> np.ndarray:
         """Tosses n coins and returns the places of the heads, in time that follows their number.

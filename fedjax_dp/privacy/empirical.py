@@ -1,1 +1,0 @@
-from fedjax_dp.privacy.accounting import epsilon_lower_bound  # noqa: F401
