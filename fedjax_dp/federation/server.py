@@ -9,6 +9,7 @@ import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable, Generator, Iterable, Mapping
+from typing import cast
 
 import jax
 import numpy as np
@@ -18,6 +19,7 @@ from fedjax_dp.aliases import Array, Json, PathLike, PyTree
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import hardware
 from fedjax_dp.engine.computation import Computation
+from fedjax_dp.engine.executors.base import Executor
 from fedjax_dp.engine.packing import Layout
 from fedjax_dp.engine.round import (
     MemberSettings,
@@ -78,13 +80,11 @@ def _train(recipe: Recipe, public: Public, folder: RunDir, ledger: Ledger, ask: 
     log.info("%s.", guarantee.one_line)
     for line in guarantee.caveats:
         log.warning("%s", line)
-    stages = tuple(
-        stage._replace(
-            executor=Nodes(stage.executor.computation, public.total(i), recipe.digest, ledger, ask)
-        )
-        for i, stage in enumerate(setup.stages)
-    )
-    setup = dataclasses.replace(setup, stages=stages)
+    stages = []
+    for index, stage in enumerate(setup.stages):
+        nodes = Nodes(stage.executor.computation, public.total(index), recipe.digest, ledger, ask)
+        stages.append(stage._replace(executor=cast(Executor, nodes)))
+    setup = dataclasses.replace(setup, stages=tuple(stages))
     inputs, member = build.load_inputs(setup), build.member_of(config, plan, recipe.digest)
     job = build.make_job(setup, inputs, [member], seed)
     run = launch.Run(config, plan, guarantee, {"the recipe": recipe.digest}, folder.record)
@@ -101,7 +101,7 @@ def _train(recipe: Recipe, public: Public, folder: RunDir, ledger: Ledger, ask: 
 
 @dataclasses.dataclass(eq=False)
 class Nodes:
-    """An `Executor` for one member. `total` has the shapes of a sum, and `recipe` is a digest."""
+    """Stands in for one member's `Executor`. `total` has a sum's shapes; `recipe` is a digest."""
 
     computation: Computation
     total: Contribution

@@ -47,14 +47,14 @@ class Contribution(NamedTuple):
 class Aggregate(NamedTuple):
     """Holds what the server makes of a cohort's `Contribution`, and the next clip and buffers.
 
-    `wrapped` and `withheld` are diagnostics of secure aggregation, as in `rounds.Tally`.
+    `wrapped` and `withheld` are diagnostics of secure aggregation, as in `round.Tally`.
     """
 
     vector: PyTree
     clip: Array
     buffers: Buffers
-    wrapped: Scalar = 0.0
-    withheld: Scalar = 0.0
+    wrapped: Array | float = 0.0
+    withheld: Array | float = 0.0
 
 
 @dataclasses.dataclass(frozen=True)
