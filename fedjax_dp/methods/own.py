@@ -3,9 +3,9 @@
 import dataclasses
 import functools
 import inspect
+import math
 from collections.abc import Callable, Mapping, Set
 from pathlib import Path
-from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -34,11 +34,13 @@ Settings = Mapping[str, PyTree]
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Examples:
-    """One user in one round. To older programs it is still the tuple (x, y, real, key).
+    """One user in one round.
 
     Attributes:
         x, y: its inputs and labels [slots, ...]. Slots that are not `real` are padding.
         round: counted from 1.
+        id: its number, which is the same in every round.
+        clip: the bound that its vector will be clipped to in this round. Infinite if there is none.
         state: what it kept from its last turn, if the algorithm has `init_user`.
         broadcast: what the server sent, if the algorithm has `broadcast`.
     """
@@ -47,23 +49,11 @@ class Examples:
     y: jax.Array
     real: jax.Array
     key: jax.Array
-    round: jax.Array | None = None
+    round: jax.Array
+    id: jax.Array
+    clip: jax.Array
     state: PyTree = None
     broadcast: PyTree = None
-
-    _fields = ("x", "y", "real", "key")
-
-    def __len__(self) -> int:
-        return len(self._fields)
-
-    def __getitem__(self, index: int | slice) -> PyTree:
-        return tuple(self._asdict().values())[index]
-
-    def _asdict(self) -> dict[str, jax.Array]:
-        return {name: getattr(self, name) for name in self._fields}
-
-    def _replace(self, **changes: PyTree) -> Self:
-        return dataclasses.replace(self, **changes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,6 +73,8 @@ class Algorithm:
             finds `user.state`, and returns (vector, loss, state).
         broadcast: the server's state -> what `client` finds as `user.broadcast`.
         settings: the defaults of its own settings. `--config.own.NAME` overrides one.
+        upload_bytes: (params, settings) -> what a user's vector takes to send, if it is compressed.
+            It is only reported, and gets plain numbers, so it need not be a JAX function.
     """
 
     client: Callable[..., tuple[PyTree, ...]]
@@ -91,18 +83,21 @@ class Algorithm:
     init_user: Callable[..., PyTree] | None = None
     broadcast: Callable[[PyTree], PyTree] | None = None
     settings: Mapping[str, Value] = dataclasses.field(default_factory=dict, hash=False)
+    upload_bytes: Callable[[Params, Settings], float] | None = None
 
 
 def load(source: str) -> Algorithm:
     with plugins.user_errors(f"algorithm={source}", source):
-        found = plugins.load_object(source)
-        if not isinstance(found, Algorithm):
-            raise InputError(f"it must be a fedjax_dp.Algorithm, not {type(found).__name__}")
-        return dataclasses.replace(found, settings=own_settings.declared(found.settings))
+        algorithm = plugins.load_object(source)
+        if not isinstance(algorithm, Algorithm):
+            raise InputError(f"it must be a fedjax_dp.Algorithm, not {type(algorithm).__name__}")
+        return dataclasses.replace(algorithm, settings=own_settings.declared(algorithm.settings))
 
 
 def defaults(source: str) -> Mapping[str, Value]:
     """Returns an algorithm's own settings. A sweep asks often, so its file runs once an edit."""
+    if source == plugins.IN_MEMORY:  # All objects have this name.
+        return load(source).settings
     with plugins.user_errors(f"algorithm={source}", source):
         text = plugins.source_digest(source, [])
     return _defaults(source, Path.cwd(), text)
@@ -114,7 +109,7 @@ def _defaults(source: str, folder: Path, text: str) -> Mapping[str, Value]:
 
 
 def method(source: str) -> Method:
-    """Makes a method of "FILE.py:NAME" or "MODULE:NAME", which is run when the stage is built."""
+    """Makes a method of what `plugins.load_object` finds. A file is run when the stage is built."""
 
     def stages(config: MethodConfig, population: int) -> list[Stage]:
         build = functools.partial(_checked_computation, source, config)
@@ -130,15 +125,18 @@ def method(source: str) -> Method:
     return Method(stages, reads, check)
 
 
-def _computation(own: Algorithm, workload: Workload) -> Computation:
-    def settings(hyper: Hyper) -> Settings:
-        sections = {"client": vars(hyper.client), "server": vars(hyper.server)}
-        sections["own"] = {**own.settings, **hyper.own}
-        by_key = {f"{s}.{name}": v for s, values in sections.items() for name, v in values.items()}
-        return {"rounds": hyper.rounds} | by_key
+def _settings(algorithm: Algorithm, hyper: Hyper) -> Settings:
+    sections = {"client": vars(hyper.client), "server": vars(hyper.server)}
+    sections["own"] = {**algorithm.settings, **hyper.own}
+    by_key = {f"{s}.{name}": v for s, values in sections.items() for name, v in values.items()}
+    return {"rounds": hyper.rounds} | by_key
+
+
+def _computation(algorithm: Algorithm, workload: Workload) -> Computation:
+    settings = functools.partial(_settings, algorithm)
 
     def client(frozen: Params, received: PyTree, hyper: Hyper, user: User) -> tuple[PyTree, ...]:
-        params, sent = received if own.broadcast else (received, None)
+        params, sent = received if algorithm.broadcast else (received, None)
         key, augmenting = jax.random.split(user.key)
 
         def logits(params: Params, x: jax.Array) -> jax.Array:
@@ -146,28 +144,29 @@ def _computation(own: Algorithm, workload: Workload) -> Computation:
                 return workload.logits(frozen, params, x, jax.random.split(augmenting, len(x)))
 
         real = jnp.arange(len(user.x)) < user.size
-        # Fresh containers, so that code which changes them in place changes only its own.
+        # Fresh containers, so that code which changes them in place changes only its algorithm.
         state, sent = jax.tree.map(lambda leaf: leaf, (user.state, sent))
-        examples = Examples(user.x, user.y, real, key, user.round, state, sent)
-        vector, loss, *kept = own.client(logits, dict(params), examples, settings(hyper))
-        if len(kept) != bool(own.init_user):
+        clip = jnp.float32(math.inf if user.clip is None else user.clip)
+        examples = Examples(user.x, user.y, real, key, user.round, user.id, clip, state, sent)
+        vector, loss, *kept = algorithm.client(logits, dict(params), examples, settings(hyper))
+        if len(kept) != bool(algorithm.init_user):
             raise InputError("client must return (vector, loss), and with init_user also a state")
         return jax.tree.map(jnp.float32, vector), jnp.float32(loss).reshape(()), *kept
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
-        return own.update(dict(params), state, mean, settings(hyper))
+        return algorithm.update(dict(params), state, mean, settings(hyper))
 
     def first(init: Callable[..., PyTree], params: Params, hyper: Hyper) -> PyTree:
         extra = [settings(hyper)] if _requires_two_arguments(init) else []
         return jax.tree.map(jnp.asarray, init(dict(params), *extra))
 
     def broadcast(params: Params, state: PyTree) -> PyTree:
-        return (
-            (params, jax.tree.map(jnp.asarray, own.broadcast(state))) if own.broadcast else params
-        )
+        if not algorithm.broadcast:
+            return params
+        return params, jax.tree.map(jnp.asarray, algorithm.broadcast(state))
 
-    init_user = functools.partial(first, own.init_user) if own.init_user else None
-    init = functools.partial(first, own.init)
+    init_user = functools.partial(first, algorithm.init_user) if algorithm.init_user else None
+    init = functools.partial(first, algorithm.init)
     return Computation(client, update, init, broadcast=broadcast, init_user=init_user)
 
 
@@ -181,9 +180,10 @@ def _requires_two_arguments(function: Callable[..., PyTree]) -> bool:
 
 def _checked_computation(source: str, config: MethodConfig, workload: Workload) -> Computation:
     """Traces one round of one user, to find mistakes, the traffic and the code's digest."""
-    own, model = load(source), workload.model
-    own = dataclasses.replace(own, settings=own_settings.applied(own.settings, config.own, source))
-    computation = _computation(own, workload)
+    algorithm, model = load(source), workload.model
+    settings = own_settings.applied(algorithm.settings, config.own, source)
+    algorithm = dataclasses.replace(algorithm, settings=settings)
+    computation = _computation(algorithm, workload)
 
     def one_round(frozen: Params, params: Params, hyper: Hyper, user: User) -> PyTree:
         state = computation.init(params, hyper)
@@ -197,30 +197,51 @@ def _checked_computation(source: str, config: MethodConfig, workload: Workload) 
             _require_alike("client must return the user's state", kept[0], first)
         if not jax.tree.leaves(vector):
             raise InputError("client must return a vector that holds an array")
-        return vector, after, received[1] if own.broadcast else None, first, kept
+        return vector, after, received[1] if algorithm.broadcast else None, first, kept
 
     slots = padded(min(workload.x.shape[0], config.client.max_examples))
-    traced = own_settings.traced(own.settings)
+    traced = own_settings.traced(algorithm.settings)
     hyper = Hyper(config.client, config.server, rounds=config.rounds, own=traced)
     with plugins.user_errors(f"algorithm={source}", source):
         x, y = workload.examples(slots)
-        user = User(x, y, slots, None, round=jax.ShapeDtypeStruct((), "int32"))  # type: ignore[arg-type]
+        number, clip = jax.ShapeDtypeStruct((), "int32"), jax.ShapeDtypeStruct((), "float32")
+        user = User(x, y, slots, None, round=number, clip=clip, id=number)  # type: ignore[arg-type]
         lowered = jax.jit(one_round).lower(model.frozen, model.params, hyper, user)
     vector, _, sent, *_ = lowered.out_info
-    functions = filter(None, [own.client, own.update, own.init, own.init_user, own.broadcast])
-    return computation._replace(
-        traffic=Traffic(_size(vector), _size((model.params, sent))),
-        code=plugins.Code(
-            files.digest(lowered.as_text()), plugins.source_digest(source, functions)
-        ),
+    functions = filter(
+        None,
+        [
+            algorithm.client,
+            algorithm.update,
+            algorithm.init,
+            algorithm.init_user,
+            algorithm.broadcast,
+        ],
     )
+    code = plugins.Code(files.digest(lowered.as_text()), plugins.source_digest(source, functions))
+    traffic = Traffic(_size(vector), _size((model.params, sent)))
+    if algorithm.upload_bytes:
+        declared = functools.partial(_declared_bytes, source, algorithm, model.params)
+        declared(hyper)  # A mistake shows now, and not after the last round.
+        traffic = traffic._replace(declared_upload=declared)
+    return computation._replace(traffic=traffic, code=code)
 
 
-def _require_alike(rule: str, found: PyTree, wanted: PyTree) -> None:
+def _declared_bytes(source: str, algorithm: Algorithm, params: Params, hyper: Hyper) -> int:
+    with plugins.user_errors(f"algorithm={source}", source):
+        if not callable(algorithm.upload_bytes):
+            raise InputError("upload_bytes must be a function of (params, settings)")
+        size = algorithm.upload_bytes(dict(params), _settings(algorithm, hyper))
+        if jnp.shape(size) or not 0 < size < math.inf:
+            raise InputError(f"upload_bytes must return one number above 0, not {size}")
+        return math.ceil(size)
+
+
+def _require_alike(rule: str, given: PyTree, wanted: PyTree) -> None:
     """Refuses a state that changes its shapes or types, or that a checkpoint cannot hold."""
-    found, wanted = (jax.tree.map(_kind, each) for each in (found, wanted))
-    if found != wanted:
-        raise InputError(f"{rule} as {wanted}, not {found}")
+    given, wanted = jax.tree.map(_kind, (given, wanted))
+    if given != wanted:
+        raise InputError(f"{rule} as {wanted}, not {given}")
     if "key<" in str(wanted):
         raise InputError("a random key cannot be saved in the state. Use jax.random.key_data")
 

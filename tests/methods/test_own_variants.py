@@ -14,7 +14,8 @@ import tiny
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.config.loading import resolve
-from fedjax_dp.engine import rounds, streaming
+from fedjax_dp.engine import round as rounds
+from fedjax_dp.engine.executors import vmapped
 from fedjax_dp.run import settings
 from fedjax_dp.sweeps import grid
 from oracles import local_methods
@@ -149,15 +150,6 @@ def test_a_sweep_can_tell_before_it_trains_that_state_rules_out_fixed_cohorts(he
         settings.checked_config(head_config | {"algorithm": counter, "privacy.sampling": "fixed"})
 
 
-def test_an_older_algorithm_may_unpack_the_user(head_config, tmp_path):
-    source = f"{helpers.doc_example('signum.py', tmp_path)}:SIGNUM"
-    as_a_tuple = """
-    x, y, real, key = user._replace(y=user.y)
-    assert len(user) == 4 and user[:2][1] is user[-3] is user._asdict()["y"] is y"""
-    edit(source, "    def loss", f"{as_a_tuple}\n\n    def loss")
-    assert helpers.set_up(head_config | {"algorithm": source}).stages[0].traffic.sent == 27
-
-
 def counting(head_config, counter):
     privacy = {"noise_multiplier": 0, "clip": 1e3, "clip_quantile": 0}
     return head_config | {"algorithm": counter, "privacy": privacy, "own.first": 2}
@@ -196,13 +188,13 @@ def test_a_run_resumes_with_its_users_states(head_config, counter, tmp_path, mon
     assert helpers.tensors(tmp_path / "whole").keys() == {"head/kernel", "head/bias"}
     helpers.interrupted(config, tmp_path / "run", monkeypatch, 3)
 
-    def signalling(unread, read=streaming._read):
+    def signalling(unread, read=vmapped._read):
         if unread and len(helpers.metrics(tmp_path / "run")) == 3:
             signal.raise_signal(signal.SIGINT)
         return read(unread)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(streaming, "_read", signalling)
+        patch.setattr(vmapped, "_read", signalling)
         fedjax_dp.train(config, tmp_path / "run")
     assert (tmp_path / "run/checkpoints/3").exists()
     fedjax_dp.train(config, tmp_path / "run")

@@ -95,6 +95,22 @@ def test_the_whitening_matches_numpy():
     )
 
 
+@pytest.mark.parametrize("length", [0.01, 0.5, 0.95])
+@pytest.mark.parametrize("count", [0.7, 1.3], ids=["too few", "too many"])
+def test_a_wrong_count_of_the_users_leaves_the_whitening_as_it_is(length, count):
+    """A noisy or declared population scales each release and its noise alike."""
+    workload = helpers.head_workload(helpers.client_data([2], width=6))
+    mean = length * unit(np.arange(6.0))
+    released = np.float32(unit(np.append(mean, 0.2)))
+    found, _ = moments.mean_stage(workload).update({}, (), Hyper(), released / count)
+    np.testing.assert_allclose(found[whitening.MEAN], mean, atol=1e-5)
+
+    update, covariance = moments.covariance_stage(workload).update, np.diag(np.arange(6.0))
+    right, _ = update({}, (), Hyper(noise_on_mean=0.1), covariance)
+    wrong, _ = update({}, (), Hyper(noise_on_mean=0.1 / count), covariance / count)
+    np.testing.assert_allclose(wrong[whitening.MATRIX], right[whitening.MATRIX], atol=1e-5)
+
+
 def test_a_covariance_of_noise_whitens_only_what_stands_out():
     width, noise, rng = 200, 0.02, np.random.default_rng(0)
     released = noise * rng.normal(size=(width, width)) + np.diag(np.arange(width) == 0)

@@ -7,7 +7,7 @@ import pytest
 import fedjax_dp
 import helpers
 import hub_folders
-from fedjax_dp.engine.fast.shared import SharedBatches
+from fedjax_dp.engine.executors.shared import SharedBatches
 from fedjax_dp.models import transformer, tuning, vit
 
 

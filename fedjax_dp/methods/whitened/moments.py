@@ -19,6 +19,7 @@ from fedjax_dp.privacy.low_rank import LowRank
 
 BIAS_FEATURE = 0.1  # The constant that stands beside rows of length 1 for the bias.
 _SCALE_COORDINATE = 0.2  # The constant that stands beside a user's mean.
+_SHORTEST_RELEASE = 0.7  # Noise can hide the length of the released mean altogether.
 _LEAST_RIDGE = 0.1  # Times the mean eigenvalue.
 
 # For public data.
@@ -42,8 +43,7 @@ def mean_stage(workload: Workload, guess: Array | float = 0.0) -> Computation:
         return whitening.unit(jnp.append(mean, _SCALE_COORDINATE)), jnp.float32(jnp.nan)
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
-        least, most = (1 + _SCALE_COORDINATE**2) ** -0.5, 1 / _SCALE_COORDINATE
-        scale = jnp.clip(mean[-1] / _SCALE_COORDINATE, least, most)
+        scale = _mean_scale(mean, hyper.noise_on_mean)
         gap = _shrink_by_noise(mean[:-1] / scale - guess, hyper.noise_on_mean / scale)
         params = params | {whitening.MEAN: guess + gap}
         if workload.multi_label and tuning.PROMPT_KERNEL not in workload.model.frozen:
@@ -53,6 +53,19 @@ def mean_stage(workload: Workload, guess: Array | float = 0.0) -> Computation:
         return params, state
 
     return Computation(client, update, traffic=Traffic(width + 1, 0), batching=Batching())
+
+
+def _mean_scale(released: jax.Array, noise: Scalar) -> jax.Array:
+    """Reads the mean of the users' scales from the constant in `released` [d + 1].
+
+    A noisy or declared number of users scales all of `released`. So the bounds that hold in the
+    constant's noise follow its length, and do not take for granted that each user added 1 / N.
+    """
+    squared = jnp.square(released).sum() - len(released) * noise**2
+    length = jnp.sqrt(jnp.maximum(squared, _SHORTEST_RELEASE**2))
+    least = length / math.hypot(1, _SCALE_COORDINATE)  # The features' mean is no longer than 1.
+    most = jnp.maximum(length, 1) / _SCALE_COORDINATE
+    return jnp.clip(released[-1] / _SCALE_COORDINATE, least, most)
 
 
 def _shrink_by_noise(mean: jax.Array, noise: Scalar) -> jax.Array:
