@@ -159,12 +159,15 @@ class Outputs:
                 f"not write or which changed since. Move that away, or choose another {self._flag}."
             )
 
-    def write(self, contents: Mapping[str, bytes | None], refuse: bool = True) -> None:
+    def write(
+        self, contents: Mapping[str, bytes | None], refuse: bool = True, mode: int = 0o666
+    ) -> None:
         """Writes the files, or refuses before it writes any.
 
         Args:
             contents: by path within the folder. None deletes a file that was written earlier.
             refuse: if false, a user's file is left as it is, with a warning, and the rest written.
+            mode: the files' permissions, before the umask.
         """
         new = {n: hashlib.sha256(c).hexdigest() for n, c in contents.items() if c is not None}
         changing = [name for name in new if self._digest(name) != new[name]]
@@ -190,7 +193,7 @@ class Outputs:
                 (self.folder / name).unlink(missing_ok=True)
                 digests.pop(name, None)
             else:
-                write_atomically(self.folder / name, content)
+                write_atomically(self.folder / name, content, mode)
         self._save(digests)
 
     def _digest(self, name: str) -> str:

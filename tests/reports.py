@@ -9,6 +9,7 @@ import fedjax_dp
 import helpers
 from fedjax_dp import files
 from fedjax_dp.config.loading import resolve
+from fedjax_dp.reporting import figures
 from fedjax_dp.storage import export, migrate
 
 
@@ -36,6 +37,12 @@ def shared_runs(tmp_path_factory):
     if not _SHARED:
         _SHARED["runs"] = SharedRuns(tmp_path_factory.mktemp("runs"))
     return _SHARED["runs"]
+
+
+@pytest.fixture(autouse=True)
+def without_pdfs(monkeypatch):
+    """Embedding fonts takes most of a report's time. test_paper.py checks a real report's PDFs."""
+    monkeypatch.setattr(figures, "pdf", lambda figure: b"%PDF")
 
 
 class Page(html.parser.HTMLParser):

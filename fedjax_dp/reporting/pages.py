@@ -51,7 +51,7 @@ def _report(folders: Sequence[PathLike], out: PathLike | None, refuse: bool) -> 
     given = [files.user_path(folder).resolve() for folder in folders]
     saved = runs.find_runs(given)
     target = files.user_path(out or (given[0] if len(given) == 1 else "report")).resolve()
-    taken = [name for name in ("run.json", runs.INDEX) if (target / name).exists()]
+    taken = _marks_of_a_run(target)
     if taken and given != [target]:  # That run's or sweep's own report would be lost.
         raise InputError(f"{target} is in use: it has {some(taken)}. Choose another --out.")
     log.info("Writing %s", target / "report.html")
@@ -168,6 +168,11 @@ def _write(folder: Path, contents: Mapping[str, str | bytes | None], refuse: boo
         name: content.encode(errors="backslashreplace") if isinstance(content, str) else content
         for name, content in contents.items()
     }
-    files.private_dir(folder)  # A report has scores without noise.
+    # A report has scores without noise, and a run's folder may be one that its user left open.
+    mode = 0o600 if _marks_of_a_run(files.private_dir(folder)) else 0o666
     used_before = files.contains(folder / "report.html", GENERATOR_MARK)
-    files.Outputs(folder, "report", used_before=used_before).write(encoded, refuse)
+    files.Outputs(folder, "report", used_before=used_before).write(encoded, refuse, mode)
+
+
+def _marks_of_a_run(folder: Path) -> list[str]:
+    return [name for name in ("run.json", runs.INDEX) if (folder / name).exists()]

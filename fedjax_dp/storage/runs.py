@@ -159,7 +159,7 @@ def find_runs(folders: Iterable[PathLike]) -> list[SavedRun]:
 
 def read_index(folder: Path) -> Json:
     """Reads a sweep's index. What it leaves out, or all of it in a new folder, is None."""
-    index = dict.fromkeys(_INDEX_PARTS) | {"began_in": migrate.FORMAT_VERSION, "format_version": 4}
+    index = dict.fromkeys(_INDEX_PARTS) | {"began_in": migrate.FORMAT_VERSION}
     return index | migrate.read_index(folder / INDEX) if (folder / INDEX).exists() else index
 
 

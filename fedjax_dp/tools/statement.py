@@ -206,7 +206,7 @@ def _caveats(model: SavedRun, tuning: Sequence[SavedRun], total: Total) -> Itera
         who = "silo" if claim.trust == "silo" else "user"
         yield (
             "This is a simulation, in which one process held all the data. It would protect "
-            f"against the server only if each {who} added its noise on a machine of its model."
+            f"against the server only if each {who} added its noise on a machine of its own."
         )
     if claim.private:
         yield f"The accounting assumes ideal noise. {_real_noise([claim, *claim.earlier])}"
@@ -257,8 +257,12 @@ def _caveats_of_tuning(tuning: list[Guarantee], claim: Guarantee, total: Total) 
 
 def _refuse_true_counts(model: SavedRun, tuning: Sequence[SavedRun]) -> None:
     """Refuses a total that would give away a number of users that the model file keeps secret."""
+
+    def hides_it(claim: Guarantee) -> bool:
+        return all(run.declared_population or run.count_epsilon for run in (claim, *claim.earlier))
+
     for run in tuning:
-        if run.claim.states_the_count and not model.claim.states_the_count:
+        if hides_it(model.claim) and not hides_it(run.claim):
             raise InputError(
                 f"The run in {run.file.parent}, or its start, has no noisy or declared count. "
                 "Its sampling rate and noise follow the true number of users, which the total "
@@ -272,9 +276,7 @@ def _audit(model: SavedRun, folders: Sequence[Path]) -> Json:
     folders = [model.file.parent, *folders]
     patterns = (spending.AUDIT, f"*/{spending.AUDIT}")
     paths = {path for folder in folders for pattern in patterns for path in folder.glob(pattern)}
-    audits = [
-        audit for path in sorted(paths) if path.is_file() and (audit := _audit_of(model, path))
-    ]
+    audits = list(filter(None, (_audit_of(model, path) for path in sorted(paths))))
     if not audits:
         return {"violation": None, "verdict": "No audit of this config was given."}
     if any(audit["violation"] for audit in audits):

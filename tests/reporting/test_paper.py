@@ -19,6 +19,7 @@ from fedjax_dp.reporting import results, tables, verdict
 from fedjax_dp.storage import runs
 from reports import Page, edit, fake_run
 from reports import shared_runs as shared_runs
+from reports import without_pdfs as without_pdfs
 
 EPSILON, RATE = "privacy.epsilon", "server.learning_rate"
 HOSTILE = "a_b&c%#$^~{}\\<[|"

@@ -18,6 +18,7 @@ from fedjax_dp.reporting import pages
 from fedjax_dp.reporting.tables import Table
 from reports import Page, edit, fake_run
 from reports import shared_runs as shared_runs
+from reports import without_pdfs as without_pdfs
 
 NASTY = '=<script>alert("$x^$")&amp;|_%\\'
 
@@ -157,6 +158,7 @@ def test_default_runs_are_fit_and_stand_beside_experiments_and_older_runs(shared
         shared_runs("experiment", {"seed": 0}),
         shutil.copytree(default, tmp_path / "c"),
     )
+    assert (default / "report.html").stat().st_mode & 0o077 == 0
     assert "This model is fit for release" in Page(default).text
     assert "This model is not fit for release" in Page(experiment).text
     rows = fedjax_dp.report(default, again, copy, experiment, old, out=tmp_path / "out")

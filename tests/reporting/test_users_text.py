@@ -1,7 +1,6 @@
 """Class names, user ids and run names stay text, from the data to every report."""
 
 import csv
-import html.parser
 import json
 import shutil
 
@@ -9,22 +8,11 @@ import numpy as np
 
 import helpers
 from fedjax_dp.cli import main
+from reports import Page
+from reports import without_pdfs as without_pdfs
 
 NAMES = ["<script>alert(1)<", "=SUM(A1)", "$\\input{x}$ & 5% _|_", "$(touch x);'\""]
 RUN = "=1+1 <img src=x onerror=y> $(touch x) & 5%"
-
-
-class Tags(html.parser.HTMLParser):
-    def __init__(self, page):
-        super().__init__()
-        self.tags, self.text = set(), ""
-        self.feed(page.read_text())
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-
-    def handle_data(self, data):
-        self.text += data
 
 
 def test_from_the_data_to_the_reports(head_config, tmp_path, monkeypatch, capsys):
@@ -40,9 +28,9 @@ def test_from_the_data_to_the_reports(head_config, tmp_path, monkeypatch, capsys
     assert main(["report", RUN, "plain", "--out=."]) == 0
     assert capsys.readouterr().out.splitlines()[1].endswith(f".npz  {RUN}")
 
-    for page in (Tags(tmp_path / RUN / "report.html"), Tags(tmp_path / "report.html")):
+    for page in (Page(tmp_path / RUN), Page(tmp_path)):
         assert RUN in page.text
-        assert not page.tags & {"script", "img"}
+        assert not set(page.tags) & {"script", "img"}
     for table in (tmp_path / "results.csv", *tmp_path.glob("tables/*.csv")):
         cells = [cell for row in csv.reader(table.read_text().splitlines()) for cell in row]
         assert not [cell for cell in cells if cell.startswith("=")]

@@ -17,6 +17,7 @@ from fedjax_dp import InputError, files
 from fedjax_dp.cli import main
 from fedjax_dp.storage import export
 from reports import shared_runs as shared_runs
+from reports import without_pdfs as without_pdfs
 
 OLD = helpers.ROOT / "tests/storage/format_2"
 DELTA = 1e-5
@@ -89,7 +90,7 @@ def test_a_run_that_is_fit_for_release(runs, state):
     assert found["versions"]["training"]["fedjax_dp"] == fedjax_dp.__version__
 
 
-def test_a_default_run_is_fit_and_its_noisy_count_can_be_checked(shared_runs, state):
+def test_a_default_run_is_fit_and_its_noisy_count_can_be_checked(shared_runs, state, tmp_path):
     first, second = (
         shared_runs("default"),
         shared_runs("counted", {"seed": 987654321, "privacy.secret_seed": True}),
@@ -108,8 +109,11 @@ def test_a_default_run_is_fit_and_its_noisy_count_can_be_checked(shared_runs, st
         assert words in found["page"]
     total = state(first, second)["total"]
     assert checked(total) > 8 and total["count_epsilon"] == pytest.approx(0.32)
-    with pytest.raises(InputError, match="true number of users"):
-        state(first, shared_runs("experiment", PUBLIC))
+    experiment = shared_runs("experiment", PUBLIC)
+    held_fixed = edited(experiment, tmp_path / "fixed", public_population=True)
+    for exact in (experiment, held_fixed):
+        with pytest.raises(InputError, match="true number of users"):
+            state(first, exact)
 
 
 def test_the_model_file_alone_is_enough(runs, state, tmp_path):
