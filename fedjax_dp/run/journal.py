@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import numpy as np
@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PyTree
 from fedjax_dp.config.schema import Config
-from fedjax_dp.engine.rounds import Report, RoundResult, State, Work
+from fedjax_dp.engine.round import Report, RoundResult, State, Work
 from fedjax_dp.errors import log
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run.evaluation import headline
@@ -24,6 +24,17 @@ if TYPE_CHECKING:
 Callback = Callable[[Json], object]
 _FAILED_ROUNDS = 3  # In a row, each with no finite update at all, before a run is given up.
 _OUR_EVENTS = ".fedjax_dp"  # Ends the name of our log for TensorBoard, so that no other is deleted.
+
+
+class _Pace(NamedTuple):
+    """Sums over some rounds."""
+
+    rounds: float = 0.0
+    users: float = 0.0
+    seconds: float = 0.0
+
+    def add(self, users: float, seconds: float) -> "_Pace":
+        return _Pace(self.rounds + 1, self.users + users, self.seconds + seconds)
 
 
 class Journal:
@@ -40,9 +51,8 @@ class Journal:
         self.diverged = False
         self.server: PyTree = None  # The server's state at the newest checkpoint, [1, ...].
         self._checkpoints = Checkpoints(folder.path / "checkpoints")
-        # (rounds, users, seconds) of this stage's steady rounds, and of those that compiled. The
-        # latter's seconds include the earlier stages'.
-        self._timing = np.zeros((2, 3))
+        # This stage's steady rounds, and those that compiled, with the earlier stages' seconds.
+        self._steady, self._compiling = _Pace(), _Pace()
         self._work = np.zeros(1 + len(Work._fields))  # This stage's rounds, and their `Work`.
         self._board: EventsWriter | None = None
 
@@ -56,14 +66,14 @@ class Journal:
         return usable or saved
 
     def restore(self, rounds: int, like: State) -> State | None:
-        found = self._checkpoints.restore(rounds, self._checkpoint_tree(like))
-        if found is None:
+        """Returns the state after `rounds` rounds, or None if that checkpoint is damaged."""
+        saved = self._checkpoints.restore(rounds, self._checkpoint_tree(like))
+        if saved is None:
             return None
-        self._timing = np.array(found["timing"])
-        self._work = np.array(found["work"])
-        self._best = found.get("best", {})
-        self.server = found["state"].server
-        return found["state"]
+        self._steady, self._compiling = (_Pace(*sums) for sums in saved["timing"].tolist())
+        self._work, self._best = saved["work"], saved.get("best", {})
+        self.server = saved["state"].server
+        return saved["state"]
 
     def rewind(self, rounds: int) -> None:
         """Forgets whatever came after `rounds` rounds."""
@@ -73,27 +83,20 @@ class Journal:
             if "val" in row["unprotected"]:
                 self._track_score(row)
         if rounds == 0:
-            self._timing[:], self._best = 0, {}
+            self._steady, self._compiling, self._best = _Pace(), _Pace(), {}
         if self._config.tensorboard:
-            # An extra. Its SummaryWriter's thread would die on a full disk, and the run would hang.
-            from tensorboardX.event_file_writer import EventsWriter
-
-            board = files.private_dir(self.folder.path / "tensorboard")
-            for stale in board.glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
-                stale.unlink()
-            self._board = EventsWriter(str(board / "events"), _OUR_EVENTS)
-            for events in board.glob(f"events.out.tfevents.*{_OUR_EVENTS}"):
-                events.chmod(0o600)  # The folder may be a user's own, and open.
-            for row in self.rows:
-                self._log_to_tensorboard(row)
+            self._open_tensorboard()
 
     def add(self, result: RoundResult, seconds: float) -> None:
         """Adds a row for a round, and marks the folder if the run has diverged."""
         if len(self.rows) == self.plan.first_round(self.plan.stage_index(len(self.rows))):
-            self._timing = np.array([[0, 0, 0], [0, 0, self._timing[:, 2].sum()]])  # A new stage.
-            self._work[:] = 0
+            self._steady, self._compiling = _Pace(), _Pace(seconds=self._seconds)  # A new stage.
+            self._work = np.zeros_like(self._work)
         report = result.report
-        self._timing[int(result.includes_compilation)] += (1, report.tally.users, seconds)
+        if result.includes_compilation:
+            self._compiling = self._compiling.add(float(report.tally.users), seconds)
+        else:
+            self._steady = self._steady.add(float(report.tally.users), seconds)
         self._work = add_work(self._work, result.work)
         self.rows.append(_row(self.plan, len(self.rows) + 1, report))
         if cause := _divergence(self.rows, bool(report.finite), self.plan):
@@ -153,12 +156,11 @@ class Journal:
 
     @property
     def throughput(self) -> dict[str, float]:
-        steady, compiling = self._timing.tolist()
-        rounds, users, seconds = steady if any(steady) else compiling
+        pace = self._steady if self._steady.rounds else self._compiling
         return {
-            "clients_per_second": users / seconds,
-            "seconds_per_round": seconds / rounds,
-            "training_seconds": float(self._timing[:, 2].sum()),
+            "clients_per_second": pace.users / pace.seconds,
+            "seconds_per_round": pace.seconds / pace.rounds,
+            "training_seconds": self._seconds,
         }
 
     @property
@@ -171,12 +173,31 @@ class Journal:
             with files.writing(self.folder.path / "tensorboard"):
                 self._board.close()
 
+    @property
+    def _seconds(self) -> float:
+        return self._steady.seconds + self._compiling.seconds
+
     def _checkpoint_tree(self, state: State) -> PyTree:
         """Returns what a checkpoint holds."""
-        tree: PyTree = {"state": state, "timing": self._timing, "work": self._work}
+        timing = np.array([self._steady, self._compiling])
+        tree: PyTree = {"state": state, "timing": timing, "work": self._work}
         if self._config.keep == "best":  # Before the first score, any tensors of its shapes do.
             tree["best"] = self._best or jax.tree.map(lambda leaf: leaf[0], state.params)
         return tree
+
+    def _open_tensorboard(self) -> None:
+        """Replaces the run's log for TensorBoard with one of the rows so far."""
+        # An extra. Its SummaryWriter's thread would die on a full disk, and the run would hang.
+        from tensorboardX.event_file_writer import EventsWriter
+
+        board = files.private_dir(self.folder.path / "tensorboard")
+        for stale in board.glob(f"events.*{_OUR_EVENTS}"):
+            stale.unlink()
+        self._board = EventsWriter(str(board / "events"), _OUR_EVENTS)
+        for events in board.glob(f"events.*{_OUR_EVENTS}"):
+            events.chmod(0o600)  # The folder may be a user's own, and open.
+        for row in self.rows:
+            self._log_to_tensorboard(row)
 
     def _log_to_tensorboard(self, row: Json) -> None:
         """Logs a row, with the guarantee and adjacency in epsilon's name: it never stands alone."""

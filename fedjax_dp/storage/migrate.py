@@ -107,7 +107,7 @@ def description(content: Json, run_record: Json) -> Json:
     """Upgrades a model file's description. Its run's record, if any, tells best of its faults."""
     if not is_older(content):
         return content
-    upgraded = {"bit_depth": 0} | content | {"format_version": FORMAT_VERSION}
+    upgraded = content | {"format_version": FORMAT_VERSION}
     if content["format_version"] <= 2 and content["model"].get("tune") == "head":
         upgraded["model"] = content["model"] | {"dtype": "float32"}  # As its features were.
     if "privacy" in content:

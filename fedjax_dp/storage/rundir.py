@@ -222,9 +222,9 @@ def open_run(workdir: PathLike, wait: bool = False) -> Iterator[RunDir]:
         yield RunDir(path)
 
 
-def write_secret(path: Path, secret: int | None = None) -> None:
-    """Stores a secret seed of 256 bits, by default a new one, where only its owner can read it."""
-    files.write_atomically(path, b"%064x" % (secret or secrets.randbits(256)), _PRIVATE)
+def write_secret(path: Path, secret: int) -> None:
+    """Stores a secret seed of 256 bits where only its owner can read it."""
+    files.write_atomically(path, b"%064x" % secret, _PRIVATE)
 
 
 def read_secret(path: Path) -> int:

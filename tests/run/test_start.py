@@ -289,3 +289,21 @@ def test_a_whitened_head_goes_on_without_any_noise(head_config, tmp_path):
     before = fedjax_dp.train(config, tmp_path / "start")["test"]
     after = fedjax_dp.train(config | {"model.start": tmp_path / "start"}, tmp_path / "run")["test"]
     assert after["loss"] < before["loss"]
+
+
+def test_a_stopped_run_is_a_start_with_its_newest_intact_checkpoint(head_config, tmp_path):
+    config = head_config | {"checkpoint_every": 2}
+    with pytest.MonkeyPatch.context() as patch:
+        helpers.interrupted(config, tmp_path / "early", patch, 1)
+        helpers.interrupted(config, tmp_path / "stopped", patch, 5)
+    with pytest.raises(InputError, match="neither a model nor a checkpoint"):
+        fedjax_dp.train(config | {"model.start": tmp_path / "early"}, tmp_path / "none")
+    start = config | STILL | {"model.start": tmp_path / "stopped"}
+    (earlier,) = fedjax_dp.train(start, tmp_path / "a")["privacy"]["earlier"]
+    assert earlier["stages"][0]["rounds"] == 6  # All that were planned.
+    shutil.rmtree(tmp_path / "stopped/checkpoints/4/d")
+    fedjax_dp.train(start, tmp_path / "b")
+    newest, older = (np.abs(tensors(tmp_path / name)["head/kernel"]).sum() for name in "ab")
+    assert newest > older > 0
+    with pytest.raises(InputError, match="the start changed"):
+        fedjax_dp.train(start, tmp_path / "a")

@@ -18,7 +18,7 @@ import fedjax_dp
 import helpers
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
-from fedjax_dp.engine.fast.resident import ResidentFeatures
+from fedjax_dp.engine.executors.resident import ResidentFeatures
 from fedjax_dp.run.signals import held_signals
 from fedjax_dp.storage import export, rundir
 from fedjax_dp.storage.checkpoints import Checkpoints, saved_rounds

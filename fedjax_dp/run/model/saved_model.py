@@ -16,8 +16,6 @@ from fedjax_dp.models import tuning, whitening
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.run.model.network import ELSEWHERE, Network, load_network
 from fedjax_dp.storage import export
-from fedjax_dp.storage.export import model_file as model_file
-from fedjax_dp.storage.export import run_record as run_record
 
 
 class SavedModel(NamedTuple):
@@ -111,9 +109,9 @@ def check_shapes(saved: SavedModel, model: tuning.Model) -> None:
         held = tuning.held_shapes(*needed["head/kernel"])
         needed |= {name: held[name] for name in tuning.PROMPT}
     for name in sorted(saved.params.keys() | needed.keys()):
-        found, wanted = saved.params[name].shape if name in saved.params else None, needed.get(name)
-        if found != wanted:
+        shape = saved.params[name].shape if name in saved.params else None
+        if shape != (wanted := needed.get(name)):
             raise InputError(
-                f"{saved.file}: the tensor {name} is {found or 'missing'}, where these inputs and "
+                f"{saved.file}: the tensor {name} is {shape or 'missing'}, where these inputs and "
                 f"this backbone need {wanted or 'no such tensor'}."
             )

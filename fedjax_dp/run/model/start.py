@@ -101,9 +101,10 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
         raise InputError("It did not start from the class names. Leave head.prompt empty.")
     _check_fit(dataset, params, description)
     params = _for_classes(params, description["class_names"], dataset.class_names)
+    weights_digest = description["weights_digest"]
 
     def tensors(network: Network | None) -> Params:
-        if (network.digest if network else "") != description["weights_digest"]:
+        if weights_digest not in (None, network.digest if network else ""):
             raise InputError(
                 f"model.start={config.model.start} was trained on other pretrained weights. Set "
                 "model.backbone and model.weights as they were."
@@ -111,7 +112,7 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
         return params | _class_names(config, dataset).tensors(network) if prompted else params
 
     if config.model.start_is_public:
-        return Start(tensors, digest, description["weights_digest"])
+        return Start(tensors, digest, weights_digest or "")
     claim = saved_guarantee(file, description)
     if claim.search:
         raise InputError(
@@ -123,7 +124,7 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
         composed(earlier, [None] * len(earlier))
     trained_on = export.run_record(file).get("contents", {}).get("the train data")
     same_data = trained_on == dataset.digests["the train data"]
-    return Start(tensors, digest, description["weights_digest"], earlier, same_data)
+    return Start(tensors, digest, weights_digest or "", earlier, same_data)
 
 
 def _load(file: Path, dataset: Dataset) -> tuple[Params, Json, str]:
@@ -143,7 +144,7 @@ def _load(file: Path, dataset: Dataset) -> tuple[Params, Json, str]:
     description = {
         "class_names": dataset.class_names,
         "multi_label": dataset.multi_label,
-        "weights_digest": contents["the weights"],
+        "weights_digest": contents.get("the weights"),  # A Flower server's folder has none.
         "privacy": run.guarantee().to_json(),
         "prompt": stored["head"]["prompt"],
     }
