@@ -108,13 +108,15 @@ class Store(NamedTuple):
 
 
 def seal(folder: Path) -> None:
-    """Makes a new store's files private and durable, and adds their checksums."""
+    """Makes a new store's files private, and adds their checksums."""
     paths = sorted(path for path in folder.rglob("*") if path.is_file())
     for path in paths:
         path.chmod(0o600)
-    files.sync(paths)
+    # What a crash does to the smaller files is seen when they are opened.
+    files.sync(path for path in paths if path.stat().st_size > _ALWAYS_CHECKED_BYTES)
     sums = {path.relative_to(folder).as_posix(): [_crc(path), _stamp(path)] for path in paths}
-    files.write_atomically(folder / "checksums.json", files.to_json(sums).encode(), 0o600)
+    (folder / "checksums.json").touch(0o600)
+    (folder / "checksums.json").write_text(files.to_json(sums))
 
 
 def open_store(folder: Path) -> Store:

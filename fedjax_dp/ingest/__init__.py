@@ -1,6 +1,6 @@
 """Turns a user's files, or data in memory, into the client store. `loading` is the way in.
 
-detect, manifests   tell the format, and which files hold the data
+detect              tells the format, and which files hold the data
 readers/, layout    turn a format, or folders of images, into a `table` of named columns
 examples            takes a table through the steps below
   image_files         finds each row's image

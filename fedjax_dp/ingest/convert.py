@@ -61,7 +61,9 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
         brightest = max(writer.brightest for writer in writers.values())
         checks.check_pixels(brightest, peaks, reading)
     meta = {"labels": classes._asdict(), "splits": splits, "notes": reading.notes()}
-    files.write_json(folder / "meta.json", {"format_version": store.FORMAT_VERSION, **meta})
+    (folder / "meta.json").write_text(
+        files.to_json({"format_version": store.FORMAT_VERSION} | meta)
+    )
 
 
 def _owner(example: Example) -> object:

@@ -20,10 +20,10 @@ from fedjax_dp.data.spelling import SPLITS, split_named
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import checks, names
 from fedjax_dp.ingest.examples import Example, Source, from_tables
+from fedjax_dp.ingest.readers.text_tables import MAX_BYTES
 from fedjax_dp.ingest.reading import COLUMN_SETTINGS, Reading
 from fedjax_dp.ingest.table import Column, Table, is_missing, rows_of
 
-MAX_JSON_BYTES = 2**30
 _FEMNIST_SIDE = 28
 # The first name of each field goes before its others.
 _FIELDS = {
@@ -214,15 +214,16 @@ def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
             "of LEAF's scripts, keep one run's, or test rows may train. If not, join the files."
         )
     source = from_tables(str(root), [table for table in tables if table.rows] or tables, reading)
-    reading.note(input="x, as images of 28 x 28 if it has 784 numbers", label="y")
+    is_femnist = any(x.shape[:2] == (_FEMNIST_SIDE,) * 2 for x in tables[0].columns["x"].cells())
+    reading.note(input="x, as images of 28 x 28" if is_femnist else "x", label="y")
     reading.note(user="the keys of user_data")
     return source
 
 
 def _leaf_table(path: Path, split: str | None, reading: Reading) -> Table:
     placeholders.refuse(path)
-    if path.stat().st_size > MAX_JSON_BYTES:
-        raise InputError(f"{path} is over {MAX_JSON_BYTES >> 30} GiB. Share its users among files.")
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Share its users among more files.")
     damage = (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError)
     with explained(f"{path} is not a complete JSON file in LEAF's layout", *damage, cause=repr):
         content = json.loads(path.read_bytes())
