@@ -23,7 +23,7 @@ from fedjax_dp.ingest.table import Table, joined, one_to_one
 
 # A reader is given a scratch folder, which lasts until the conversion ends.
 Reader = Callable[[Reading, Path], Source]
-Found = tuple[list[str], Reader]  # The files that hold the data, and their reader.
+Detected = tuple[list[str], Reader]  # The files that hold the data, and their reader.
 
 _HDF5 = archives.HDF5_SUFFIXES
 _FOLDERS = "image folders"
@@ -50,26 +50,28 @@ class Candidate(NamedTuple):
     trust: int
 
 
-def detect(root: Path, paths: list[str], reading: Reading) -> Found:
+def detect(root: Path, paths: list[str], reading: Reading) -> Detected:
     """Finds the data among `paths`, which are all the files in `root`, or `root` itself."""
     reading.index = ImageIndex(root, paths) if root.is_dir() else ImageIndex(root.parent)
     others = [Path(path) for path in paths if not is_image(path)]
     likely = [path for path in others if not _is_stray(path, reading)]
-    found = _container(root, paths, likely, reading) or _loose_files(root, others, reading)
-    if not found:
+    detected = _container(root, paths, likely, reading) or _loose_files(root, others, reading)
+    if not detected:
         for path in others or map(Path, paths):
             _refuse_by_name(path, root)
         # Where there is no other data, a stray file's own reader says best what is wrong with it.
-        found = _container(root, paths, others, reading)
-    if not found:
+        detected = _container(root, paths, others, reading)
+    if not detected:
         if tables := _ending(others, *_TABLES):
             raise InputError(f"{tables[0]} needs a header row, and a column that names images.")
         raise InputError(f"data.path: {root} is in no known format. Give {_KNOWN}, or tfds:NAME.")
-    _note_unused(root, paths, found[0], reading)
-    return found
+    _note_unused(root, paths, detected[0], reading)
+    return detected
 
 
-def _container(root: Path, paths: list[str], others: list[Path], reading: Reading) -> Found | None:
+def _container(
+    root: Path, paths: list[str], others: list[Path], reading: Reading
+) -> Detected | None:
     """Finds files that hold the inputs themselves. They are read only if the cache lacks them."""
     ending = functools.partial(_ending, others)
 
@@ -78,7 +80,7 @@ def _container(root: Path, paths: list[str], others: list[Path], reading: Readin
             raise InputError(f"data.path: {root} holds {some(hits)}. Name the one to use.")
         return hits[0]
 
-    def read_as(name: str, used: Iterable[object], read: Reader) -> Found:
+    def read_as(name: str, used: Iterable[object], read: Reader) -> Detected:
         if name.startswith("FLAIR"):
             reading.refuse_table_settings(root, *COLUMN_SETTINGS)
         elif name.startswith("TFF"):
@@ -106,7 +108,7 @@ def _container(root: Path, paths: list[str], others: list[Path], reading: Readin
     return None
 
 
-def _loose_files(root: Path, others: list[Path], reading: Reading) -> Found | None:
+def _loose_files(root: Path, others: list[Path], reading: Reading) -> Detected | None:
     """Finds manifests, LEAF's files or image folders. Only a table's rows tell its files."""
     candidates = _ending(others, *_TABLES, *_MAYBE_TABLES)
     tables, lists = _manifests(root, candidates, reading)

@@ -51,7 +51,8 @@ def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
     reading = Reading(config, ImageIndex(Path.cwd()), {"source": source})
     try:
         store = _from_files(reading) if data is None else _from_memory(data, reading)
-        account, built_in = reading.account(store.account), data is None and not config.path
+        account = reading.account(store.account or reading.notes())
+        built_in = data is None and not config.path
         return Store(store.splits, store.labels, account, reading.objections, built_in)
     finally:  # Also before an error, which the warnings may explain.
         for text in dict.fromkeys(reading.warnings):
