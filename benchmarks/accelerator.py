@@ -46,7 +46,7 @@ class Case(NamedTuple):
     flops: float
 
 
-def random_backbone(module: resnet.ResNet18 | transformer.VisionTransformer, side: int) -> Backbone:
+def random_backbone(module: resnet.ResNet | transformer.VisionTransformer, side: int) -> Backbone:
     rng = np.random.default_rng(0)
 
     def variable(path: str, shape: tuple[int, ...]) -> np.ndarray:
@@ -70,7 +70,7 @@ def case(model: str, small: bool, on_cpu: bool) -> Case:
     )
     if model == "resnet18":  # 1.81e9 multiply-adds at 224 px.
         return Case(
-            random_backbone(resnet.ResNet18(on_cpu), side), work, 4 * 1.81e9 * (side / 224) ** 2
+            random_backbone(resnet.ResNet(on_cpu), side), work, 4 * 1.81e9 * (side / 224) ** 2
         )
     arch = transformer.Architecture(width=16, heads=2, patch=8, depth=2) if small else vit.VIT_B16
     tokens = (side // arch.patch) ** 2 + 1

@@ -81,7 +81,7 @@ def test_a_caveat_reaches_every_output(
     claim = fedjax_dp.train(head_config | CLEAN | change, "run")["privacy"]
     warned = capsys.readouterr().err
     assert claim == saved_claim(tmp_path / "run")
-    assert claim["fit_for_release"] == fit == fedjax_dp.statement("run")["fit_for_release"]
+    assert claim["fit_for_release"] == fit == fedjax_dp.statement("run", "said")["fit_for_release"]
     if fit:
         assert fedjax_dp.export("run", format="torch", out="out")["privacy"] == claim
         exporting = capsys.readouterr().err

@@ -14,7 +14,7 @@ import hub_folders
 import tiny
 from fedjax_dp import InputError
 from fedjax_dp.engine.computation import Hyper
-from fedjax_dp.methods.whitened import public
+from fedjax_dp.methods.whitened import moments
 from fedjax_dp.run import build, identity
 from fedjax_dp.run.model import public_data
 
@@ -76,12 +76,12 @@ def test_noise_alone_does_not_make_public_data_unsuitable(noise):
     """The features share a long mean, whose released scale is the least certain."""
     x, rng = rows(500, 3)[0] + 2, np.random.default_rng(0)
     workload = helpers.head_workload(helpers.client_data([2], WIDTH), whitens=True)
-    stage, params = public.mean_and_basis(workload._replace(public=x)), workload.model.params
+    stage, params = moments.mean_and_basis(workload._replace(public=x)), workload.model.params
     exact = helpers.unit(np.append(helpers.unit(rows(500, 1)[0] + 2).mean(axis=0), 0.2))
     released = np.float32(exact + noise * rng.normal(size=(200, WIDTH + 1)))
 
     def is_used(mean):
-        return public.is_used(stage.update(params, (), Hyper(noise_on_mean=noise), mean)[0])
+        return moments.public_data_used(stage.update(params, (), Hyper(noise_on_mean=noise), mean)[0])
 
     assert jax.jit(jax.vmap(is_used))(released).mean() > 0.97
 

@@ -24,7 +24,7 @@ from fedjax_dp.engine.fast.resident import ResidentFeatures
 from fedjax_dp.engine.fast.shared import SharedBatches
 from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.methods import fedopt
-from fedjax_dp.models import bit, resnet, transformer, vit
+from fedjax_dp.models import resnet, transformer, vit
 from fedjax_dp.models.backbone import Backbone, unflatten, variable_shapes
 from fedjax_dp.run.model import workloads
 from fedjax_dp.run.model.network import Network
@@ -32,8 +32,8 @@ from fedjax_dp.run.model.network import Network
 pytestmark = pytest.mark.slow
 
 MODULES = {
-    "resnet18": (resnet.ResNet18(), ".*", "float32"),
-    "bit_r50": (bit.BiT(remat=True), bit.FILM, "bfloat16"),
+    "resnet18": (resnet.ResNet(), ".*", "float32"),
+    "bit_r50": (resnet.BiT(remat=True), resnet.BIT_FILM, "bfloat16"),
     "vit_b16": (transformer.VisionTransformer(vit.VIT_B16, remat=True), Backbone.film, "bfloat16"),
     "dinov2_s": (transformer.VisionTransformer(vit.DINOV2_S), Backbone.film, "float32"),
 }
