@@ -21,8 +21,9 @@ import numpy as np
 from workloads import Workload, flair_sizes, write_data
 
 from fedjax_dp import Backbone
-from fedjax_dp.engine import hardware, rounds
-from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.engine import hardware
+from fedjax_dp.engine import round as rounds
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.models import resnet, transformer, vit
 from fedjax_dp.models.backbone import unflatten, variable_shapes
 from fedjax_dp.run import build

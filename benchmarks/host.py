@@ -21,10 +21,10 @@ from fedjax_dp.data.columns import EncodedImages
 from fedjax_dp.data.pixels import CachedPixels
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.computation import Batching, Computation
-from fedjax_dp.engine.fast.shared import SharedBatches
+from fedjax_dp.engine.executors.shared import SharedBatches
+from fedjax_dp.engine.feeding import RowCache
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.engine.rounds import RoundDraws
-from fedjax_dp.engine.row_cache import RowCache
+from fedjax_dp.engine.round import RoundDraws
 
 USERS, EPOCHS, COHORTS, SIDE = 1000, 2, 4, 224
 

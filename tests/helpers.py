@@ -23,11 +23,12 @@ import fedjax_dp
 from fedjax_dp.config.schema import ClientConfig, DataConfig, PrivacyConfig, ServerConfig
 from fedjax_dp.data.dataset import Dataset, federate
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import packing, rounds
+from fedjax_dp.engine import packing
+from fedjax_dp.engine import round as rounds
 from fedjax_dp.engine.computation import Hyper
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.hardware import find
 from fedjax_dp.engine.packing import Limits
-from fedjax_dp.engine.vmapped import VmappedUsers
 from fedjax_dp.ingest.loading import load_store
 from fedjax_dp.methods import fedopt
 from fedjax_dp.privacy.calibration import make_plan

@@ -25,15 +25,16 @@ from fedjax_dp.config import own_settings
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import Dataset, federate
 from fedjax_dp.data.store import Store
-from fedjax_dp.engine import memory, user_states
+from fedjax_dp.engine import memory
 from fedjax_dp.engine.computation import Computation, Hyper, Traffic
-from fedjax_dp.engine.fast.resident import ResidentFeatures
-from fedjax_dp.engine.fast.shared import SharedBatches
+from fedjax_dp.engine.executors.base import Executor
+from fedjax_dp.engine.executors.resident import ResidentFeatures
+from fedjax_dp.engine.executors.shared import SharedBatches
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Layout, Limits
-from fedjax_dp.engine.rounds import Executor, Job, Member, RunnableStage
-from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.engine.round import Job, Member, RunnableStage
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import correction
 from fedjax_dp.methods.method import Stage, Workload, vector_shapes
@@ -183,7 +184,9 @@ def build_stages(config: Config, data: Data, model: Model) -> tuple[BuiltStage, 
         if tuning.PROMPT_KERNEL in workload.model.frozen:  # The head began from the class names.
             computation = correction.shrink_steps_by_noise(computation)
         users = data.dataset.splits["train"].num_clients
-        user_states.require_room(_state_bytes(config, computation, workload), users, model.hardware)
+        memory.require_room_for_states(
+            _state_bytes(config, computation, workload), users, model.hardware
+        )
         executor = make_executor(config, computation, workload, model.hardware)
         trained = tuning.count_parameters(None, workload.model.params)["trainable"]
         traffic = computation.traffic or Traffic(sent=trained, received=trained)
@@ -203,7 +206,7 @@ def make_executor(
         limits = Limits(users, max(fitting.examples, users * batch_size))
     parts = computation, workload.model.frozen, hardware
     if computation.init_user:
-        most = user_states.most_lanes(_state_bytes(config, computation, workload), hardware)
+        most = memory.lanes_for_states(_state_bytes(config, computation, workload), hardware)
         return VmappedUsers(*parts, limits._replace(users=min(limits.users, most)), max_examples)
     # A shared batch holds a copy of the trained tensors for each example. So the device must have
     # room for as many copies (`fitting.users`) as examples.

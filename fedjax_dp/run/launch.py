@@ -21,7 +21,7 @@ from fedjax_dp.data.dataset import describe, federate
 from fedjax_dp.engine import hardware, hosts
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Layout, Shape
-from fedjax_dp.engine.rounds import Job, initial_state, run_rounds
+from fedjax_dp.engine.round import Job, initial_state, run_rounds
 from fedjax_dp.errors import DivergedError, log
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.ingest.loading import InMemory

@@ -14,7 +14,7 @@ from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.schema import ClientConfig, Config
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import blocks, packing
+from fedjax_dp.engine import packing
 from fedjax_dp.engine.computation import User
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods.local_sgd import local_sgd
@@ -55,7 +55,7 @@ def _on_split(setup: Setup, inputs: Inputs, config: Config, params: Params, spli
     key = randomness.key_data(config.seed or 0, "personalize")
 
     @jax.jit
-    def logits_of(frozen: Params, params: Params, block: blocks.Block) -> jax.Array:
+    def logits_of(frozen: Params, params: Params, block: packing.Block) -> jax.Array:
         keys = randomness.user_keys(key, block.id)
         lanes = User(block.x, block.y, block.size, keys)  # type: ignore[arg-type]
         tune = functools.partial(_before_and_after, workload, client, frozen, params)
@@ -64,7 +64,7 @@ def _on_split(setup: Setup, inputs: Inputs, config: Config, params: Params, spli
     frozen, scores = jax.device_put(workload.model.frozen), []
     for shape, packed in packing.pack(everyone, sizes, layout, 1):
         for (lanes,) in packed:
-            block = blocks.gather(users, lanes, shape.slots, cap, config.seed or 0, 0)
+            block = packing.gather(users, lanes, shape.slots, cap, config.seed or 0, 0)
             tuned = np.rint(settings.share * block.size).clip(1, block.size - 1).astype(np.int32)
             logits = np.asarray(logits_of(frozen, params, block._replace(size=tuned)))
             for lane in np.flatnonzero(block.size):

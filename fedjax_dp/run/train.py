@@ -20,7 +20,7 @@ from tqdm import tqdm
 
 from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.schema import Config
-from fedjax_dp.engine.rounds import Job, RoundResult, State, initial_state, run_rounds
+from fedjax_dp.engine.round import Job, RoundResult, State, initial_state, run_rounds
 from fedjax_dp.errors import log
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.models import tuning

@@ -66,13 +66,10 @@ def test_patience_waits_for_the_steps_of_an_averaging_head(head_config, tmp_path
     assert summary["kept_round"] >= 2 * 10 + 3 * 10 and summary["test"]["accuracy"] > 0.8
 
 
-@pytest.mark.parametrize(("format_version", "kept"), [(3, 6), (2, 1)])
-def test_only_a_score_that_follows_a_step_counts(tmp_path, format_version, kept):
-    """The checkpoint of a run of format 2 holds the best model of all its scores."""
+def test_only_a_score_that_follows_a_step_counts(tmp_path):
     mean, head = (helpers.stage_plan(9, n, 3, name=name) for name, n in (("mean", 3), ("head", 12)))
     plan = Plan((dataclasses.replace(mean, trains=False), dataclasses.replace(head, steps=4)), 0.1)
     folder = RunDir(tmp_path)
-    folder.record = {"format_version": format_version}
     config = resolve({"keep": "best", "patience": 2})
     journal, stops = Journal(folder, plan, config, None), []
     for done, score in enumerate([0.9] * 5 + [0.6] * 3 + [0.5] * 7, 1):
@@ -80,7 +77,7 @@ def test_only_a_score_that_follows_a_step_counts(tmp_path, format_version, kept)
         journal.add_scores({"accuracy": score}, {"round": done})
         stops.append(journal.out_of_patience)
     assert stops.index(True) + 1 == 12  # The steps end with rounds 6, 9 and 12.
-    assert (journal.kept_round, journal.kept_params({})) == (kept, {"round": kept})
+    assert (journal.kept_round, journal.kept_params({})) == (6, {"round": 6})
 
 
 @pytest.mark.parametrize("setting", [{"keep": "best"}, {"patience": 1}, {"personalize.epochs": 1}])

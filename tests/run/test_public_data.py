@@ -81,7 +81,9 @@ def test_noise_alone_does_not_make_public_data_unsuitable(noise):
     released = np.float32(exact + noise * rng.normal(size=(200, WIDTH + 1)))
 
     def is_used(mean):
-        return moments.public_data_used(stage.update(params, (), Hyper(noise_on_mean=noise), mean)[0])
+        return moments.public_data_used(
+            stage.update(params, (), Hyper(noise_on_mean=noise), mean)[0]
+        )
 
     assert jax.jit(jax.vmap(is_used))(released).mean() > 0.97
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 import hub_folders
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
-from fedjax_dp.data.resizing import resized
+from fedjax_dp.data.images import resized
 from fedjax_dp.engine import hardware
 from fedjax_dp.models import checkpoints, families, hub, processors, registry, text, tuning
 from fedjax_dp.models.backbone import Options
