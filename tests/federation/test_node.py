@@ -16,6 +16,7 @@ import sites
 from fedjax_dp.federation import messages, node
 from fedjax_dp.federation.messages import MessageError
 from fedjax_dp.federation.node import Node
+from fedjax_dp.storage.rundir import RunDir
 
 ROUND, BIAS, KERNEL, CLIP = range(4)  # The arrays of a request for a plain head.
 ROUNDS, Z = 40, 2.0
@@ -59,6 +60,12 @@ def answers(own, request, rounds=ROUNDS, arrays=None):
         sites.edited(request, arrays, round=t + 1, recipe=own.recipe.digest) for t in range(rounds)
     )
     return [sites.leaves(own.answer(each)) for each in asked]
+
+
+def test_a_run_at_silos_is_fit_for_release_though_its_pilot_was_an_experiment(exported):
+    folder = Path(exported[0]["recipe"]).parents[1]
+    pilot, run = (RunDir(folder / name).guarantee() for name in ("simulated", "run"))
+    assert not pilot.fit_for_release and (run.trust, run.unfit) == ("silo", [])
 
 
 def test_the_noise_is_in_full_fresh_and_follows_the_bound(site):
