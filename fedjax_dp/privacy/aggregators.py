@@ -288,7 +288,7 @@ def add_on_grid(values: Array, deviation: Array, noise: jax.Array) -> jax.Array:
     Floating-point noise lies on a lattice, so the last bits of a noised sum would show the sum
     (Mironov 2012). Rounding costs no privacy, and hides that lattice if each step of the grid holds
     very many of its points. In float32 they are about 1e-7 deviations apart. A step of 1/64 to 1/32
-    deviations then has its ideal chance to within a few parts in a million, for under 0.01% more
+    deviations then has its ideal chance to about one part in 100,000, for under 0.01% more
     variance. The step follows the deviation alone, so that holds at every noise level and bound.
     Correlated noise keeps its unrounded draws, and its fresh part has this deviation.
     """
