@@ -12,6 +12,7 @@ from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.privacy.composition import best_guess
 from fedjax_dp.reporting import results, run_page, tables, verdict
 from fedjax_dp.storage import runs
+from fedjax_dp.storage.migrate import began_earlier
 
 OUTPUTS = ("report.html", "results.csv", "tables", "figures")
 
@@ -170,7 +171,8 @@ def _write(folder: Path, contents: Mapping[str, str | bytes | None], refuse: boo
     }
     # A report has scores without noise, and a run's folder may be one that its user left open.
     mode = 0o600 if _marks_of_a_run(files.private_dir(folder)) else 0o666
-    used_before = files.contains(folder / "report.html", GENERATOR_MARK)
+    stored = runs.SavedRun(folder).record or runs.read_index(folder)
+    used_before = began_earlier(stored) or files.contains(folder / "report.html", GENERATOR_MARK)
     files.Outputs(folder, "report", used_before=used_before).write(encoded, refuse, mode)
 
 

@@ -141,14 +141,18 @@ def test_an_edited_page_never_fails_a_run(shared_runs, tmp_path):
     assert (run / "report.html").read_text() == "mine"
 
 
-def test_an_older_report_is_written_again_and_its_edits_are_kept(tmp_path):
-    sweep = shutil.copytree(helpers.ROOT / "tests/storage/format_2/sweep_finished", tmp_path / "s")
-    (sweep / "report.html").write_bytes(pages.GENERATOR_MARK + b" and a note")
-    (sweep / "results.csv").write_text("edited")
-    assert fedjax_dp.report(sweep) == fedjax_dp.report(sweep)
-    assert "epsilon" in (sweep / "results.csv").read_text()
-    assert (sweep / "earlier_report_1/results.csv").read_text() == "edited"
-    assert (sweep / "earlier_report_1/report.html").read_text().endswith("a note")
+@pytest.mark.parametrize(("out", "page"), [("sweep", b"A note"), ("out", pages.GENERATOR_MARK)])
+def test_an_older_report_is_written_again_and_its_edits_are_kept(tmp_path, out, page):
+    sweep = shutil.copytree(
+        helpers.ROOT / "tests/storage/format_3/sweep_finished", tmp_path / "sweep"
+    )
+    (out := tmp_path / out).mkdir(exist_ok=True)
+    (out / "report.html").write_bytes(page)
+    (out / "results.csv").write_text("edited")
+    assert fedjax_dp.report(sweep, out=out) == fedjax_dp.report(sweep, out=out)
+    assert "epsilon" in (out / "results.csv").read_text()
+    assert (out / "earlier_report_1/results.csv").read_text() == "edited"
+    assert (out / "earlier_report_1/report.html").read_bytes() == page
 
 
 def test_default_runs_are_fit_and_stand_beside_experiments_and_older_runs(shared_runs, tmp_path):
