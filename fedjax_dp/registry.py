@@ -22,7 +22,7 @@ AGGREGATORS = {  # privacy.noise
     "blt": "fedjax_dp.privacy.blt:BufferedToeplitz",
 }
 WITHOUT_A_TRUSTED_SERVER = {  # privacy.trust. Under `central`, the aggregator is one of the above.
-    "silo": "fedjax_dp.privacy.silo:SiloGaussian",
+    "silo": "fedjax_dp.privacy.trust:SiloGaussian",
     "distributed": "fedjax_dp.privacy.skellam:Skellam",
-    "local": "fedjax_dp.privacy.local:LocalGaussian",
+    "local": "fedjax_dp.privacy.trust:LocalGaussian",
 }

@@ -16,14 +16,14 @@ from fedjax_dp import registry
 from fedjax_dp.cli import main
 from fedjax_dp.engine.computation import Computation
 from fedjax_dp.guarantee import Guarantee
-from fedjax_dp.methods.method import Method, Stage, sampled_keys, sampled_plan
+from fedjax_dp.methods.method import Method, one_stage, sampled_keys
 from fedjax_dp.privacy import accounting
 from fedjax_dp.privacy.aggregators import Gaussian
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.privacy.samplers import Sampler
 
 
-def class_means(workload):
+def class_means(config, workload):
     def client(frozen, params, hyper, user):
         y = jax.nn.one_hot(user.y, len(params["head/bias"]))
         return user.x.T @ (y * (jnp.arange(len(y)) < user.size)[:, None]), jnp.float32(0)
@@ -35,7 +35,7 @@ def class_means(workload):
 
 
 CLASS_MEANS = Method(
-    stages=lambda config, users: [Stage(sampled_plan("means", config, users), class_means)],
+    stages=one_stage("means", class_means),
     reads=lambda config: sampled_keys(config) | {"head.step"},
 )
 
@@ -91,7 +91,7 @@ def test_a_samplers_epsilon_and_labels_reach_every_output(head_config, tmp_path,
     question = ["--population=60", "--cohort_size=30", "--rounds=6", "--noise_multiplier=2"]
     assert main(["privacy", *question, "--sampling=halves", "--json"]) == 0
     planned = json.loads(capsys.readouterr().out)
-    expected = dp_accounting.get_epsilon_gaussian(2 / 3**0.5, 60**-1.1)
+    expected = dp_accounting.get_epsilon_gaussian(2 / 3**0.5, 1e-5)
     assert planned["epsilon"] == pytest.approx(expected)
     assert (planned["adjacency"], planned["stages"][0]["turns"]) == ("zero_out", 3)
 

@@ -13,13 +13,8 @@ from fedjax_dp.engine.computation import Batching, Computation, Hyper, LocalStep
 from fedjax_dp.methods import method, server
 from fedjax_dp.methods.linear_sgd import linear_sgd
 from fedjax_dp.methods.local_sgd import cross_entropy, local_sgd, sgd, sgd_step
-from fedjax_dp.methods.method import Method, MethodConfig, Stage, VectorAndLoss, Workload
+from fedjax_dp.methods.method import Method, MethodConfig, VectorAndLoss, Workload
 from fedjax_dp.models import tuning, whitening
-
-
-def stages(config: MethodConfig, population: int) -> list[Stage]:
-    plan = method.sampled_plan("fedopt", config, population)
-    return [Stage(plan, functools.partial(computation, config.client))]
 
 
 def reads(config: MethodConfig) -> Set[str]:
@@ -67,4 +62,5 @@ def update(params: Params, state: PyTree, hyper: Hyper, mean: Params) -> tuple[P
     return params | optax.apply_updates(trained, step), state
 
 
+stages = method.one_stage("fedopt", lambda config, workload: computation(config.client, workload))
 FEDOPT = Method(stages, reads)

@@ -13,7 +13,7 @@ from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import User, gram_matrix
 from fedjax_dp.methods.local_sgd import Batch, local_sgd, over_batches, sgd, sgd_step, step_size
 from fedjax_dp.methods.method import VectorAndLoss
-from fedjax_dp.privacy.low_rank import LowRank
+from fedjax_dp.privacy.vectors import LowRank
 
 _Delta = tuple[jax.Array, jax.Array]  # A [slots, K], and the change of the bias [K].
 

@@ -1,5 +1,6 @@
 """What a method is: a list of stages, and the settings that it reads."""
 
+import functools
 from collections.abc import Callable, Mapping, Set
 from types import MappingProxyType
 from typing import NamedTuple
@@ -80,7 +81,7 @@ class Workload(NamedTuple):
 
     def examples(self, slots: int) -> list[jax.ShapeDtypeStruct]:
         """The shapes and types of x and y for a user with so many slots."""
-        return [each.update(shape=(slots, *each.shape[1:])) for each in (self.x, self.y)]
+        return [array.update(shape=(slots, *array.shape[1:])) for array in (self.x, self.y)]
 
 
 class Stage(NamedTuple):
@@ -129,7 +130,8 @@ def vector_shapes(
         x = jnp.asarray(computation.inputs(params, x)) if computation.inputs else x
         received = computation.broadcast(params, computation.init(params, hyper))
         state = computation.init_user(params, hyper) if computation.init_user else None
-        user = User(x, y, jnp.int32(1), jax.random.key(0), round=jnp.int32(1), state=state)
+        user = User(x, y, jnp.int32(1), jax.random.key(0), state=state)
+        user = user._replace(round=jnp.int32(1), id=jnp.int32(0))
         vector, *_ = computation.client(frozen, received, hyper, user)
         return vectors.weighted_sum(jax.tree.map(lambda leaf: leaf[None], vector), jnp.ones(1))
 
@@ -152,13 +154,20 @@ def check_users_may_keep_state(config: MethodConfig) -> None:
         )
 
 
-def sampled_plan(name: str, config: MethodConfig, population: int) -> StagePlan:
-    """Plans `rounds` rounds of `cohort_size` users, sampled and aggregated as `privacy` says."""
-    return configured_stage(name, config.rounds, config.cohort_size, population, config.privacy)
+def one_stage(
+    name: str, computation: Callable[[MethodConfig, Workload], Computation]
+) -> Callable[[MethodConfig, int], list[Stage]]:
+    """Gives a method's `stages`: `rounds` rounds of `cohort_size` users, as `privacy` says."""
+
+    def stages(config: MethodConfig, population: int) -> list[Stage]:
+        plan = configured_stage(name, config.rounds, config.cohort_size, population, config.privacy)
+        return [Stage(plan, functools.partial(computation, config))]
+
+    return stages
 
 
 def sampled_keys(config: MethodConfig) -> Set[str]:
-    """Returns the settings that a stage with a `sampled_plan` reads."""
+    """Returns the settings that a stage from `one_stage` reads."""
     unread = set()
     if not sampler_class(config.privacy.sampling).reads_cohort_size:
         unread.add("cohort_size")

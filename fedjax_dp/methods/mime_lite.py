@@ -18,13 +18,8 @@ from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, User
 from fedjax_dp.methods import method, server
 from fedjax_dp.methods.local_sgd import full_gradient, local_sgd
-from fedjax_dp.methods.method import Method, MethodConfig, Stage, VectorAndLoss, Workload
+from fedjax_dp.methods.method import Method, MethodConfig, VectorAndLoss, Workload
 from fedjax_dp.models import tuning
-
-
-def stages(config: MethodConfig, population: int) -> list[Stage]:
-    plan = method.sampled_plan("mime_lite", config, population)
-    return [Stage(plan, functools.partial(computation, config))]
 
 
 def reads(config: MethodConfig) -> Set[str]:
@@ -67,4 +62,4 @@ def _optimizer(hyper: Hyper) -> optax.GradientTransformation:
     return server.optimizer(settings, hyper.rounds)
 
 
-MIME_LITE = Method(stages, reads)
+MIME_LITE = Method(method.one_stage("mime_lite", computation), reads)

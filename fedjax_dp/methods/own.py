@@ -20,11 +20,10 @@ from fedjax_dp.errors import InputError
 from fedjax_dp.methods.method import (
     Method,
     MethodConfig,
-    Stage,
     Workload,
     check_users_may_keep_state,
+    one_stage,
     sampled_keys,
-    sampled_plan,
 )
 from fedjax_dp.models import products
 
@@ -111,10 +110,6 @@ def _defaults(source: str, folder: Path, text: str) -> Mapping[str, Value]:
 def method(source: str) -> Method:
     """Makes a method of what `plugins.load_object` finds. A file is run when the stage is built."""
 
-    def stages(config: MethodConfig, population: int) -> list[Stage]:
-        build = functools.partial(_checked_computation, source, config)
-        return [Stage(sampled_plan("custom", config, population), build)]
-
     def reads(config: MethodConfig) -> Set[str]:
         return sampled_keys(config) | keys_of("client.", "server.")
 
@@ -122,7 +117,9 @@ def method(source: str) -> Method:
         if config.privacy.sampling == "fixed" and load(source).init_user:
             check_users_may_keep_state(config)
 
-    return Method(stages, reads, check)
+    return Method(
+        one_stage("custom", functools.partial(_checked_computation, source)), reads, check
+    )
 
 
 def _settings(algorithm: Algorithm, hyper: Hyper) -> Settings:
@@ -144,7 +141,7 @@ def _computation(algorithm: Algorithm, workload: Workload) -> Computation:
                 return workload.logits(frozen, params, x, jax.random.split(augmenting, len(x)))
 
         real = jnp.arange(len(user.x)) < user.size
-        # Fresh containers, so that code which changes them in place changes only its algorithm.
+        # Fresh containers, so that code which changes them in place changes only its own.
         state, sent = jax.tree.map(lambda leaf: leaf, (user.state, sent))
         clip = jnp.float32(math.inf if user.clip is None else user.clip)
         examples = Examples(user.x, user.y, real, key, user.round, user.id, clip, state, sent)
@@ -208,16 +205,8 @@ def _checked_computation(source: str, config: MethodConfig, workload: Workload) 
         user = User(x, y, slots, None, round=number, clip=clip, id=number)  # type: ignore[arg-type]
         lowered = jax.jit(one_round).lower(model.frozen, model.params, hyper, user)
     vector, _, sent, *_ = lowered.out_info
-    functions = filter(
-        None,
-        [
-            algorithm.client,
-            algorithm.update,
-            algorithm.init,
-            algorithm.init_user,
-            algorithm.broadcast,
-        ],
-    )
+    names = "client", "update", "init", "init_user", "broadcast"
+    functions = filter(None, (getattr(algorithm, name) for name in names))
     code = plugins.Code(files.digest(lowered.as_text()), plugins.source_digest(source, functions))
     traffic = Traffic(_size(vector), _size((model.params, sent)))
     if algorithm.upload_bytes:

@@ -17,22 +17,17 @@ import jax.numpy as jnp
 import optax
 
 from fedjax_dp.aliases import Params, PyTree, Scalar
-from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, User
 from fedjax_dp.methods import fedopt, method
 from fedjax_dp.methods.local_sgd import local_sgd, sgd
-from fedjax_dp.methods.method import Method, MethodConfig, Stage, Workload
+from fedjax_dp.methods.method import Method, MethodConfig, Workload
 from fedjax_dp.models import tuning
 from fedjax_dp.privacy.aggregators import clip_factors
 
 
-def stages(config: MethodConfig, population: int) -> list[Stage]:
-    plan = method.sampled_plan("scaffold", config, population)
-    return [Stage(plan, functools.partial(computation, config.client))]
-
-
-def computation(settings: ClientConfig, workload: Workload) -> Computation:
+def computation(config: MethodConfig, workload: Workload) -> Computation:
     """The server's state is its optimiser's and its control. A user's is its own control."""
+    settings = config.client
 
     def client(frozen: Params, received: PyTree, hyper: Hyper, user: User) -> tuple[PyTree, ...]:
         params, control = received
@@ -74,4 +69,5 @@ def computation(settings: ClientConfig, workload: Workload) -> Computation:
     )
 
 
+stages = method.one_stage("scaffold", computation)
 SCAFFOLD = Method(stages, fedopt.reads, method.check_users_may_keep_state)

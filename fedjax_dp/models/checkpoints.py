@@ -15,6 +15,12 @@ from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.models import hub
 from fedjax_dp.models.backbone import unflatten
 
+# Regular expressions and their replacements, which are applied in order.
+Rewrites = Mapping[str, str | Callable[[re.Match[str]], str]]
+_UNUSED = (  # Classifiers, and what only training needs.
+    r"(fc|head\.fc|classifier|pooler)\..*|head\.(weight|bias)|(resnet/)?(head|pre_logits)/.*"
+    r"|.*(num_batches_tracked|position_ids|mask_token)"
+)
 # What DataParallel, torch.compile and a classifier around the backbone put before each key.
 _WRAPPERS = r"^((module|_orig_mod)\.)*"
 _PREFIX = r"((resnet|bit|vit|dinov2|dinov2_with_registers|vision_model|text_model)\.)?"
@@ -51,33 +57,26 @@ def _read(path: Path, only: str) -> dict[str, np.ndarray]:
             return {key: npz[key] for key in npz if re.match(only, key)}
 
 
-def rewritten(key: str, rewrites: Mapping[str, str]) -> str:
-    """`rewrites` has regular expressions and their replacements, which are applied in order."""
+def rewritten(key: str, rewrites: Rewrites) -> str:
     for pattern, replacement in rewrites.items():
         key = re.sub(pattern, replacement, key)
     return key
 
 
-def torch_key(path: str) -> str:
-    """params/layer1/bn1/scale -> layer1.bn1.weight"""
+def key_of(path: str, rewrites: Rewrites, from_torch: bool = True) -> str:
+    """Rewrites a variable's path. For PyTorch, params/bn1/scale first becomes bn1.weight."""
     _, *modules, leaf = path.split("/")
-    return ".".join([*modules, _TORCH_NAME.get(leaf, leaf)])
-
-
-def from_torch_layout(path: str, tensor: np.ndarray) -> np.ndarray:
-    """PyTorch keeps kernels as [O, I, H, W] or [O, I]; Flax as [H, W, I, O] or [I, O]."""
-    if not path.endswith("kernel"):
-        return tensor
-    return tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
+    name = [*modules, _TORCH_NAME.get(leaf, leaf) if from_torch else leaf]
+    return rewritten(("." if from_torch else "/").join(name), rewrites)
 
 
 def import_strictly(
     file: Path,
     tensors: dict[str, np.ndarray],
     shapes: dict[str, tuple[int, ...]],
-    key_of: Callable[[str], str],
-    unused: str,
-    convert: Callable[[str, np.ndarray], np.ndarray] = from_torch_layout,
+    rewrites: Rewrites,
+    from_torch: bool = True,
+    reshape: Callable[[str, np.ndarray], np.ndarray] = lambda path, tensor: tensor,
 ) -> dict[str, PyTree]:
     """Fills every variable from `tensors`, or fails and names the tensor.
 
@@ -85,21 +84,23 @@ def import_strictly(
         file: where the tensors came from, for messages.
         tensors: the checkpoint. Each is taken out as it is used, so that memory holds one copy.
         shapes: the variables to fill, by path.
-        key_of: a variable's path -> its key in the checkpoint.
-        unused: a regular expression for keys that the module has no use for.
-        convert: a variable's path and its tensor -> the tensor in the module's layout.
+        rewrites: for `key_of`.
+        from_torch: whether it has PyTorch's names, and kernels as [O, I, H, W] or [O, I].
+        reshape: a variable's path and its tensor -> the tensor in the module's shape.
     """
-    keys = {path: key_of(path) for path in shapes}
+    keys = {path: key_of(path, rewrites, from_torch) for path in shapes}
     missing = sorted(set(keys.values()) - set(tensors))
-    extra = sorted(k for k in set(tensors) - set(keys.values()) if not re.fullmatch(unused, k))
+    extra = sorted(k for k in set(tensors) - set(keys.values()) if not re.fullmatch(_UNUSED, k))
     if missing or extra:
         problems = [f"it lacks {some(missing)}"] if missing else []
         problems += [f"it has the unexpected {some(extra)}"] if extra else []
         raise InputError(f"{file} does not fit model.backbone: {'; '.join(problems)}.")
     variables = {}
     for path, key in keys.items():
-        tensor = tensors.pop(key)
-        converted = convert(path, tensor)
+        converted = tensor = tensors.pop(key)
+        if from_torch and path.endswith("kernel"):
+            converted = tensor.transpose(2, 3, 1, 0) if tensor.ndim == 4 else tensor.T
+        converted = reshape(path, converted)
         if converted.shape != shapes[path]:
             raise InputError(
                 f"{file}: tensor {key} has the shape {tensor.shape}, which does not fit "

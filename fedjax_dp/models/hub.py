@@ -51,11 +51,6 @@ def locate(place: str, key: str = "model.weights") -> Path:
     path = files.user_path(place)
     if path.exists() and not path.is_dir():
         return path
-    if not path.exists() and not is_hub_id(place):
-        raise InputError(
-            f"{key}: {place} does not exist. Give a .safetensors or .npz file, a folder that holds "
-            "one, or a Hugging Face id such as timm/resnet18.a1_in1k."
-        )
     if file := find(place, _WHOLE, _INDEX):
         for shard in shards(file):
             if not find(place, shard.name):
@@ -63,8 +58,8 @@ def locate(place: str, key: str = "model.weights") -> Path:
         return file
     if not path.is_dir():
         raise InputError(
-            f"{key}: {place} is not here, and the Hugging Face hub has no {_WHOLE} under that id. "
-            "Check the name, or pass --config.model.weights=PATH_TO_THE_FILE."
+            f"{key}: {place} does not exist, here or with a {_WHOLE} on the Hugging Face hub as "
+            "far as that can be reached. Give a .safetensors or .npz, its folder or a hub id."
         )
     others = [*path.glob("[!.]*.safetensors"), *path.glob("[!.]*.npz")]
     others = others or [file for file in sorted(path.iterdir()) if file.suffix in PICKLES][:1]
@@ -181,10 +176,10 @@ class Entries:
             value = value[-1]
         return self._size(key, value, 2**14)
 
-    def number(self, key: str, default: float, most: float = 1.0) -> float:
+    def number(self, key: str, default: float, most: float = 1.0, least: float = 1e-30) -> float:
         value = self.get(key, default)
-        if not isinstance(value, int | float) or not 1e-30 < value <= most:
-            self.refuse(key, f"a number above 0 and up to {most:g}")
+        if not isinstance(value, int | float) or not least <= value <= most:
+            self.refuse(key, f"a number from {least:g} to {most:g}")
         return float(value)
 
     def channels(self, key: str, default: Rgb, least: float) -> Rgb:

@@ -71,7 +71,7 @@ def _is_square(processor: Entries, kind: str, older: bool) -> bool:
 def _timm(config: Entries) -> Inputs:
     """The other entries describe the weights and their origin."""
     side = config.side("input_size", 224)
-    resized = math.floor(side / _crop_pct(config))
+    resized = math.floor(side / config.number("crop_pct", 0.875, least=0.25))
     whole = config.choice("crop_mode", "center", {"center": False, "squash": True})
     if whole and resized != side:
         config.refuse("crop_mode", "center, unless crop_pct is 1")
@@ -117,16 +117,10 @@ def _geometry(config: Entries, kind: str, whole: bool) -> tuple[int, int, bool]:
     crops = config.flag("do_center_crop", kind == "Bit")
     if kind == "ConvNext":  # Its size is that after the crop, and from 384 up it does not crop.
         config.require(do_center_crop=False)
-        share, whole = _crop_pct(config), resized >= 384
+        share, whole = config.number("crop_pct", 0.875, least=0.25), resized >= 384
         return resized, resized if whole else int(resized / share), whole
     if not crops and not whole:
         config.refuse("do_center_crop", "true where size is a shortest edge, not a square")
     if crops and not (side == resized if whole else resized / 4 <= side <= resized):
         config.refuse("crop_size", "the size itself, or from a quarter to all of its shortest_edge")
     return side if crops else resized, resized, whole
-
-
-def _crop_pct(config: Entries) -> float:
-    if (share := config.number("crop_pct", 0.875)) < 0.25:
-        config.refuse("crop_pct", "from 0.25 to 1")
-    return share

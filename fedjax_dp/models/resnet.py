@@ -5,7 +5,6 @@ Reads the keys of timm and torchvision, which are the same, those of transformer
 
 import dataclasses
 import functools
-import re
 from pathlib import Path
 
 import flax.linen as nn
@@ -18,8 +17,34 @@ from fedjax_dp.models.conv import Conv, max_pool, standardized
 
 FILM = r"(.*/)?bn[123]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
 BIT_FILM = r"(.*/norm3|norm)/(scale|bias)"  # The norm after each 3x3 convolution, and the last one.
-_UNUSED = r"(fc|head\.fc|classifier)\..*|resnet/head/.*|.*\.num_batches_tracked"
 _GroupNorm = functools.partial(nn.GroupNorm, epsilon=1e-5, use_fast_variance=False)
+
+_TIMM = {r"_(\d)": r".\1"}
+_TRANSFORMERS: checkpoints.Rewrites = {
+    r"^(conv|bn)1": r"embedder.embedder.\1",
+    r"^layer(\d)_": lambda m: f"encoder.stages.{int(m[1]) - 1}.layers.",
+    r"(conv|bn)(\d)": lambda m: f"layer.{int(m[2]) - 1}.{m[1]}",
+    r"downsample_(\d)": lambda m: "shortcut.conv" if m[1] == "0" else "shortcut.bn",
+    r"\.conv\.": ".convolution.",
+    r"\.bn\.": ".normalization.",
+}
+_BIT_TIMM = {r"stage(\d)_": r"stages.\1.blocks.", r"(stem|downsample)": r"\1.conv"}
+_BIT_TRANSFORMERS = {
+    r"stage(\d)_": r"encoder.stages.\1.layers.",
+    r"stem": "embedder.convolution",
+    r"downsample": "downsample.conv",
+}
+_BIT_OFFICIAL: checkpoints.Rewrites = {
+    r"^norm/": "",
+    r"^stem": "root_block",
+    r"^stage(\d)_(\d+)": lambda m: f"block{int(m[1]) + 1}/unit{int(m[2]) + 1:02}",
+    r"downsample": "a/proj",
+    r"(conv|norm)(\d)": lambda m: "abc"[int(m[2]) - 1],
+    r"kernel": "standardized_conv2d/kernel",
+    r"scale": "group_norm/gamma",
+    r"bias": "group_norm/beta",
+    r"^": "resnet/",
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -165,63 +190,21 @@ class BiT(MixedPrecision):
         return nn.relu(_GroupNorm(self.arch.groups, name="norm")(x)).mean(axis=(1, 2))
 
 
-def _timm_key(path: str) -> str:
-    """params/layer2_0/bn1/scale -> layer2.0.bn1.weight"""
-    return re.sub(r"_(\d)", r".\1", checkpoints.torch_key(path))
-
-
-def _transformers_key(path: str) -> str:
-    """params/layer2_0/bn1/scale -> encoder.stages.1.layers.0.layer.0.normalization.weight"""
-    _, *block, layer, _ = path.split("/")
-    place = "embedder.embedder"
-    if block:
-        stage, unit = map(int, block[0].removeprefix("layer").split("_"))
-        part = "shortcut" if layer.startswith("downsample") else f"layer.{int(layer[-1]) - 1}"
-        place = f"encoder.stages.{stage - 1}.layers.{unit}.{part}"
-    kind = "convolution" if path.endswith("kernel") else "normalization"
-    return f"{place}.{kind}.{checkpoints.torch_key(path).rpartition('.')[2]}"
-
-
-def _bit_official_key(path: str) -> str:
-    """params/stage0_2/norm3/scale -> resnet/block1/unit03/c/group_norm/gamma"""
-    _, *modules, leaf = path.split("/")
-    key = {"kernel": "standardized_conv2d/kernel", "scale": "group_norm/gamma"}
-    prefix = "root_block/" if modules == ["stem"] else ""
-    if unit := re.fullmatch(r"stage(\d)_(\d+)", modules[0]):
-        part = "a/proj" if modules[1] == "downsample" else "abc"[int(modules[1][-1]) - 1]
-        prefix = f"block{int(unit[1]) + 1}/unit{int(unit[2]) + 1:02}/{part}/"
-    return f"resnet/{prefix}{key.get(leaf, 'group_norm/beta')}"
-
-
-def _bit_timm_key(path: str) -> str:
-    """params/stage0_2/norm3/scale -> stages.0.blocks.2.norm3.weight"""
-    key = re.sub(r"stage(\d)_(\d+)", r"stages.\1.blocks.\2", checkpoints.torch_key(path))
-    return re.sub(r"(stem|downsample)", r"\1.conv", key)
-
-
-def _bit_transformers_key(path: str) -> str:
-    key = _bit_timm_key(path).replace("stem.conv", "embedder.convolution")
-    return key.replace("stages.", "encoder.stages.").replace("blocks", "layers")
-
-
 def load(file: Path, options: Options, arch: Architecture = R18) -> Loaded:
     module, tensors = ResNet(options.on_cpu, options.remat, arch), checkpoints.read_tensors(file)
-    key_of = _transformers_key if any(k.startswith("encoder.") for k in tensors) else _timm_key
+    keys = _TRANSFORMERS if any(k.startswith("encoder.") for k in tensors) else _TIMM
     shapes = backbone.variable_shapes(ResNet(arch=arch), options.image_size)
-    variables = checkpoints.import_strictly(file, tensors, shapes, key_of, _UNUSED)
+    variables = checkpoints.import_strictly(file, tensors, shapes, keys)
     return Loaded(Backbone(module, variables, FILM), backbone.weights_digest(variables))
 
 
 def load_bit(file: Path, options: Options, arch: BitArchitecture = BIT_R50) -> Loaded:
     tensors = checkpoints.read_tensors(file)
     shapes = backbone.variable_shapes(BiT(arch=arch), options.image_size)
-    imported = functools.partial(checkpoints.import_strictly, file, tensors, shapes, unused=_UNUSED)
-    if any(key.startswith("resnet/") for key in tensors):
-        variables, eps = imported(_bit_official_key, convert=lambda _, tensor: tensor), 1e-10
-    elif any(key.startswith("encoder.") for key in tensors):
-        variables, eps = imported(_bit_transformers_key), 1e-8
-    else:
-        variables, eps = imported(_bit_timm_key), 1e-8
+    official = any(key.startswith("resnet/") for key in tensors)
+    torch_keys = _BIT_TRANSFORMERS if any(k.startswith("encoder.") for k in tensors) else _BIT_TIMM
+    keys, eps = (_BIT_OFFICIAL, 1e-10) if official else (torch_keys, 1e-8)
+    variables = checkpoints.import_strictly(file, tensors, shapes, keys, from_torch=not official)
     digest = backbone.weights_digest(variables, f"eps {eps}")
     frozen_kernels = options.tune in ("head", "film")
     if frozen_kernels:

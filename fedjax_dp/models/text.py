@@ -150,13 +150,8 @@ def _features(
     module = transformer.TextTransformer(text)
     keys = _CLIP_KEYS if text.is_clip else _KEYS
     blank = flatten(jax.eval_shape(module.init, jax.random.key(0), ids[:1]))
-    variables = checkpoints.import_strictly(
-        file,
-        tensors,
-        {path: leaf.shape for path, leaf in blank.items()},
-        key_of=lambda path: checkpoints.rewritten(checkpoints.torch_key(path), keys),
-        unused=r".*position_ids",
-    )
+    shapes = {path: leaf.shape for path, leaf in blank.items()}
+    variables = checkpoints.import_strictly(file, tensors, shapes, keys)
     variables, apply, batches = jax.device_put(variables), jax.jit(module.apply), []
     size = min(_BATCH, len(ids))
     bar = progress_bar("Reading the class names", len(ids), "name")

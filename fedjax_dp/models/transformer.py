@@ -107,13 +107,6 @@ class LayerNorm(nn.Module):
         return _layer_norm(self.eps, self.form, x, scale, bias)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _layer_norm(
-    eps: float, form: Form, x: jax.Array, scale: jax.Array, bias: jax.Array
-) -> jax.Array:
-    return _normalized(eps, form, x, scale, bias)[0]
-
-
 def _normalized(
     eps: float, form: Form, x: jax.Array, scale: jax.Array, bias: jax.Array
 ) -> tuple[jax.Array, _Arrays]:
@@ -140,10 +133,8 @@ def _norm_gradients(eps: float, form: Form, saved: _Arrays, cotangent: jax.Array
     return of_x.reshape(x.shape), (cotangent * normal).sum(rows), cotangent.sum(rows)
 
 
-def _mean(x: jax.Array) -> jax.Array:
-    return x.mean(axis=-1, keepdims=True)
-
-
+_mean = functools.partial(jnp.mean, axis=-1, keepdims=True)
+_layer_norm = jax.custom_vjp(lambda *inputs: _normalized(*inputs)[0], nondiff_argnums=(0, 1))
 _layer_norm.defvjp(_normalized, _norm_gradients)
 
 

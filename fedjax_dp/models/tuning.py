@@ -1,6 +1,5 @@
 """Splits a backbone and a linear head into what is frozen and what is trained."""
 
-import functools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -51,6 +50,9 @@ def linear_head(width: int, num_classes: int, whitens: bool = False) -> Model:
         "head/kernel": np.zeros((width, num_classes), np.float32),
         "head/bias": np.zeros(num_classes, np.float32),
     }
+    if whitens:
+        params[whitening.MEAN] = np.zeros(width, np.float32)
+        params[whitening.MATRIX] = np.eye(width, dtype=np.float32)
 
     def apply(frozen: Params, params: Params, x: jax.Array) -> jax.Array:
         tensors = frozen | params
@@ -58,7 +60,7 @@ def linear_head(width: int, num_classes: int, whitens: bool = False) -> Model:
         logits = seen @ params["head/kernel"] + params["head/bias"]
         return logits + prompt_logits(tensors, x) if PROMPT_KERNEL in tensors else logits
 
-    return Model({}, params | (whitening.identity(width) if whitens else {}), apply)
+    return Model({}, params, apply)
 
 
 def prompt_logits(tensors: Params, features: Array) -> jax.Array:
@@ -121,15 +123,9 @@ def feature_extractor(
     }
     is_mixed = isinstance(backbone.module, MixedPrecision)
 
-    rounded = functools.partial(_cast, dtype=dtype)
-
     def cast(tensors: Params) -> Params:
-        return {
-            path: jax.tree.map(rounded, value)
-            if path.endswith("/kernel") or not is_mixed
-            else value
-            for path, value in tensors.items()
-        }
+        rounded = {p: v for p, v in tensors.items() if p.endswith("/kernel") or not is_mixed}
+        return tensors | jax.tree.map(lambda value: _cast(value, dtype), rounded)
 
     frozen = cast(frozen)
     if is_mixed:

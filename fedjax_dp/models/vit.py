@@ -1,7 +1,6 @@
 """Loads ViT, DINOv2 and the vision towers of SigLIP and CLIP, in their upstreams' keys."""
 
 import dataclasses
-import functools
 import math
 from pathlib import Path
 from typing import Any
@@ -18,7 +17,7 @@ from fedjax_dp.models.transformer import PROJECTIONS, Architecture, VisionTransf
 VIT_B16 = Architecture(width=768, heads=12, patch=16)
 DINOV2_S = Architecture(width=384, heads=6, patch=14, layer_scale=True)
 
-# Regular expressions that rewrite a variable's name into a checkpoint's key, applied in order.
+# These rewrite a variable's name into a checkpoint's key.
 _OFFICIAL = {
     r"^patches": "embedding",
     r"^token": "cls",
@@ -91,10 +90,6 @@ _VISION_TOWER = TOWER_BLOCKS | {
     r"^pool\.norm": "pool.layernorm",
     r"^pool": "head",
 }
-_UNUSED = (
-    r"(head/|pre_logits/|pooler\.|classifier\.).*|head\.(weight|bias)"
-    r"|embeddings\.(mask_token|position_ids)"
-)
 _FUSED = {  # Some checkpoints hold several tensors as one.
     "qkv": ("query", "key", "value"),
     "in_proj_": ("query.", "key.", "value."),
@@ -117,11 +112,12 @@ def load(file: Path, options: Options, arch: Architecture, family: str, grid: in
     if options.image_size < arch.patch:
         raise InputError(f"model.image_size must be at least one patch of {arch.patch} pixels.")
     tensors, (keys, newer_keys, inputs) = _unfused(file), _FAMILIES[family]
-    tables = [keys, newer_keys] if any(".q_proj." in key for key in tensors) else [keys]
     if official := any(key.startswith("Transformer/") for key in tensors):
-        tables = [_OFFICIAL]
+        keys = _OFFICIAL
+    elif any(".q_proj." in key for key in tensors):
+        keys = keys | newer_keys
     if arch.gated:
-        tables.append(_GATED)
+        keys = keys | _GATED
     if arch is VIT_B16:  # The official code and transformers differ in eps and GELU.
         arch = dataclasses.replace(arch, eps=1e-6 if official else 1e-12, tanh_gelu=official)
     if options.pre_logits and family == "vit":
@@ -129,13 +125,7 @@ def load(file: Path, options: Options, arch: Architecture, family: str, grid: in
             raise InputError(f"{file} has no pooler (pre_logits). Set model.pre_logits=false.")
         arch = dataclasses.replace(arch, pre_logits=True)
 
-    def key_of(path: str) -> str:
-        key = path.removeprefix("params/") if official else checkpoints.torch_key(path)
-        return functools.reduce(checkpoints.rewritten, tables, key)
-
-    def convert(path: str, tensor: np.ndarray) -> np.ndarray:
-        if not official:
-            tensor = checkpoints.from_torch_layout(path, tensor)
+    def reshape(path: str, tensor: np.ndarray) -> np.ndarray:
         if path == "params/patches/kernel" and tensor.shape[:3] == (arch.patch, arch.patch, 3):
             return tensor.reshape(3 * arch.patch**2, -1)
         if path in ("params/positions", "params/token"):
@@ -150,11 +140,12 @@ def load(file: Path, options: Options, arch: Architecture, family: str, grid: in
         return tensor
 
     # The checkpoint is checked at the size that it was trained for, and resampled afterwards.
-    tokens = tensors.get(key_of("params/positions"), np.zeros(0)).size // arch.width
+    positions = checkpoints.key_of("params/positions", keys, not official)
+    tokens = np.size(tensors.get(positions, ())) // arch.width
     module = VisionTransformer(arch, options.remat, options.on_cpu)
     grid = grid or math.isqrt(max(1, tokens - 1))
     shapes = backbone.variable_shapes(module, arch.patch * grid)
-    variables = checkpoints.import_strictly(file, tensors, shapes, key_of, _UNUSED, convert)
+    variables = checkpoints.import_strictly(file, tensors, shapes, keys, not official, reshape)
     digest = backbone.weights_digest(variables, f"eps {arch.eps}")
     params, new_grid = variables["params"], options.image_size // arch.patch
     params["positions"] = _resampled(params["positions"], grid, new_grid, arch.antialias)

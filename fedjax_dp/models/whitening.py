@@ -4,15 +4,10 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from fedjax_dp.aliases import Array
 
 MEAN, MATRIX = TENSORS = ("whitening/mean", "whitening/matrix")
-
-
-def identity(width: int) -> dict[str, np.ndarray]:
-    return {MEAN: np.zeros(width, np.float32), MATRIX: np.eye(width, dtype=np.float32)}
 
 
 def unit(x: Array) -> jax.Array:

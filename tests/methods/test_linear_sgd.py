@@ -9,7 +9,7 @@ from fedjax_dp.engine.computation import User
 from fedjax_dp.engine.shuffling import shuffled
 from fedjax_dp.methods.linear_sgd import linear_sgd
 from fedjax_dp.methods.local_sgd import local_sgd, sgd
-from fedjax_dp.privacy.low_rank import LowRank
+from fedjax_dp.privacy.vectors import LowRank
 from oracles import fedavg
 
 

@@ -76,6 +76,7 @@ def test_it_may_take_forward_derivatives_of_a_built_in_backbone(signum, tmp_path
         "privacy": {"sampling": "full", "noise_multiplier": 0},
         "server.learning_rate": 0.001,
         "rounds": 3,
+        "seed": 0,
         "engine.num_devices": 1,
     }
     fedjax_dp.train(config, tmp_path / "run")
@@ -126,6 +127,7 @@ def test_the_algorithm_trains_the_backbones_film_on_flipped_images(signum, tmp_p
         "model": {"backbone": backbone, "tune": "film", "image_size": 8},
         "augment.flip": "both",
         "rounds": 8,
+        "seed": 0,
         "privacy": {"sampling": "full", "epsilon": "inf"},
         "engine.num_devices": 1,
     }
@@ -142,6 +144,7 @@ def test_a_run_resumes_after_an_upgrade_but_not_after_an_edit(signum, tmp_path, 
         "data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays()),
         "model": {"backbone": f"{mine}:make", "tune": "film", "image_size": 8},
         "rounds": 4,
+        "seed": 0,
         "cohort_size": 4,
         "checkpoint_every": 1,
         "engine.num_devices": 1,

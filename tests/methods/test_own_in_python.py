@@ -87,7 +87,7 @@ def test_each_member_of_a_sweep_reports_its_own_upload(config, tmp_path):
 
 def test_a_vector_that_its_user_noises_is_dense(head_config, tmp_path):
     algorithm = dataclasses.replace(GAIN, upload_bytes=lambda params, settings: 1)
-    config = head_config | {"privacy.trust": "local", "privacy.clip_quantile": 0, "rounds": 1}
+    config = head_config | {"privacy": {"trust": "local", "sampling": "full", "clip_quantile": 0}}
     summary = fedjax_dp.train(config, tmp_path / "run", algorithm=algorithm)
     assert summary["communication"]["upload_bytes"] == 3 * 4
 
@@ -100,15 +100,28 @@ def test_a_wrong_upload_is_refused_before_training(config, tmp_path, declared):
     assert not (tmp_path / "run/run.json").exists()
 
 
-def test_a_user_has_one_id_of_its_own_and_knows_the_bound(head_config, tmp_path):
-    def client(logits, params, user, settings):
-        first = jnp.where(user.state < 0, user.id, user.state)
-        return jnp.stack([first != user.id, user.clip / 2, user.id == 7]), 0, first
+def test_a_user_knows_the_bound_and_keeps_its_id_whoever_else_there_is(config, tmp_path):
+    """Each user adds 1 to the slot of its id, so the server ends with the ids' histogram."""
 
-    algorithm = dataclasses.replace(GAIN, client=client, init_user=lambda params: -1)
-    config = head_config | {"privacy": EXACT | {"sampling": "min_separation"}, "rounds": 6}
-    fedjax_dp.train(config, tmp_path / "run", algorithm=algorithm)  # Each user has two turns.
-    np.testing.assert_allclose(bias(tmp_path / "run"), [0, 6, 2 / 20], atol=1e-5)
+    def client(logits, params, user, settings):
+        return jnp.zeros(1000).at[user.id % 1000].set(user.clip / 2), 0
+
+    def update(params, state, mean, settings):
+        return params | {"head/kernel": params["head/kernel"].at[:, 0].add(mean)}, state
+
+    def histogram(arrays, users):
+        data = {"data.path": helpers.save_npz(tmp_path / f"{users}.npz", arrays)}
+        run = tmp_path / str(users)
+        fedjax_dp.train(config | data, run, algorithm=fedjax_dp.Algorithm(client, update))
+        return users * helpers.tensors(run)["head/kernel"][:, 0]
+
+    arrays = helpers.feature_arrays(users=6, width=1000)
+    others = arrays["train_client"] != arrays["train_client"][0]
+    fewer = {name: array[others] if "train" in name else array for name, array in arrays.items()}
+    everyone = histogram(arrays, 6)
+    np.testing.assert_allclose(np.sort(everyone)[-7:], [0] + [2] * 6, atol=1e-4)  # In two rounds.
+    difference = np.sort(everyone - histogram(fewer, 5))
+    np.testing.assert_allclose(difference, [0] * 999 + [2], atol=1e-4)
 
 
 def test_without_privacy_the_bound_is_infinite(head_config, tmp_path):

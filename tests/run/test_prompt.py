@@ -24,6 +24,7 @@ def config(tmp_path):
         "model.image_size": 8,
         "head.prompt": "a photo of {}",
         "rounds": 2,
+        "seed": 0,
         "cohort_size": 10,
         "engine.num_devices": 1,
     }

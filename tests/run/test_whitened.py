@@ -123,7 +123,7 @@ def test_what_does_not_apply_is_refused(head_config, tmp_path, change, message):
 
 def test_each_stage_gets_the_noise_that_it_is_charged_for(head_config, tmp_path, monkeypatch):
     """Features of zero leave only the noise in each release, and the mean's last coordinate."""
-    found, release = [], Gaussian.finish
+    found, release = [], Gaussian.noisy_mean
 
     def spy(*arguments):
         released = release(*arguments)
@@ -131,7 +131,7 @@ def test_each_stage_gets_the_noise_that_it_is_charged_for(head_config, tmp_path,
         jax.debug.callback(lambda x: found.append(np.std(x)), jax.tree.leaves(mean)[-1][:-1])
         return released._replace(vector=jax.tree.map(jax.numpy.zeros_like, mean))
 
-    monkeypatch.setattr(Gaussian, "finish", spy)
+    monkeypatch.setattr(Gaussian, "noisy_mean", spy)
     arrays = helpers.feature_arrays(width=600)
     data = helpers.save_npz(tmp_path / "a.npz", arrays | {"train_x": 0 * arrays["train_x"]})
     config = head_config | {"algorithm": "whitened", "head.rounds": 2, "data.path": data}

@@ -15,7 +15,7 @@ from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, 
 from fedjax_dp.errors import log
 from fedjax_dp.methods.method import VectorAndLoss, Workload
 from fedjax_dp.models import tuning, whitening
-from fedjax_dp.privacy.low_rank import LowRank
+from fedjax_dp.privacy.vectors import LowRank
 
 BIAS_FEATURE = 0.1  # The constant that stands beside rows of length 1 for the bias.
 _SCALE_COORDINATE = 0.2  # The constant that stands beside a user's mean.

@@ -1,1 +1,0 @@
-from fedjax_dp.privacy.trust import OneSilo, SiloGaussian  # noqa: F401
