@@ -78,6 +78,12 @@ def registered(monkeypatch):
     monkeypatch.setitem(registry.AGGREGATORS, "doubled", "test_plugging_in:Doubled")
 
 
+def assert_has_the_terms(privacy, planned):
+    """All of a plan must be in the run, but for what its seed and its data add."""
+    keys = planned.keys() - {"statement", "caveats", "unfit", "fit_for_release"}
+    assert {key: privacy[key] for key in keys} == {key: planned[key] for key in keys}
+
+
 def test_a_method_trains_sweeps_and_is_audited(head_config, tmp_path, capsys):
     config = head_config | {"algorithm": "class_means", "data.val_clients": 10}
     grid = {"head.step": [1, 2], "client.epochs": [1, 2]}
@@ -96,8 +102,7 @@ def test_a_samplers_epsilon_and_labels_reach_every_output(head_config, tmp_path,
     assert (planned["adjacency"], planned["stages"][0]["turns"]) == ("zero_out", 3)
 
     changes = {"cohort_size": 30, "privacy": {"sampling": "halves", "noise_multiplier": 2}}
-    del planned["statement"], planned["caveats"]  # A run's also warn of its seed.
-    assert planned.items() <= fedjax_dp.train(head_config | changes, tmp_path)["privacy"].items()
+    assert_has_the_terms(fedjax_dp.train(head_config | changes, tmp_path)["privacy"], planned)
     assert {row["unprotected"]["cohort_size"] for row in helpers.metrics(tmp_path)} == {30}
     page = (tmp_path / "report.html").read_text()
     assert "<td>halves</td>" in page and "Having one user send nothing" in page
@@ -120,7 +125,7 @@ def test_an_aggregators_noise_and_epsilon_reach_every_output(head_config, tmp_pa
     privacy = fedjax_dp.train(config, tmp_path / "run")["privacy"]
     claim = Guarantee.from_json(privacy)
     assert composed([claim], [0]).epsilon == claim.epsilon
-    del doubled["statement"], doubled["caveats"]
-    assert doubled.items() <= privacy.items() and privacy["stages"][0]["factor"] == 2
+    assert_has_the_terms(privacy, doubled)
+    assert privacy["stages"][0]["factor"] == 2
     noise = helpers.flat(helpers.tensors(tmp_path / "run"))
     assert noise.std() == pytest.approx(usual["noise_on_mean"], rel=0.03)

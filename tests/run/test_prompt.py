@@ -1,5 +1,7 @@
 """On a tiny SigLIP with random weights. benchmarks/class_names.py has the real one's accuracy."""
 
+import functools
+
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -15,12 +17,21 @@ from fedjax_dp.run import build
 NAMES = ["blue", "green", "red"]
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """A folder with the data, the checkpoint and a cache, so that features are extracted once."""
+    folder = tmp_path_factory.mktemp("prompt")
+    helpers.save_npz(folder / "a.npz", helpers.named(helpers.image_arrays(users=30), NAMES))
+    hub_folders.siglip(folder / "siglip")
+    return folder
+
+
 @pytest.fixture
-def config(tmp_path):
-    arrays = helpers.named(helpers.image_arrays(users=30), NAMES)
+def config(shared, cache, monkeypatch):
+    monkeypatch.setenv("FEDJAX_DP_CACHE", str(shared / "cache"))
     return {
-        "data.path": helpers.save_npz(tmp_path / "a.npz", arrays),
-        "model.backbone": str(hub_folders.siglip(tmp_path / "siglip")),
+        "data.path": str(shared / "a.npz"),
+        "model.backbone": str(shared / "siglip"),
         "model.image_size": 8,
         "head.prompt": "a photo of {}",
         "rounds": 2,
@@ -30,10 +41,15 @@ def config(tmp_path):
     }
 
 
+@functools.cache
+def class_head(backbone, prompt):
+    return text.class_head(backbone, prompt, NAMES)
+
+
 def from_names(config, split):
     """The split's features and labels, and the logits of the names alone."""
-    data = build.load_inputs(helpers.set_up(config)).splits[split]
-    kernel, bias = text.class_head(config["model.backbone"], config["head.prompt"], NAMES)
+    data = build.load_inputs(helpers.set_up(config | {"head.prompt": ""})).splits[split]
+    kernel, bias = class_head(config["model.backbone"], config["head.prompt"])
     return data.x, np.asarray(data.y[:]), helpers.unit(data.x) @ kernel + bias
 
 
@@ -75,6 +91,7 @@ def test_the_prompt_stays_with_the_model(config, tmp_path, tune):
 
 
 def test_another_text_tower_is_another_run(config, tmp_path):
+    config["model.backbone"] = str(hub_folders.siglip(tmp_path / "siglip"))
     fedjax_dp.train(config, tmp_path / "a")
     file = tmp_path / "siglip/model.safetensors"
     tensors = safetensors.numpy.load_file(file)

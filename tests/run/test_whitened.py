@@ -144,12 +144,12 @@ def test_the_covariance_gives_up_budget_where_the_noise_drowns_a_class(head_conf
     data = helpers.save_npz(tmp_path / "a.npz", helpers.feature_arrays(classes=10))
     config = head_config | {"algorithm": "whitened", "data.path": data}
 
-    def shares(changes, **version):
-        plan = helpers.plan_of(config | changes, **version)
+    def shares(changes):
+        plan = helpers.plan_of(config | changes)
         return [stage.share for stage in plan.stages]
 
     usual, scarce = pytest.approx([0.02, 0.1, 0.88]), {"privacy.epsilon": 0.1}
-    assert shares({}) == shares(scarce, format_version=1) == usual
+    assert shares({}) == usual
     assert shares(scarce | {"privacy.population": 10**5}) == usual
     assert shares(scarce)[1] < 0.01 and sum(shares(scarce)) == pytest.approx(1)
 
