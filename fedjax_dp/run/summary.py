@@ -10,6 +10,7 @@ from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.reading import sentences
 from fedjax_dp.engine import hosts
+from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.errors import log
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.models.tuning import count_parameters
@@ -99,7 +100,7 @@ def summarise(
         summary["method"] = chosen
     summary |= {
         "parameters": count_parameters(network.backbone if network else None, params),
-        "communication": _communication(setup, journal.plan),
+        "communication": _communication(setup, config, journal.plan),
         "throughput": journal.throughput,
         "schedule": journal.schedule,
         "dropped_users": dropped,
@@ -153,7 +154,7 @@ def _secure_aggregation(rows: list[Json], bits: int) -> Json:
     return {"bits": bits, "wrapped_share": wrapped, "withheld_rounds": withheld}
 
 
-def _communication(setup: Setup, plan: Plan) -> Json:
+def _communication(setup: Setup, config: Config, plan: Plan) -> Json:
     """The most in one round, each stage's round, and what a user expects over the whole run.
 
     The frozen backbone is taken to be there beforehand.
@@ -161,6 +162,10 @@ def _communication(setup: Setup, plan: Plan) -> Json:
     stages, sent, received = [], 0.0, 0.0
     for stage, (_, _, traffic) in zip(plan.stages, setup.stages, strict=True):
         up = stage.aggregator.upload_bytes(traffic.sent)
+        # A user who adds noise itself, or masks its vector, sends it dense.
+        if traffic.declared_upload and stage.aggregator.trust in ("central", "silo"):
+            hyper = Hyper(config.client, config.server, rounds=config.rounds, own=config.own)
+            up = traffic.declared_upload(hyper)
         down, first = _BYTES * traffic.received, _BYTES * traffic.received_first
         turns = stage.rounds * stage.sampler.rate
         sent += turns * (1 - stage.sampler.dropout) * up
