@@ -4,6 +4,7 @@ This is the file that the guarantee covers. It must never hold the seed, a path,
 was computed from training data without noise.
 """
 
+import contextlib
 import json
 from pathlib import Path
 
@@ -31,6 +32,13 @@ def run_record(file: Path) -> Json:
     """Reads run.json of the run that wrote this model file, or gives {} for a file on its own."""
     path = file.with_name("run.json")
     return migrate.read_record(path) if file.name == NAME and path.exists() else {}
+
+
+def intact_record(file: Path) -> Json:
+    """Is `run_record`, but takes a model beside a damaged run.json to be on its own."""
+    with contextlib.suppress(InputError):
+        return run_record(file)
+    return {}
 
 
 def save_model(path: Path, params: Params, description: Json) -> None:
@@ -70,4 +78,4 @@ def load_model(path: Path) -> tuple[Params, Json]:
         if not all(isinstance(name, str) for name in description["class_names"]):
             raise ValueError("its class_names is damaged")
         tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        return tensors, migrate.description(description, run_record(path))
+        return tensors, migrate.description(description, intact_record(path))

@@ -373,7 +373,7 @@ def _rebuilt_stages(run_record: Json, users: int) -> tuple[Stage, ...]:
     if head := _WHITENED.get(settings["algorithm"]):
         last = [head] if settings["model.tune"] == "head" else [head, "fedopt"]
         names = (["mean", "covariance"][: max(0, count - len(last))] + last)[-count:]
-    aggregator, details = settings["privacy.trust"], {}
+    aggregator, details = settings["privacy.trust"], dict[str, Json]()
     if aggregator == "central":
         aggregator = settings["privacy.noise"]
     if aggregator == "blt":

@@ -44,7 +44,6 @@ class RunDir:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.record = export.run_record(path / export.NAME)
-        self._new_secret: int | None = None
         taken = [name for name in _OUTPUTS if os.path.lexists(path / name)]
         if taken and not self.record:
             raise InputError(
@@ -79,7 +78,7 @@ class RunDir:
 
     def begin(self, config: Json, record: Json, secret: int | None = None) -> None:
         """Starts or resumes the run. `secret` is its seed, unless it is an experiment."""
-        secret, path = secret or self._new_secret, self.path / "secret_seed"
+        path = self.path / "secret_seed"
         if secret and self._has_secret and secret != self.secret_seed():
             raise InputError(f"{path} holds another secret than the one to train with.")
         self.record = record | {
@@ -95,11 +94,10 @@ class RunDir:
         (self.path / "diverged.json").unlink(missing_ok=True)
 
     def secret_seed(self) -> int:
-        """Returns the run's secret, or a new one for `begin` to store if it has none yet."""
+        """Returns the run's secret, or a new one to give to `begin` if it has none yet."""
         path = self.path / "secret_seed"
         if not self._has_secret:
-            self._new_secret = self._new_secret or secrets.randbits(256)
-            return self._new_secret
+            return secrets.randbits(256)
         secret = read_secret(path)
         if self.record.get("secret") not in (None, files.digest(secret)):
             raise InputError(

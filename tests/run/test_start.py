@@ -9,10 +9,12 @@ import safetensors.numpy
 
 import fedjax_dp
 import helpers
+import hub_folders
 import tiny
 from fedjax_dp import InputError, guarantee
 from fedjax_dp.cli import main
 from fedjax_dp.methods.whitened.descent import start_noise
+from fedjax_dp.models import tuning
 from fedjax_dp.run.model.saved_model import saved_guarantee
 from fedjax_dp.storage import export
 
@@ -307,3 +309,19 @@ def test_a_stopped_run_is_a_start_with_its_newest_intact_checkpoint(head_config,
     assert newest > older > 0
     with pytest.raises(InputError, match="the start changed"):
         fedjax_dp.train(start, tmp_path / "a")
+
+
+def test_a_stopped_run_hands_on_the_head_of_its_class_names(tmp_path, monkeypatch):
+    arrays = helpers.named(helpers.image_arrays(), ["red", "green", "blue"])
+    config = {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "seed": 0}
+    config |= {"model.backbone": str(hub_folders.siglip(tmp_path / "siglip")), "rounds": 2}
+    config |= {"model.image_size": 8, "cohort_size": 4, "checkpoint_every": 1}
+    config |= {"head.prompt": "a {}", "privacy.noise_multiplier": 1, "engine.num_devices": 1}
+    helpers.interrupted(config, tmp_path / "a", monkeypatch, 2)
+    start = config | STILL | {"model.start": tmp_path / "a"}
+    with pytest.raises(InputError, match="began from the class names"):
+        fedjax_dp.train(start | {"head.prompt": ""}, tmp_path / "b")
+    fedjax_dp.train(start, tmp_path / "b")
+    fedjax_dp.train(config, tmp_path / "a")
+    for name in tuning.PROMPT:
+        np.testing.assert_array_equal(tensors(tmp_path / "b")[name], tensors(tmp_path / "a")[name])

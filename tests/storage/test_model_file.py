@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
@@ -72,3 +73,12 @@ def test_local_weights_are_found_through_the_run_or_a_flag(tmp_path, monkeypatch
         fedjax_dp.export(model, format="torch", out=f"out/{model}")
     for file in [tmp_path / alone, *filter(lambda p: p.is_file(), tmp_path.glob("out/*/*"))]:
         assert SECRET.encode() not in file.read_bytes()
+
+
+def test_a_model_beside_a_damaged_record_is_on_its_own(tmp_path):
+    run = shutil.copytree(helpers.ROOT / "tests/storage/format_1/finished", tmp_path / "run")
+    wanted = fedjax_dp.predict(run, np.ones((2, 4)))
+    (run / "run.json").write_text("{")
+    assert fedjax_dp.predict(run, np.ones((2, 4))) == wanted
+    faults = export.load_model(run / "model.safetensors")[1]["privacy"]["faults"]
+    assert "only its run folder can tell" in faults[0]

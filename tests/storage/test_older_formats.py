@@ -51,9 +51,15 @@ RUNS = {  # The number of a run's faults, and why it cannot go on if it has stop
     "3/scaffold": (0, ""),
     "3/film": (0, ""),
 }
+SLOW = {"1/blt", "1/secret_seed", "1/own_algorithm", "2/secret_seed", "2/distributed"}
+SLOW |= {"2/public_data", "2/overlap", "2/film", "2/bfloat16", "3/scaffold"}
 STILL = {"algorithm": "fedopt", "rounds": 1, "cohort_size": 8, "server.learning_rate": 0}
 STILL |= {"seed": 0, "privacy.noise_multiplier": 1, "engine.num_devices": 1}
 SWEEP = {"sweep.grid": "server.learning_rate=0.01,0.1", "server.learning_rate": 0.1}
+
+
+def cases(runs):
+    return [pytest.param(run, marks=[pytest.mark.slow] if run in SLOW else []) for run in runs]
 
 
 @pytest.fixture
@@ -107,7 +113,7 @@ def set_stored(folder, key, value):
     Path(folder, "config.json").write_text(json.dumps(config))
 
 
-@pytest.mark.parametrize("run", RUNS)
+@pytest.mark.parametrize("run", cases(RUNS))
 def test_a_finished_run_opens_whole_and_unchanged(enter, run):
     folder, faults = f"{enter(run)}_finished", RUNS[run][0]
     before, then, config = snapshot(folder), stored(folder), old_command(folder)
@@ -149,6 +155,15 @@ def test_a_stopped_run_is_charged_what_it_would_have_spent(enter, run):
     ]
 
 
+def test_a_pilot_is_charged_as_it_was_executed():
+    for file in FROZEN.glob("format_2/forecast/*/run.json"):
+        run = RunDir(file.parent)
+        claim = run.summary()["privacy"]
+        executed = claim.get("executed", claim)
+        assert run.guarantee().epsilon == pytest.approx(float(executed["epsilon"]))
+        assert run.guarantee().label == executed["guarantee"]
+
+
 @pytest.mark.parametrize("version", "123")
 def test_a_statement_counts_every_run_and_sweep(enter, version):
     enter(version)
@@ -172,7 +187,7 @@ def test_a_number_of_users_that_was_not_stored_is_never_overstated(enter, rows, 
     assert (claim.population, claim.epsilon > 8) == (1 if loose else 20, loose)
 
 
-@pytest.mark.parametrize("run", [run for run, (_, reason) in RUNS.items() if not reason])
+@pytest.mark.parametrize("run", cases(run for run in RUNS if not RUNS[run][1]))
 def test_a_stopped_run_goes_on_with_its_guarantee(enter, run, capsys):
     name = enter(run)
     folder, then = f"{name}_stopped", stored(f"{name}_finished")
@@ -206,7 +221,7 @@ def test_a_secret_seed_keeps_its_order_of_turns():
     assert turns == stored(FROZEN / "format_3", "turns.json")
 
 
-@pytest.mark.parametrize("run", [*(run for run in RUNS if RUNS[run][1]), "3/continued"])
+@pytest.mark.parametrize("run", [*cases(run for run in RUNS if RUNS[run][1]), "3/continued"])
 def test_a_run_that_cannot_go_on_is_refused_unchanged_and_can_be_a_start(enter, run):
     name, (faults, reason) = enter(run), RUNS[run]
     folder = f"{name}_stopped"

@@ -1,7 +1,6 @@
 """A model file with the backbone that it was trained on."""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,7 +60,7 @@ def load_saved(
     digest, code = description["weights_digest"], backbone if is_own else None
     places = _places_of_the_run(file, digest)
     if weights:
-        places["weights"] = os.fspath(weights)
+        places["weights"] = SETTINGS["model.weights"].checked(weights, "model.weights")
         config = config.changed({"model.weights": ELSEWHERE})
     if isinstance(backbone, str):
         places["backbone"] = backbone
@@ -80,7 +79,7 @@ def load_saved(
 def _places_of_the_run(file: Path, weights_digest: str) -> dict[str, str]:
     """Returns where training found these weights, if the model's run folder is at hand."""
     trials = file.parent.glob(f"../trials/*/{export.NAME}")  # Beside a random search's release.
-    for record in map(export.run_record, [file, *trials]):
+    for record in map(export.intact_record, [file, *trials]):
         if "places" in record and record["contents"].get("the weights") in (None, weights_digest):
             return dict(record["places"])
     return {}

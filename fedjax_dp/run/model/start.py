@@ -154,7 +154,8 @@ def _load(file: Path, dataset: Dataset) -> tuple[Params, Json, str]:
             raise InputError(f"That run's own start is no longer at {start}. Put it back.")
         first = _for_classes(first, described["class_names"], dataset.class_names)
         params, description["prompt"] = tuning.held(first) | params, described.get("prompt", "")
-    return params, description, hashlib.sha256(safetensors.numpy.save(params)).hexdigest()
+    content = safetensors.numpy.save({name: np.asarray(value) for name, value in params.items()})
+    return params, description, hashlib.sha256(content).hexdigest()
 
 
 def _check_fit(dataset: Dataset, params: Params, description: Json) -> None:
