@@ -62,6 +62,8 @@ class SweepFolder:
         backbone: Backbone | None = None,
         data: InMemory | None = None,
     ) -> None:
+        if base.engine.coordinator:
+            raise InputError("This needs no engine.coordinator: run the same command on each host.")
         self.base, self.root, self._backbone, self._in_memory = base, root, backbone, data
         self.path = root / TRIALS if base.sweep.trials else root
         stored = next(_records(self.path), {})
@@ -100,15 +102,12 @@ class SweepFolder:
             return data._replace(count=Count(*record["count"]) if record.get("count") else None)
         return data
 
-    def has_own_val(self, point: Point) -> bool:
-        return "val" in self.store(self.config(point)).splits
-
     def apply_own_val(self, members: list[Point]) -> None:
         """Applies `sweep.own_val`, unless the sweep has begun without it."""
         if not (self.base.sweep.own_val and self.base.data.val_clients):
             return
         held_out = any(record["settings"]["data.val_clients"] for record in _records(self.path))
-        if not held_out and all(map(self.has_own_val, members)):
+        if not held_out and all("val" in self.store(self.config(p)).splits for p in members):
             log.info("sweep.own_val: the data's validation split replaces data.val_clients.")
             self.base = self.base.changed({"data.val_clients": 0})
 
@@ -121,10 +120,8 @@ class SweepFolder:
         if self.base.sweep.refit:
             for point in ordered:
                 name, (refit, _) = grids.folder_name(point), grids.refit(self.base, point)
-                if not faults[name] and (fault := self._obstacle(refit, chooses=False)):
-                    faults[name] = (
-                        f"sweep.refit puts the validation users back in training. {fault}"
-                    )
+                if not faults[name] and (why := self._obstacle(refit, chooses=False)):
+                    faults[name] = f"sweep.refit puts the validation users back in training. {why}"
         return grids.skip_impossible(members, lambda point: faults[grids.folder_name(point)])
 
     def guarantees(self, members: list[Point], chooses: bool) -> list[Guarantee]:
@@ -134,8 +131,8 @@ class SweepFolder:
             with grids.named_in_errors(point):
                 settings.check(self.config(point))
                 claims.append(self._guarantee(point, chooses))
-            if self._record(point) and not (run := RunDir(self.place(point))).diverged:
-                migrate.require_resumable(run)
+            if self._record(point) and not self._has_ended(point):
+                migrate.require_resumable(RunDir(self.place(point)))
         return claims
 
     def begin(self, search: str = "") -> None:
@@ -163,7 +160,8 @@ class SweepFolder:
                 runs.write_index(self.root, None, search=search, secret_id=_id_of(self.secret))
             elif is_new:
                 runs.write_index(self.root, None, search=search)
-            elif self.secret:  # Another process may have stored its own since this one began.
+            elif self.secret and _id_of(self.secret) != index["secret_id"]:
+                # Another process has stored its own since this one began.
                 self.secret, self._latest_data = _stored_secret(self.root), {}
 
     def lock(self) -> contextlib.AbstractContextManager[None]:
@@ -184,23 +182,27 @@ class SweepFolder:
             busy = []
             for alike in self._by_setup(members):
                 busy += self._train_alike(alike, False, compared)
-            if not wait:
-                if not (ended := all(map(self._has_ended, busy))):
-                    log.info("Other processes have the rest. The last one writes the results.")
-                return ended
-            for alike in self._by_setup(busy):
-                log.info("Waiting for another process that has %s.", grids.folder_name(alike[0]))
-                self._train_alike(alike, True, compared)
-        return True
+            if wait:
+                for alike in self._by_setup(busy):
+                    log.info("Waiting for another process that has %s.", self.place(alike[0]).name)
+                    self._train_alike(alike, True, compared)
+        if not (ended := all(map(self._has_ended, busy))):
+            log.info("Other processes have the remaining members. The last one writes the results.")
+        return ended
 
     def load(self, members: list[Point]) -> list[runs.SavedRun]:
         return [runs.load_run(self.place(point)) for point in members]
 
-    def finish(self, members: list[tuple[Point, Value]], skipped: Sequence[str] = ()) -> None:
+    def finish(
+        self,
+        members: list[Point],
+        refits: Sequence[tuple[Point, Value]] = (),
+        skipped: Sequence[str] = (),
+    ) -> None:
         """Lists the members in the index. A refit comes with the users held out to choose it."""
         index = {
             grids.folder_name(point): {"settings": point, "tuned_without": held_out}
-            for point, held_out in members
+            for point, held_out in [*((point, None) for point in members), *refits]
         }
         with self.lock():
             runs.write_index(self.path, index, skipped=skipped)
@@ -213,9 +215,8 @@ class SweepFolder:
         return export.run_record(self.place(point) / export.NAME)
 
     def _has_ended(self, point: Point) -> bool:
-        if not self._record(point):
-            return False
-        return (run := RunDir(self.place(point))).finished or bool(run.diverged)
+        run = runs.SavedRun(self.place(point) / export.NAME)
+        return bool(run.record and (run.summary or run.diverged))
 
     def _derived(self, *purpose: object) -> int:
         return int(files.digest([self.secret, *purpose]), 16)
@@ -282,12 +283,7 @@ class SweepFolder:
         return busy
 
     def _train_batch(
-        self,
-        setup: Setup,
-        inputs: Callable[[], Inputs],
-        batch: list[Point],
-        wait: bool,
-        compared: bool,
+        self, setup: Setup, inputs: Callable[[], Inputs], batch: list[Point], wait: bool, mark: bool
     ) -> None:
         configs, names = list(map(self.config, batch)), list(map(grids.folder_name, batch))
         with contextlib.ExitStack() as stack:
@@ -309,15 +305,14 @@ class SweepFolder:
             for name, run in held.items():
                 if run.diverged:
                     log.warning("%s: %s", name, run.diverged.partition(". ")[0])
-                elif compared:
+                elif mark:
                     _mark_as_chosen(run)
 
 
 def as_begun(config: Config, folder: Path) -> Config:
     """Returns the config with the defaults under which the sweep in `folder` was begun."""
-    return migrate.config_to_resume(
-        config, next(filter(migrate.began_earlier, _records(folder)), {})
-    )
+    older = filter(migrate.began_earlier, _records(folder))
+    return migrate.config_to_resume(config, next(older, {}))
 
 
 def copy_model(run: Path, folder: Path, guarantee: Guarantee) -> None:

@@ -91,7 +91,7 @@ def forecast(
     _outputs(path).check(f"forecast.{suffix}" for suffix in ("csv", "svg", "pdf", "json"))
     folder.begin()
     folder.train(members, wait=True)
-    folder.finish([(point, None) for point in members])
+    folder.finish(members)
     folder.report()
 
     rows = [_row(folder, cell, repeats, split) for cell in cells]
@@ -135,8 +135,6 @@ def _check(base: Config, epsilons: list[float], members: int) -> None:
             "A forecast needs finite epsilons, and no privacy.noise_multiplier. It adds the run "
             "without noise by itself."
         )
-    if base.engine.coordinator:
-        raise InputError("A forecast needs no engine.coordinator: run it on each host.")
     if members > grids.MAX_MEMBERS:
         raise InputError(f"That is {members:,} runs; the most is {grids.MAX_MEMBERS:,}.")
 

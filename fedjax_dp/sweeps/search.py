@@ -74,7 +74,7 @@ def search(folder: SweepFolder, candidates: list[Point], skipped: list[str], wai
         )
     if not folder.train(drawn, wait, compared=True):
         return False
-    folder.finish([(point, None) for point in drawn])
+    folder.finish(drawn)
     finished = [run for run in folder.load(drawn) if run.summary]
     if not finished:
         return _end_without_a_model(folder, "Every run diverged, so the search releases nothing.")

@@ -4,7 +4,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike, Value
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config, is_tuned
-from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.errors import log, some
 from fedjax_dp.ingest.loading import InMemory
 from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
@@ -43,8 +43,6 @@ def sweep(
     objects = {"model.backbone": backbone and "custom", "algorithm": algorithm}
     base = resolve(config, {key: value for key, value in objects.items() if value is not None})
     axes, path = grids.axes_of(base, grid), files.user_path(workdir)
-    if base.engine.coordinator:
-        raise InputError("A sweep needs no engine.coordinator: run the same command on each host.")
     if base.sweep.trials:
         search.check(base, axes)
     base = as_begun(base, path)
@@ -58,18 +56,16 @@ def sweep(
     chooses = bool(base.sweep.refit or base.sweep.trials or _second_stage(base, points))
     members, skipped = folder.skip_impossible(points, chooses)
     if base.sweep.trials:
-        if search.search(folder, members, skipped, wait):
-            return folder.report()
-    elif trained := _train_grid(folder, members, seeds, wait):
-        folder.finish(trained, skipped)
-        return folder.report()
-    return []
+        done = search.search(folder, members, skipped, wait)
+    else:
+        done = _train_grid(folder, members, skipped, seeds, wait)
+    return folder.report() if done else []
 
 
 def _train_grid(
-    folder: SweepFolder, members: list[Point], seeds: list[Value], wait: bool
-) -> list[tuple[Point, Value]]:
-    """Trains a grid. Returns its members for `SweepFolder.finish`, or none while others train."""
+    folder: SweepFolder, members: list[Point], skipped: list[str], seeds: list[Value], wait: bool
+) -> bool:
+    """Trains a grid, its second stage and its refits, and returns whether all have ended."""
     base = folder.base
     factors, refit = grids.private_rates(base), base.sweep.refit
     later = _second_stage(base, members)
@@ -77,9 +73,8 @@ def _train_grid(
     searched = first = grids.distinct(base, plain) if later else members
     folder.guarantees(first + later, chooses=refit or bool(later))  # Refuses before any is trained.
     compared = grids.has_rivals(members) or (bool(later) and len(factors) > 1)
-    if compared and not any(
-        folder.config(p).data.val_clients or folder.has_own_val(p) for p in first
-    ):
+    configs = map(folder.config, first)
+    if compared and not any(c.data.val_clients or "val" in folder.store(c).splits for c in configs):
         log.warning("Without validation data, no settings are chosen. See data.val_clients.")
         compared = False
     folder.begin()
@@ -93,7 +88,9 @@ def _train_grid(
         for chosen in _best(folder, searched):
             refits += [grids.refit(base, point) for point in _repeats(chosen, seeds)]
         done = folder.train([point for point, _ in refits], wait, compared)
-    return [(point, None) for point in searched] + refits if done else []
+    if done:
+        folder.finish(searched, refits, skipped)
+    return done
 
 
 def _repeats(point: Point, seeds: list[Value]) -> list[Point]:

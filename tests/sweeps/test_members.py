@@ -10,7 +10,7 @@ import tiny
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.rules import Role
 from fedjax_dp.config.schema import SETTINGS
-from fedjax_dp.engine import rounds
+from fedjax_dp.engine.round import initial_state, run_rounds
 from fedjax_dp.sweeps import grid
 from fedjax_dp.sweeps.folder import SweepFolder
 
@@ -90,7 +90,7 @@ def test_members_train_all_of_a_convolution(tmp_path):
 
     setup = helpers.set_up(config)
     job = helpers.job_of(setup, *rates)
-    *_, last = rounds.run_rounds(job, rounds.initial_state(job, setup.model.whole.model.params))
+    *_, last = run_rounds(job, initial_state(job, setup.model.whole.model.params))
     for i, row in enumerate(rows):
         together = helpers.flat(jax.device_get(last.state().params), i)
         np.testing.assert_allclose(together, helpers.flat(helpers.tensors(row["runs"][0])), 0, 1e-3)
