@@ -6,13 +6,13 @@ import dp_accounting
 import numpy as np
 import pyarrow
 import pytest
-from scipy import stats
+from scipy import special, stats
 
 import fedjax_dp
 import helpers
 from fedjax_dp import InputError, files, plan_privacy
 from fedjax_dp.guarantee import Guarantee
-from fedjax_dp.privacy.composition import added, best_guess, composed, trade_off
+from fedjax_dp.privacy.composition import Run, added, best_guess, composed, trade_off, with_starts
 
 DELTA = 1e-5
 
@@ -58,6 +58,37 @@ def test_runs_that_share_their_cohorts_cost_more_than_independent_ones():
     assert apart == by_pld((0.1, 2, 35))
     assert shared == by_pld((0.1, 2 / math.sqrt(3), 10), (0.1, 2, 5))
     assert shared > 1.3 * apart
+
+
+def counted(own, epsilon, draw=""):
+    return dataclasses.replace(
+        own, epsilon=own.epsilon + epsilon, count_epsilon=epsilon, count_id=draw
+    )
+
+
+@pytest.mark.parametrize(
+    ("counts", "cost"),
+    [
+        ([(0.5, "a"), (0.5, "a"), (0.5, "a")], 0.5),
+        ([(0.5, "a"), (0.5, "b"), (0.25, "c")], 1.25),
+        ([(0.5, ""), (0.5, ""), (0.5, "a")], 1.5),  # Unnamed draws may all be different.
+        ([(0.5, "a"), (0.0, "a"), (0.0, "")], 0.5),
+    ],
+)
+def test_each_count_is_added_once(counts, cost):
+    together = composed([counted(claim(), *count) for count in counts])
+    assert together.count_epsilon == cost
+    assert together.epsilon - cost == by_pld((0.1, 2, 30))
+
+
+def test_only_runs_of_one_secret_and_one_start_share_their_cohorts():
+    def run(secret, model, earlier=()):
+        facts = {"secret_seed": True, "secret_id": secret, "earlier": earlier}
+        return Run(dataclasses.replace(claim(), **facts), model, None)
+
+    start = dataclasses.replace(run("a", "").claim, model="start")
+    runs = [run("a", "1"), run("b", "2"), run("", "3"), run("", "4"), run("a", "5", (start,))]
+    assert composed(*with_starts(runs)).epsilon == by_pld((0.1, 2**0.5, 10), (0.1, 2, 40))
 
 
 def test_different_samplers_on_one_seed_take_no_credit_for_sampling():
@@ -131,6 +162,24 @@ ALARMS = np.array([0, 1e-4, 1e-3, 0.01, 0.1, 0.3, 0.5, 0.9, 1])
 def test_the_trade_off_against_gaussians(rounds, z):
     expected = stats.norm.cdf(stats.norm.isf(ALARMS) - math.sqrt(rounds) / z)
     assert trade_off(claim(rounds, z, sampling="full"), ALARMS) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(("count", "mu"), [(0.02, 0.3), (0.16, 1.5), (1.0, 0.5)])
+def test_the_bounds_allow_for_the_counts_of_a_run_and_its_start(count, mu):
+    """The best test has a threshold on the privacy loss: a Gaussian one, plus or minus `count`."""
+    half = counted(claim(1, 2**0.5 / mu, sampling="full"), count / 2)
+    one = counted(claim(2, 2**0.5 / mu, sampling="full"), count)
+    chain = dataclasses.replace(half, earlier=(half,), composed=composed([half, half]))
+    likelier, thresholds = special.expit(count), np.linspace(-15, 15, 200_001)
+    above = [stats.norm.sf(thresholds - sign * count, -(mu**2) / 2, mu) for sign in (1, -1)]
+    alarms = (1 - likelier) * above[0] + likelier * above[1]
+    misses = alarms[::-1]  # By symmetry.
+    exact, right = np.interp(ALARMS, alarms[::-1], misses[::-1]), 1 - (alarms + misses).min() / 2
+    assert right > stats.norm.cdf(mu / 2)
+    for own in (one, chain):
+        assert right <= best_guess(own) <= right + count / 4
+        bound = trade_off(own, ALARMS)
+        assert (bound <= exact + 1e-9).all() and (bound >= exact * math.exp(-count) - 1e-6).all()
 
 
 def test_the_trade_off_against_one_sampled_round():

@@ -75,6 +75,19 @@ def test_a_forecast_says_how_many_users_reach_the_target(head_config, tmp_path, 
     assert "Try more" in " ".join(answer(hopeless | {"no_noise": 0.95}))
 
 
+def test_a_forecast_draws_a_secret_and_spares_a_users_file(head_config, tmp_path):
+    config, folder = head_config | {"seed": None}, tmp_path / "f"
+    folder.mkdir()
+    (folder / "forecast.csv").write_text("precious")
+    with pytest.raises(InputError, match=r"would overwrite forecast\.csv"):
+        fedjax_dp.forecast(config, folder, [600], seeds=2)
+    assert [path.read_text() for path in folder.iterdir()] == ["precious"]
+    (folder / "forecast.csv").unlink()
+    (row,) = fedjax_dp.forecast(config, folder, [600], seeds=2)["rows"]
+    secrets = [path.read_text() for path in folder.glob("*/secret_seed")]
+    assert (len(row["scores"]), len(secrets), len(set(secrets))) == (2, 4, 2)
+
+
 @pytest.mark.parametrize(
     ("scores", "expected"),
     [

@@ -36,6 +36,7 @@ FAMILIES = {  # Settings under which the others have an effect, and another valu
             "server.momentum": 0.9,
             "privacy.epsilon": 4.0,
             "privacy.delta": 1e-4,
+            "privacy.paper_delta": True,
             "privacy.noise_multiplier": 2.0,
             "privacy.calibration": "published",
             "privacy.clip": 0.5,

@@ -38,7 +38,7 @@ def claim(z, cohort_size=1000, rounds=10):
 
 
 def seed_that_draws(holds, mean):
-    return next(seed for seed in range(99) if holds(len(search.draw(seed, [{}], mean))))
+    return next(seed for seed in range(1, 99) if holds(len(search.draw(seed, [{}], mean))))
 
 
 @pytest.mark.parametrize("mean", [1, 10])
@@ -56,12 +56,16 @@ def test_the_epsilon_of_gaussians_by_hand(mean):
     assert found.epsilon == pytest.approx(expected, rel=1e-6)
 
 
-def test_the_epsilon_of_sampled_runs_is_dp_accountings():
-    run = dp_accounting.PoissonSampledDpEvent(0.1, dp_accounting.GaussianDpEvent(1.5))
+def by_dp_accounting(rate, z, rounds, mean):
+    run = dp_accounting.PoissonSampledDpEvent(rate, dp_accounting.GaussianDpEvent(z))
     event = dp_accounting.dp_event.RepeatAndSelectDpEvent(
-        dp_accounting.SelfComposedDpEvent(run, 10), 10, math.inf
+        dp_accounting.SelfComposedDpEvent(run, rounds), mean, math.inf
     )
-    expected = dp_accounting.rdp.RdpAccountant(ORDERS).compose(event).get_epsilon(1e-5)
+    return dp_accounting.rdp.RdpAccountant(ORDERS).compose(event).get_epsilon(1e-5)
+
+
+def test_the_epsilon_of_sampled_runs_is_dp_accountings():
+    expected = by_dp_accounting(0.1, 1.5, rounds=10, mean=10)
     found = search.search_guarantee([claim(1.5, 100)], 10).epsilon
     assert expected <= found <= expected + 1e-4
 
@@ -136,18 +140,44 @@ def test_the_release_keeps_its_runs_caveats_and_no_path(config, tmp_path):
     assert str(tmp_path) not in json.dumps(claim)
 
 
-def test_a_secret_search_resumes_and_cannot_be_changed(config, tmp_path, monkeypatch):
-    monkeypatch.setattr("secrets.token_hex", lambda _: f"{next(secret):064x}")
-    secret = iter(range(seed_that_draws(lambda count: count == 2, 4), 999))
-    config |= {"privacy.secret_seed": True, "checkpoint_every": 1, "seed": 1234}
+def with_a_secret(config, monkeypatch, runs):
+    """Leaves the seed out, and has the next secret draw so many runs."""
+    secret = seed_that_draws(lambda count: count == runs, 4)
+    monkeypatch.setattr("secrets.randbits", lambda _: secret)
+    return config | {"seed": None}
+
+
+def test_a_choice_on_data_without_user_ids_is_not_fit_for_release(config, tmp_path, monkeypatch):
+    arrays = helpers.feature_arrays()
+    arrays |= {"val_x": arrays["test_x"][:30] + 0.1, "val_y": arrays["test_y"][:30]}
+    config |= {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "data.val_clients": 0}
+    fedjax_dp.sweep(with_a_secret(config, monkeypatch, runs=1), tmp_path / "s", GRID)
+    (reason,) = export.load_model(tmp_path / "s/release/model.safetensors")[1]["privacy"]["unfit"]
+    assert "has no user ids" in reason
+
+
+def test_a_secret_search_is_fit_resumes_and_cannot_be_changed(config, tmp_path, monkeypatch):
+    config = with_a_secret(config, monkeypatch, runs=2) | {"checkpoint_every": 1}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Journal, "save", lambda *_: helpers.crash())
         fedjax_dp.sweep(config, tmp_path / "s", GRID)
     assert not (tmp_path / "s/release").exists()
     assert (tmp_path / "s/secret_seed").stat().st_mode & 0o077 == 0
     rows = fedjax_dp.sweep(config, tmp_path / "s", GRID)
-    assert len(list(tmp_path.glob("s/trials/*/run.json"))) == 2
     assert fedjax_dp.sweep(config, tmp_path / "s", GRID) == rows
+
+    trials = [
+        json.loads(p.read_text())["privacy"] for p in tmp_path.glob("s/trials/*/summary.json")
+    ]
+    assert len({trial["secret_id"] for trial in trials}) == len(trials) == 2
+    assert len({trial["count_id"] for trial in trials}) == 1
+    assert not any(trial["fit_for_release"] for trial in trials)
+    released = export.load_model(tmp_path / "s/release/model.safetensors")[1]["privacy"]
+    assert (released["unfit"], released["count_epsilon"]) == ([], 0.16)
+    expected = 0.16 + by_dp_accounting(20 / released["population"], 2.0, rounds=2, mean=4)
+    assert expected <= released["epsilon"] <= expected + 0.02  # The rest allows for a second try.
+    assert "leaves out that choice" not in (tmp_path / "s/report.html").read_text()
+    assert fedjax_dp.statement(tmp_path / "s", tmp_path / "out")["fit_for_release"]
 
     for change, grid in (({"sweep.trials": 5}, GRID), ({}, {RATE: [0.1]}), ({"rounds": 3}, GRID)):
         with pytest.raises(InputError, match="drawn and accounted once"):

@@ -287,7 +287,7 @@ def test_compare_chooses_on_the_datas_own_validation_split(tmp_path):
 
     def training_users(data, folder, own_val=None):
         one = {"sweep.grid": "rounds=1", "model.backbone": "none", "privacy.noise_multiplier": 1}
-        one |= {"data.path": data, "engine.num_devices": 1}
+        one |= {"data.path": data, "engine.num_devices": 1, "seed": 0}
         one |= {} if own_val is None else {"sweep.own_val": own_val}
         fedjax_dp.sweep(fedjax_dp.load_config("compare", one), tmp_path / folder)
         (member,) = members(tmp_path / folder)
@@ -313,7 +313,7 @@ def test_central_is_plain_gradient_descent(head_config, tmp_path):
 
 def test_a_foreign_folder_is_refused(config, tmp_path):
     (tmp_path / "results.csv").write_text("precious")
-    with pytest.raises(InputError, match="not a sweep folder"):
+    with pytest.raises(InputError, match="has results.csv, which a sweep needs"):
         fedjax_dp.sweep(config, tmp_path, ["seed=0"])
 
 
