@@ -313,7 +313,7 @@ def test_central_is_plain_gradient_descent(head_config, tmp_path):
 
 def test_a_foreign_folder_is_refused(config, tmp_path):
     (tmp_path / "results.csv").write_text("precious")
-    with pytest.raises(InputError, match="has results.csv, which a sweep needs"):
+    with pytest.raises(InputError, match=r"has results\.csv, which a sweep needs"):
         fedjax_dp.sweep(config, tmp_path, ["seed=0"])
 
 
