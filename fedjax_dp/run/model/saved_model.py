@@ -50,7 +50,7 @@ def load_saved(
     """Loads a model file or a run's model. `weights` and `backbone` are as for `predict`."""
     file = export.model_file(model)
     params, description = export.load_model(file)
-    config = resolve({"model": description["model"]})
+    config = resolve({"model": description["model"]}, {"model.weights": weights} if weights else {})
     check_combination(config)
     is_own = config.model.backbone_name == "custom"
     if is_own and backbone is None:
@@ -60,8 +60,7 @@ def load_saved(
     digest, code = description["weights_digest"], backbone if is_own else None
     places = _places_of_the_run(file, digest)
     if weights:
-        places["weights"] = SETTINGS["model.weights"].checked(weights, "model.weights")
-        config = config.changed({"model.weights": ELSEWHERE})
+        places["weights"] = config.model.weights
     if isinstance(backbone, str):
         places["backbone"] = backbone
     settings = _with_places(config.model, places, file)
@@ -94,7 +93,8 @@ def _with_places(model: ModelConfig, places: dict[str, str], file: Path) -> Mode
         folder = places.get("backbone", ELSEWHERE)
     if folder != model.backbone and ":" in folder:  # It would be taken for code.
         folder, weights = ELSEWHERE, weights or folder  # `weights` comes first for every file.
-    if weights == ELSEWHERE or (folder == ELSEWHERE and not weights):
+    lacks_weights = weights == ELSEWHERE and "weights" not in places
+    if lacks_weights or (folder == ELSEWHERE and not weights):
         raise InputError(
             f"{file} was trained on pretrained weights from a local file or folder, and a model "
             "file holds no paths. Give their place with --weights, or give the run's folder."
