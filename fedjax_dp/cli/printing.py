@@ -13,9 +13,9 @@ def train(summary: Json) -> None:
         if split in summary:
             print(f"{split}: {_scores(summary[split])}")
             _print_breakdown(summary["breakdown"].get(split))
-    if own := summary.get("personalized"):
-        change = f"from {own['before']:.4g} to {own['after']:.4g}"
-        print(f"personalised: the mean score of {own['users']:,} users goes {change}")
+    if tuned := summary.get("personalized"):
+        change = f"from {tuned['before']:.4g} to {tuned['after']:.4g}"
+        print(f"personalised: the mean score of {tuned['users']:,} users goes {change}")
     claim = Guarantee.from_json(summary["privacy"])
     if summary["kept_round"] < claim.rounds:
         print(f"kept: round {summary['kept_round']:,} of {claim.rounds:,}")
@@ -30,15 +30,15 @@ def train(summary: Json) -> None:
     print(f"throughput: {summary['throughput']['clients_per_second']:,.1f} users per second")
 
 
-def dry_run(found: Json) -> None:
-    _print_guarantee(claim := Guarantee.from_json(found["privacy"]))
+def dry_run(estimate: Json) -> None:
+    _print_guarantee(claim := Guarantee.from_json(estimate["privacy"]))
     for stage in claim.stages:
         cohorts = f"{stage.sampling} cohorts of {stage.cohort_size:,}"
         print(f"  {stage.name}: {stage.rounds:,} rounds, {cohorts}")
-    print(f"estimated from {found['rounds_timed']} rounds, without evaluation:")
-    for part, seconds in found["seconds"].items():
+    print(f"estimated from {estimate['rounds_timed']} rounds, without evaluation:")
+    for part, seconds in estimate["seconds"].items():
         print(f"  {part.replace('_', ' ')}: {datetime.timedelta(seconds=round(seconds))}")
-    print(f"  peak memory: {found['peak_memory_bytes'] / 1e9:.2f} GB")
+    print(f"  peak memory: {estimate['peak_memory_bytes'] / 1e9:.2f} GB")
 
 
 def grid(axes: Json) -> None:
@@ -46,10 +46,10 @@ def grid(axes: Json) -> None:
         print(f"{key}: {', '.join(map(str, values))}")
 
 
-def forecast(found: Json) -> None:
+def forecast(result: Json) -> None:
     from fedjax_dp.sweeps.forecast import answer, table  # Here, so that --help loads no JAX.
 
-    print(table(found).text(), "", *answer(found), sep="\n")
+    print(table(result).text(), "", *answer(result), sep="\n")
 
 
 def report(records: list[Json]) -> None:
@@ -62,45 +62,45 @@ def report(records: list[Json]) -> None:
 sweep = report
 
 
-def audit(found: Json) -> None:
-    print(f"claimed: {Guarantee.from_json(found['privacy']).one_line}")
+def audit(result: Json) -> None:
+    print(f"claimed: {Guarantee.from_json(result['privacy']).one_line}")
     print(
-        f"found: epsilon is at least {found['epsilon_lower_bound']:.2f}, with "
-        f"{found['confidence']:.0%} confidence ({found['canaries']:,} canaries, "
-        f"{found['controls']:,} controls; it could show {found['highest_detectable']:.2f})"
+        f"found: epsilon is at least {result['epsilon_lower_bound']:.2f}, with "
+        f"{result['confidence']:.0%} confidence ({result['canaries']:,} canaries, "
+        f"{result['controls']:,} controls; it could show {result['highest_detectable']:.2f})"
     )
     passed = "The canaries found no violation, but the sensitivity was NOT measured."
-    if found["neighbours"]:
+    if result["neighbours"]:
         passed = "No violation was found."
-        worst = max(found["neighbours"], key=lambda m: (math.isnan(m["ratio"]), m["ratio"]))
+        worst = max(result["neighbours"], key=lambda m: (math.isnan(m["ratio"]), m["ratio"]))
         print(
             f"sensitivity: one user moved a round's sum by at most {worst['ratio']:.4f} x the "
-            f"clip bound ({len(found['neighbours'])} trials; the most to {worst['change']})"
+            f"clip bound ({len(result['neighbours'])} trials; the most to {worst['change']})"
         )
-    print("THE CLAIM IS VIOLATED." if found["violation"] else passed)
+    print("THE CLAIM IS VIOLATED." if result["violation"] else passed)
 
 
-def statement(found: Json) -> None:
-    for reason in found["unfit"]:
+def statement(content: Json) -> None:
+    for reason in content["unfit"]:
         print(f"NOT FIT FOR RELEASE: {reason}")
-    print(f"this run: {Guarantee.from_row(found['run']).terms}")
-    print(f"total: {Guarantee.from_row(found['total']).terms}\n  {found['total']['covers']}")
-    print(f"audit: {found['audit']['verdict']}")
-    for line in found["caveats"]:
+    print(f"this run: {Guarantee.from_row(content['run']).terms}")
+    print(f"total: {Guarantee.from_row(content['total']).terms}\n  {content['total']['covers']}")
+    print(f"audit: {content['audit']['verdict']}")
+    for line in content["caveats"]:
         print(f"caveat: {line}")
 
 
-def describe_data(found: Json) -> None:
-    print("\n  ".join(sentences(found["reading"])))
-    kind = "multi-label" if found["multi_label"] else "one label each"
-    print(f"{found['input']}, {found['num_classes']:,} classes, {kind}")
-    for split in (name for name in ("train", "val", "test") if name in found):
-        part = found[split]
+def describe_data(data: Json) -> None:
+    print("\n  ".join(sentences(data["reading"])))
+    kind = "multi-label" if data["multi_label"] else "one label each"
+    print(f"{data['input']}, {data['num_classes']:,} classes, {kind}")
+    for split in (name for name in ("train", "val", "test") if name in data):
+        part = data[split]
         owners = f"{part['clients']:,} users" if part["clients"] else "no user ids"
         print(f"{split}: {part['examples']:,} examples, {owners}")
         if sizes := part.get("examples_per_client"):
             print("  examples per user: " + ", ".join(f"{k} {v:.6g}" for k, v in sizes.items()))
-        counts = sorted(zip(part["class_counts"], found["class_names"], strict=True))
+        counts = sorted(zip(part["class_counts"], data["class_names"], strict=True))
         print(
             f"  examples per class: min {counts[0][0]:,} ({counts[0][1]!r}), "
             f"median {counts[len(counts) // 2][0]:,}, max {counts[-1][0]:,} ({counts[-1][1]!r})"

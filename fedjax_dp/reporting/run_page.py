@@ -208,10 +208,10 @@ def _matrix(cells: Sequence[Sequence[int]], classes: Sequence[_Class], names: li
     header, rows = [names[index] for index in columns], []
     if len(columns) < len(names):
         header.append("(any other)")
-    for true in shown:
-        row = [counts.get((true.index_, column), 0) for column in columns]
-        row = [*row, true.examples - sum(row)][: len(header)]
-        rows.append((true.name, [(count, count / true.examples) for count in row]))
+    for actual in shown:
+        row = [counts.get((actual.index_, column), 0) for column in columns]
+        row = [*row, actual.examples - sum(row)][: len(header)]
+        rows.append((actual.name, [(count, count / actual.examples) for count in row]))
     return Matrix(header, rows, caption)
 
 

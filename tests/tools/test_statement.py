@@ -291,7 +291,9 @@ def test_silos_with_a_declared_population_and_classes(state, tmp_path):
 
 @pytest.mark.slow
 def test_fixed_cohorts_can_be_checked_from_the_json(runs, state):
-    run = state(runs("fixed", {"privacy.sampling": "fixed"}))["run"]
+    run = state(runs("fixed", {"privacy.sampling": "fixed", "privacy.declared_population": 0}))[
+        "run"
+    ]
     (release,) = run["releases"]
     noise = dp_accounting.GaussianDpEvent(release["noise_multiplier"])
     sizes = release["population"], release["cohort_size"]
