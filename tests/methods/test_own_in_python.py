@@ -68,8 +68,11 @@ def test_what_is_no_algorithm_is_refused(config, tmp_path):
         fedjax_dp.train(config, tmp_path / "run", algorithm=GAIN.client)
 
 
-def test_a_dry_run_takes_the_object(config):
-    assert fedjax_dp.dry_run(config | {"own.gain": 1}, algorithm=GAIN)["rounds_timed"]
+def test_a_dry_run_and_an_audit_take_the_object(head_config, tmp_path):
+    config = head_config | {"own.gain": 0.01, "privacy": {"clip": 1, "clip_quantile": 0}}
+    assert fedjax_dp.dry_run(config, algorithm=GAIN)["rounds_timed"]
+    audited = fedjax_dp.audit(config, tmp_path / "audit", algorithm=GAIN)
+    assert audited["sensitivity_ratio"] == pytest.approx(0.01 * 3**0.5, rel=0.01)
 
 
 def test_each_member_of_a_sweep_reports_its_own_upload(config, tmp_path):

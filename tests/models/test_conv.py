@@ -9,6 +9,10 @@ import pytest
 from fedjax_dp.models import conv
 
 
+def prepared_layouts(module, variables, x):
+    return jax.jit(lambda: module.apply(variables, x, mutable=conv.PREPARED)[1])()
+
+
 @pytest.mark.parametrize(
     ("form", "size", "stride", "shape"),
     [
@@ -27,8 +31,8 @@ def test_frozen_forms_under_vmap(form, size, stride, shape):
     x = np.float32(rng.normal(size=(2, 3, 2, *shape)))  # Members, users, images.
     variables = {"params": {"kernel": np.float32(rng.normal(size=(size, size, shape[-1], 4)))}}
     fast, plain = (conv.Conv(4, size, stride, fast) for fast in (True, False))
-    _, prepared = fast.apply(variables, x[0, 0], mutable=conv.PREPARED)
-    assert next(iter(prepared.get(conv.PREPARED, [None]))) == form
+    prepared = prepared_layouts(fast, variables, x[0, 0])
+    assert prepared.get(conv.PREPARED, {None: ()}).keys() - {conv.BACKWARD} == {form}
 
     def value_and_gradient(module, variables):
         def one_user(x):
@@ -59,8 +63,8 @@ def test_a_nan_in_one_users_images_reaches_no_other_user():
         conv.Conv(4, 3, on_cpu=True),
         {"params": {"kernel": np.ones((3, 3, 4, 4), "f")}},
     )
-    variables |= module.apply(variables, x[1], mutable=conv.PREPARED)[1]
-    y = jax.vmap(lambda x: module.apply(variables, x))(x)
+    variables |= prepared_layouts(module, variables, x[1])
+    y = jax.jit(jax.vmap(lambda x: module.apply(variables, x)))(x)
     assert np.isnan(y[0]).all()
     assert np.isfinite(y[1]).all()
 

@@ -27,6 +27,7 @@ def test_private_rounds_equal_numpys(tmp_path):
     config = {
         "model": model | {"image_size": 8},
         "rounds": 2,
+        "seed": 0,
         "client": {"epochs": 2, "learning_rate": 0.5},
         "server": {"optimizer": "sgd", "learning_rate": 1},
         "privacy": {"sampling": "full", "noise_multiplier": 0, "clip": clip, "clip_quantile": 0},
@@ -60,7 +61,7 @@ def test_private_rounds_equal_numpys(tmp_path):
 def test_a_transformer_trains_only_b_in_shared_batches(tmp_path):
     model = {"backbone": hub_folders.vit(tmp_path / "vit"), "tune": "ffa_lora", "image_size": 8}
     data = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())
-    setup = helpers.set_up({"model": model, "data.path": data, "cohort_size": 4})
+    setup = helpers.set_up({"model": model, "data.path": data, "cohort_size": 4, "seed": 0})
     trained = {name.rsplit("/", 1)[1] for name in setup.model.whole.model.params}
     assert trained == {"lora_b", "kernel", "bias"}
     assert isinstance(setup.stages[0].executor, SharedBatches)
