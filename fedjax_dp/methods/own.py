@@ -48,8 +48,8 @@ class Examples:
     y: jax.Array
     real: jax.Array
     key: jax.Array
-    round: jax.Array
-    id: jax.Array
+    round: jax.Array | None
+    id: jax.Array | None
     clip: jax.Array
     state: PyTree = None
     broadcast: PyTree = None

@@ -108,7 +108,7 @@ def _low_rank_forward(x: jax.Array, a: jax.Array, b: jax.Array) -> tuple[jax.Arr
 
 def _low_rank_backward(saved: _Arrays, cotangent: jax.Array) -> _Arrays:
     def summed_over_rows(narrow: jax.Array, wide: jax.Array) -> jax.Array:
-        narrow, wide = (each.reshape(-1, each.shape[-1]) for each in (narrow, wide))
+        narrow, wide = (x.reshape(-1, x.shape[-1]) for x in (narrow, wide))
         return jax.lax.optimization_barrier(written_transpose(narrow) @ wide)
 
     x, a, b, narrow = saved
