@@ -64,7 +64,7 @@ def limits(
 ) -> Limits:
     """As much of `useful` as fits: a quarter of the room for lanes, and one for activations."""
     frozen_bytes, params_bytes = (
-        sum(x.nbytes for x in jax.tree.leaves(t)) for t in (frozen, params)
+        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t)) for t in (frozen, params)
     )
     quarter = (memory - frozen_bytes) // 4
     users = quarter // max(1, _LANE_COPIES * params_bytes)

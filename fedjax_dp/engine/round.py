@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_dp.aliases import Array, Params, PyTree
+from fedjax_dp.aliases import Array, Json, Params, PyTree
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import hosts
 from fedjax_dp.engine.computation import Computation, Hyper
@@ -44,7 +44,7 @@ def sum_cohort(
     Returns:
         The sums over the cohort. They have no noise yet, and so must not be released.
     """
-    return stage.executor.sum_cohort(stage.users, stage.layout, state, settings, draws)
+    return stage.executor.sum_cohort(stage, state, settings, draws)
 
 
 def finish_round(
@@ -226,6 +226,17 @@ class Tally(NamedTuple):
     loss: Array
     wrapped: Array  # Under secure aggregation, the share of the sum that wrapped around.
     withheld: Array  # Under secure aggregation, 1 if too few users arrived to release the sum.
+
+    def diagnostics(self, clips: bool) -> Json:
+        """Gives one member's counts, and its means over the users who were not dropped."""
+        kept = float(self.users - self.dropped) or float("nan")
+        return {
+            "cohort_size": int(self.users),
+            "dropped": int(self.dropped),
+            "train_loss": float(self.loss) / kept,
+            "update_norm": float(self.norm) / kept,
+            "clipped_share": float(self.clipped) / kept if clips else None,
+        }
 
 
 class Sums(NamedTuple):

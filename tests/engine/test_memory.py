@@ -94,9 +94,9 @@ def test_a_block_that_does_not_fit_is_halved(kind, head_config, tmp_path, monkey
     fedjax_dp.train(config, tmp_path / "roomy")
     tried, run = [], kind._run
 
-    def fails_once(self, users, settings, layout, state, rounds):
-        tried.append(layout)
-        for done, result in enumerate(run(self, users, settings, layout, state, rounds)):
+    def fails_once(self, stage, *arguments):
+        tried.append(stage.layout)
+        for done, result in enumerate(run(self, stage, *arguments)):
             if done == 3 and len(tried) == 1:
                 exhausted()
             yield result
@@ -119,7 +119,9 @@ def test_blocks_that_do_not_fit_are_an_input_error(
     """A private run halves none: one large user may be the cause, and would change the others."""
     lanes = []
     monkeypatch.setattr(
-        ResidentFeatures, "_run", lambda *given: lanes.append(given[3][0].lanes) or exhausted()
+        ResidentFeatures,
+        "_run",
+        lambda *given: lanes.append(given[1].layout[0].lanes) or exhausted(),
     )
     with pytest.raises(fedjax_dp.InputError, match=r"out of memory.*engine.block_size"):
         fedjax_dp.train(

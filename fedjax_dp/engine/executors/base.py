@@ -25,6 +25,7 @@ from fedjax_dp.engine.round import (
     MemberSettings,
     RoundDraws,
     Rounds,
+    RunnableStage,
     State,
     Sums,
     Tally,
@@ -55,19 +56,17 @@ class Executor(abc.ABC):
         return memory.with_room_for_inputs(layout, users, self.hardware)
 
     def sum_cohort(
-        self,
-        users: ClientData,
-        layout: Layout,
-        state: State,
-        settings: MemberSettings,
-        draws: RoundDraws,
+        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
         """Returns the sums over one cohort, with smaller blocks if memory runs out."""
 
         def attempt(layout: Layout) -> Iterator[Sums]:
-            yield jax.block_until_ready(self._sum_cohort(users, settings, layout, state, draws))
+            sums = self._sum_cohort(stage._replace(layout=layout), state, settings, draws)
+            yield jax.block_until_ready(sums)
 
-        return next(memory.halving(attempt, layout, lambda tried: self.halved(tried, settings)))
+        return next(
+            memory.halving(attempt, stage.layout, lambda tried: self.halved(tried, settings))
+        )
 
     def run(
         self,
@@ -93,10 +92,8 @@ class Executor(abc.ABC):
 
         def attempt(layout: Layout) -> Rounds:
             nonlocal last
-            results = self._run(
-                users, settings, layout, last.state() if last else state, remaining()
-            )
-            with contextlib.closing(results):
+            stage, start = RunnableStage(self, users, layout), last.state() if last else state
+            with contextlib.closing(self._run(stage, start, settings, remaining())) as results:
                 for last in results:
                     unfinished.popleft()
                     yield last
@@ -105,22 +102,16 @@ class Executor(abc.ABC):
 
     @abc.abstractmethod
     def _sum_cohort(
-        self,
-        users: ClientData,
-        settings: MemberSettings,
-        layout: Layout,
-        state: State,
-        draws: RoundDraws,
+        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
         """Does what `sum_cohort` does, without a second try."""
 
     @abc.abstractmethod
     def _run(
         self,
-        users: ClientData,
-        settings: MemberSettings,
-        layout: Layout,
+        stage: RunnableStage,
         state: State,
+        settings: MemberSettings,
         rounds: Iterable[RoundDraws],
     ) -> Rounds:
         """Does what `run` does, without a second try."""

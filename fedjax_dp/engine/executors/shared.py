@@ -21,7 +21,14 @@ from fedjax_dp.engine.computation import LocalSteps
 from fedjax_dp.engine.executors.base import sum_users
 from fedjax_dp.engine.executors.vmapped import Call, VmappedUsers
 from fedjax_dp.engine.packing import Layout, Shape
-from fedjax_dp.engine.round import MemberSettings, RoundDraws, State, Sums, over_members
+from fedjax_dp.engine.round import (
+    MemberSettings,
+    RoundDraws,
+    RunnableStage,
+    State,
+    Sums,
+    over_members,
+)
 from fedjax_dp.privacy import randomness
 
 _SMALL_USER = 4  # Examples.
@@ -159,11 +166,12 @@ class SharedBatches(VmappedUsers):
         return over_members(member, scratch, state.params, state.clip, settings, in_turn=True)
 
     def shapes(
-        self, users: ClientData, layout: Layout, state: State, settings: MemberSettings
+        self, stage: RunnableStage, state: State, settings: MemberSettings
     ) -> tuple[Sums, PyTree]:
         def member(params: Params, clip: jax.Array, settings: MemberSettings) -> tuple[Sums, Lanes]:
             flat, unravel = ravel_pytree(self._local.trained(params))
-            delta, zeros = jnp.zeros((layout[0].lanes, flat.size)), jnp.zeros(layout[0].lanes)
+            zeros = jnp.zeros(stage.layout[0].lanes)
+            delta = jnp.zeros((len(zeros), flat.size))
             keys = jax.random.split(jax.random.key(0), len(zeros))
             sums = sum_users(settings.aggregator, clip, delta, zeros, zeros, keys)
             return _as_tree(sums, unravel), Lanes(delta, delta, zeros, zeros)

@@ -18,7 +18,7 @@ import numpy as np
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine import feeding, hosts, memory, packing
-from fedjax_dp.engine.executors.base import Executor, sum_block
+from fedjax_dp.engine.executors.base import Executor, sum_block, train_users
 from fedjax_dp.engine.feeding import Request, RowCache
 from fedjax_dp.engine.hardware import AXIS
 from fedjax_dp.engine.packing import Block, Layout, Shape
@@ -28,6 +28,7 @@ from fedjax_dp.engine.round import (
     RoundDraws,
     RoundResult,
     Rounds,
+    RunnableStage,
     State,
     Sums,
     finish_round,
@@ -83,10 +84,12 @@ class VmappedUsers(Executor):
         return sum_block(self.computation, frozen, inputs, user_key, state, settings), scratch
 
     def shapes(
-        self, users: ClientData, layout: Layout, state: State, settings: MemberSettings
+        self, stage: RunnableStage, state: State, settings: MemberSettings
     ) -> tuple[Sums, PyTree]:
         """Returns the shapes of the sums and the scratch that are carried from call to call."""
-        empty = packing.gather(users, np.full(1, -1), layout[0].slots, self.max_examples, 0, 0)
+        empty = packing.gather(
+            stage.users, np.full(1, -1), stage.layout[0].slots, self.max_examples, 0, 0
+        )
         empty = empty._replace(state=jax.tree.map(lambda leaf: leaf[None, :, 0], state.users))
         key, state = np.zeros(2, np.uint32), state._replace(users=None)
         sums, scratch = self._traced.eval_shape(
@@ -95,14 +98,9 @@ class VmappedUsers(Executor):
         return sums._replace(users=None), scratch
 
     def _sum_cohort(
-        self,
-        users: ClientData,
-        settings: MemberSettings,
-        layout: Layout,
-        state: State,
-        draws: RoundDraws,
+        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
-        with contextlib.closing(_Stream(self, users, settings, layout, state, [draws])) as stream:
+        with contextlib.closing(_Stream(self, stage, state, settings, [draws])) as stream:
             for task in stream.tasks:
                 if task.call:
                     stream.add(task.call, task)
@@ -110,17 +108,16 @@ class VmappedUsers(Executor):
 
     def _run(
         self,
-        users: ClientData,
-        settings: MemberSettings,
-        layout: Layout,
+        stage: RunnableStage,
         state: State,
+        settings: MemberSettings,
         rounds: Iterable[RoundDraws],
     ) -> Rounds:
-        sizes, counts = self.sizes(users), np.zeros(2, int)
+        sizes, counts = self.sizes(stage.users), np.zeros(2, int)
         unread: list[RoundResult] = []
         programs: set[Shape] = set()
         compiles = True  # In this round. The first compiles `_finish` at least.
-        with contextlib.closing(_Stream(self, users, settings, layout, state, rounds)) as stream:
+        with contextlib.closing(_Stream(self, stage, state, settings, rounds)) as stream:
             for task in stream.tasks:
                 if task.call:
                     if task.call.shape not in programs:
@@ -144,6 +141,22 @@ class VmappedUsers(Executor):
                 table()
                 counts[:], compiles = 0, False
         yield from _read(unread)
+
+    def vectors(
+        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+    ) -> PyTree:
+        """Returns one member's unclipped deltas [cohort, ...], in the tree of its parameters."""
+        state, settings = jax.tree.map(lambda leaf: np.asarray(leaf)[0], (state, settings))
+        deltas = jax.tree.map(
+            lambda leaf: np.zeros((len(draws.cohort), *leaf.shape), np.float32), state.params
+        )
+        for call in self.calls(stage.users, stage.layout, draws):
+            block = call.inputs._replace(x=packing.take(stage.users.x, call.inputs.x))
+            sent = self._train(self.frozen_on_devices, block, draws.user_key, state, settings)[0]
+            real = call.users >= 0
+            for leaf, part in zip(jax.tree.leaves(deltas), jax.tree.leaves(sent), strict=True):
+                leaf[np.searchsorted(draws.cohort, call.users[real])] = np.asarray(part)[real]
+        return deltas
 
     def stream(
         self, users: ClientData, layout: Layout, rounds: Iterable[RoundDraws], cache: RowCache
@@ -178,6 +191,11 @@ class VmappedUsers(Executor):
         devices, axes = self.hardware.devices, (0, None, 0, None, None, None)
         return jax.pmap(add, AXIS, in_axes=axes, devices=devices, donate_argnums=0)
 
+    @functools.cached_property
+    def _train(self) -> Callable[..., tuple[PyTree, ...]]:
+        train, axes = functools.partial(train_users, self.computation), (None, 0, None, None, None)
+        return jax.pmap(train, AXIS, in_axes=axes, devices=self.hardware.devices)
+
     # Only these two programs cross processes, so each process can make its own number of calls.
 
     @functools.cached_property
@@ -203,23 +221,20 @@ class _Stream:
     def __init__(
         self,
         executor: VmappedUsers,
-        users: ClientData,
-        settings: MemberSettings,
-        layout: Layout,
+        stage: RunnableStage,
         state: State,
+        settings: MemberSettings,
         rounds: Iterable[RoundDraws],
     ) -> None:
         self._executor, hardware = executor, executor.hardware
         self.kept = UserStates(state.users)
         self.state, self.settings = hardware.replicate((state._replace(users=None), settings))
-        shapes = executor.shapes(
-            users, layout, self.state._replace(users=state.users), self.settings
-        )
+        shapes = executor.shapes(stage, self.state._replace(users=state.users), self.settings)
         zeros = jax.tree.map(lambda s: np.zeros((executor.device_count, *s.shape), s.dtype), shapes)
         self.sums, self._scratch = hardware.shard(zeros)
         self._in_flight: collections.deque[jax.Array] = collections.deque()
-        self._cache = RowCache(users.x, hardware, executor.widest_call(layout))
-        self.tasks = executor.stream(users, layout, rounds, self._cache)
+        self._cache = RowCache(stage.users.x, hardware, executor.widest_call(stage.layout))
+        self.tasks = executor.stream(stage.users, stage.layout, rounds, self._cache)
         self.close = self.tasks.close
 
     def add(self, call: Call, task: Task) -> None:
