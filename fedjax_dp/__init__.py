@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fedjax_dp.reporting.pages import report as report
     from fedjax_dp.run.launch import describe_data as describe_data
     from fedjax_dp.run.launch import train as train
+    from fedjax_dp.simulation import dp_fedavg as dp_fedavg
     from fedjax_dp.sweeps.forecast import forecast as forecast
     from fedjax_dp.sweeps.sweep import sweep as sweep
     from fedjax_dp.tools.audit import audit as audit
@@ -39,6 +40,7 @@ _HOMES = {
     "Backbone": "models.backbone",
     "audit": "tools.audit",
     "describe_data": "run.launch",
+    "dp_fedavg": "simulation",
     "dry_run": "tools.dry_run",
     "evaluate": "tools.inference",
     "export": "exporting.export",

@@ -35,12 +35,7 @@ def sensitivities(setup: build.Setup) -> list[Json]:
     """Measures how far each neighbour moves each stage's noise-free sum, over the clip bound."""
     plan = build.make_plan(setup.config, setup.data, setup.stages)
     member = build.member_of(setup.config, plan, "")
-    quiet = tuple(
-        dataclasses.replace(
-            stage, noise_multiplier=0.0, aggregator=stage.aggregator.for_measuring()
-        )
-        for stage in plan.stages
-    )
+    quiet = tuple(dataclasses.replace(stage, noise_multiplier=0.0) for stage in plan.stages)
     member = member._replace(
         plan=dataclasses.replace(plan, stages=quiet),
         hypers=[dataclasses.replace(hyper, rounds_a_step=1) for hyper in member.hypers],
@@ -60,9 +55,7 @@ def _measure(
     config, stage, plan = setup.config, job.stages[index], job.members[0].plan.stages[index]
     training, computation = stage.users, stage.executor.computation
     settings, draws = settings_for(job, index), draw_round(job, 0)
-    if hasattr(settings.aggregator, "fewest"):  # Secure aggregation must withhold no sum.
-        aggregator = dataclasses.replace(settings.aggregator, fewest=np.zeros(1, np.float32))  # type: ignore[call-arg]
-        settings = settings._replace(aggregator=aggregator)
+    settings = settings._replace(aggregator=settings.aggregator.for_measuring())
     cohort_size = min(max(1, round(plan.sampler.rate * training.num_clients)), _MOST_USERS)
     absent = np.random.default_rng(0).permutation(training.ids)[cohort_size:]
     added = _sizes_to_add(training.sizes, computation, config.client.max_examples)

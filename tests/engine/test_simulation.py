@@ -14,10 +14,9 @@ from flax import nnx
 
 import fedjax_dp
 import helpers
-from fedjax_dp import DivergedError, InputError
+from fedjax_dp import DivergedError, InputError, dp_fedavg
 from fedjax_dp.engine import hardware
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.simulation import dp_fedavg
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 ARRAYS = helpers.feature_arrays()

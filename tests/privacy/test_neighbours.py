@@ -6,6 +6,7 @@ Every way for data to reach the model belongs in `PATHS`. All data is synthetic.
 import flax.linen as nn
 import jax
 import numpy as np
+import optax
 import pytest
 
 import fedjax_dp
@@ -178,6 +179,34 @@ def test_no_neighbour_moves_the_sum_past_the_bound(tmp_path, monkeypatch, path):
         assert {change.split()[0] for change in ratios} == {"add", "remove", "move"}
         assert ratios["move a user to the end"] == 0
         assert 0.9 < max(ratios.values()) <= 1.001, (stage, ratios)
+
+
+def test_no_neighbour_moves_the_sum_of_dp_fedavg_past_the_bound():
+    """Its loss mixes a batch's examples, and local SGD is unstable, so any change would grow."""
+
+    def loss(kernel, batch, key):
+        x = batch["train_x"] - batch["train_x"].mean(axis=0) / 2
+        x *= jax.random.uniform(key, x.shape[1:])
+        return optax.softmax_cross_entropy_with_integer_labels(x @ kernel, batch["train_y"])
+
+    def one_round(arrays):
+        """Returns the sum over the clip bound, and the bytes of each user's delta."""
+        settings = {"clip": CLIP, "clip_quantile": 0, "noise_multiplier": 0, "seed": 0}
+        settings |= {"sampling": "full", "population": 200, "epochs": 3, "batch_size": 4}
+        settings |= {"client_optimizer": optax.sgd(30), "server_optimizer": optax.sgd(1)}
+        simulation = fedjax_dp.dp_fedavg(loss, arrays, arrays["train_client"], **settings)
+        state = simulation.init(np.zeros((*FEATURES, 10)))
+        deltas = {i: delta.tobytes() for i, delta in zip(*simulation.updates(state), strict=True)}
+        return np.float64(simulation.round(state)[0].params) * 200 / CLIP, deltas
+
+    arrays = rows_for([3, 7] * 100 + [20, 3], FEATURES)  # Only user 200 has its block shape.
+    owners = arrays["train_client"]
+    arrays["train_x"][owners == 201] = np.nan
+    whole, deltas = one_round(arrays)
+    for rows, ratio in ((np.flatnonzero(owners != 201)[::-1], 0), (owners != 200, 1)):
+        total, theirs = one_round(only(arrays, rows))
+        assert np.linalg.norm(total - whole) == pytest.approx(ratio, abs=1e-3)
+        assert len(theirs) == 201 and theirs.items() <= deltas.items()
 
 
 def shuffled_by_shape(key, epoch, size, slots, real=local_sgd.shuffled):

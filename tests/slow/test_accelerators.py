@@ -1,7 +1,6 @@
 """The round lowers for GPUs and TPUs. That needs no device, and says nothing of speed."""
 
 import dataclasses
-import functools
 import importlib.util
 import json
 import os
@@ -16,13 +15,14 @@ import pytest
 import helpers
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.data.preprocess import Preprocessing
-from fedjax_dp.engine import blocks, rounds
+from fedjax_dp.engine import packing
+from fedjax_dp.engine import round as rounds
 from fedjax_dp.engine.computation import Hyper
-from fedjax_dp.engine.executor import MemberInputs, sum_block
-from fedjax_dp.engine.fast import resident
-from fedjax_dp.engine.fast.resident import ResidentFeatures
-from fedjax_dp.engine.fast.shared import SharedBatches
-from fedjax_dp.engine.vmapped import VmappedUsers
+from fedjax_dp.engine.executors import resident
+from fedjax_dp.engine.executors.base import sum_block
+from fedjax_dp.engine.executors.resident import ResidentFeatures
+from fedjax_dp.engine.executors.shared import SharedBatches
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.methods import fedopt
 from fedjax_dp.models import resnet, transformer, vit
 from fedjax_dp.models.backbone import Backbone, unflatten, variable_shapes
@@ -64,8 +64,8 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
     kind = {"none": ResidentFeatures, "resnet18": VmappedUsers}.get(name, SharedBatches)
     stage = helpers.stage_for(computation, data, plan, devices=2, kind=kind)
     job, executor = rounds.Job([stage], [helpers.member(plan, hyper)], 0), stage.executor
-    executor.frozen, key = work.model.frozen, np.zeros(2, np.uint32)
-    draws = rounds.RoundDraws(0, 0, np.arange(2), key, key[None], False)
+    executor.frozen = executor.frozen_on_devices = work.model.frozen
+    draws = rounds.draw_round(job, 0)
 
     def one_round(frozen, state, settings):
         if kind is ResidentFeatures:
@@ -73,12 +73,12 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
             packed = executor._pack(data, data.sizes, np.arange(2), stage.layout, draws)
             inputs = frozen, tables, state, settings, *executor._inputs([packed]), np.int32(1)
             return executor._program(stage.layout, *inputs)
-        members = MemberInputs(state.params, state.clip, settings, state.server)
-        shapes = executor.shapes(data, stage.layout, members)
+        shapes = executor.shapes(stage, state, settings)
         assert {leaf.dtype.name for leaf in jax.tree.leaves(shapes)} == {"float32"}
         carried = jax.tree.map(lambda s: jax.numpy.zeros((2, *s.shape), s.dtype), shapes)
-        (sums, _), _ = executor._add(carried, frozen, inputs_of_a_call, key, members)
-        return executor._finish(sums, state, settings, key[None])
+        arguments = frozen, inputs_of_a_call, draws.user_key, state, settings
+        (sums, _), *_ = executor._add(carried, *arguments)
+        return executor._finish(sums, state, settings, draws.noise_keys)
 
     if kind is not ResidentFeatures:
         inputs_of_a_call = next(executor.calls(data, stage.layout, draws)).inputs
@@ -109,16 +109,14 @@ def rounded_products(function, *arguments):
 def test_norms_sums_whitening_and_the_gram_path_are_at_full_precision(changes, head_config):
     setup = helpers.set_up(head_config | {"client.batch_size": 2} | changes)
     job = helpers.job_of(setup)
-    key, rounded = np.zeros(2, np.uint32), []
+    draws, rounded = rounds.draw_round(job, 0), []
     for index, stage in enumerate(job.stages):
         computation = stage.executor.computation
-        block = blocks.gather(stage.users, np.arange(5), 4, 4, 0, 0)
+        block = packing.gather(stage.users, np.arange(5), 4, 4, 0, 0)
 
         def one_round(block, state, settings, computation=computation):
-            members = MemberInputs(state.params, state.clip, settings)
-            sums = sum_block(computation, {}, block, key, members)
-            finish = functools.partial(rounds.finish_round, computation)
-            return jax.vmap(finish)(sums, state, settings, key[None])
+            sums = sum_block(computation, {}, block, draws.user_key, state, settings)
+            return rounds.finish_round(computation, state, settings, sums, draws.noise_keys)
 
         state = rounds.initial_state(job, setup.model.whole.model.params, index)
         rounded += rounded_products(one_round, block, state, rounds.settings_for(job, index))

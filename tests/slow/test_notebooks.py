@@ -16,6 +16,7 @@ import layouts
 pytestmark = pytest.mark.slow
 
 NAMES = sorted(path.stem for path in (helpers.ROOT / "notebooks").glob("*.ipynb"))
+WITH_RUNS = [name for name in NAMES if name != "own_model"]
 DRIVE = """
 import os
 
@@ -95,10 +96,19 @@ def fill_in(notebook, name, value):
 
 
 def test_the_notebooks_begin_alike():
-    assert len({tuple(cell.source for cell in read(name).cells[1:3]) for name in NAMES}) == 1
+    """All install the project in one way, and those that keep runs find their folder in one way."""
+    assert len({read(name).cells[1].source for name in NAMES}) == 1
+    assert len({read(name).cells[2].source for name in WITH_RUNS}) == 1
 
 
-@pytest.mark.parametrize("name", NAMES)
+def test_the_notebook_of_your_own_model_learns_the_digits(tmp_path, monkeypatch):
+    shown = Runtime(tmp_path, monkeypatch).run(read("own_model"))
+    accuracy, epsilon = re.search(r"Round 60: accuracy ([\d.]+)%, epsilon ([\d.]+)", shown).groups()
+    assert float(accuracy) > 80 and epsilon == "8.00"
+    assert "Fit for release: True" in shown and "image/png" in shown
+
+
+@pytest.mark.parametrize("name", WITH_RUNS)
 def test_a_notebook_runs(name, tmp_path, resnet_file, monkeypatch):
     runtime, notebook = Runtime(tmp_path, monkeypatch), read(name)
     code = "\n".join(cell.source for cell in notebook.cells if cell.cell_type == "code")

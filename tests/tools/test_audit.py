@@ -127,3 +127,27 @@ def test_without_its_model_the_canaries_still_run(tmp_path, capsys):
     out, err = capsys.readouterr()
     assert "NOT measured" in out and "model.backbone=custom needs" in err
     assert json.loads((tmp_path / "a/audit.json").read_text())["sensitivity_ratio"] is None
+
+
+def test_without_a_seed_the_claim_includes_the_noisy_count(config, tmp_path):
+    del config["seed"]
+    result = fedjax_dp.audit(config | {"model.backbone": "none"}, tmp_path)
+    assert result["privacy"]["count_epsilon"] == pytest.approx(0.08)
+    assert result["audited_epsilon"] == result["privacy"]["epsilon"] == pytest.approx(4, rel=1e-3)
+    assert result["privacy"]["fit_for_release"] and not result["violation"]
+
+
+def test_an_audit_replaces_only_its_own_unchanged_file(config, tmp_path):
+    config |= {"rounds": 1}
+    path = tmp_path / "audit.json"
+    path.write_text('{"mine": 1}')
+    with pytest.raises(InputError, match="not written by fedjax_dp"):
+        fedjax_dp.audit(config, tmp_path)
+    assert path.read_text() == '{"mine": 1}'
+    path.write_text(earlier := '{"format_version": 3, "epsilon_lower_bound": 1, "note": "mine"}')
+    result = fedjax_dp.audit(config, tmp_path)
+    assert (tmp_path / "earlier_audit_1/audit.json").read_text() == earlier
+    path.write_text(edited := json.dumps(result | {"note": "mine"}))
+    with pytest.raises(InputError, match=r"would overwrite audit\.json"):
+        fedjax_dp.audit(config, tmp_path)
+    assert path.read_text() == edited

@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 import fedjax_dp
 import helpers
 import layouts
@@ -26,3 +28,17 @@ def test_a_dry_run_estimates_extraction_without_doing_it(tmp_path, cache):
     assert not list(cache.glob("features/*/"))
     fedjax_dp.train(config, tmp_path / "run")
     assert fedjax_dp.dry_run(config)["seconds"]["feature_extraction"] == 0
+
+
+def test_a_dry_run_of_data_in_memory_plans_and_refuses_as_a_run_without_a_seed():
+    config, arrays = (
+        {"model.backbone": "none", "rounds": 2, "cohort_size": 20},
+        helpers.feature_arrays(),
+    )
+    config["engine.num_devices"] = 1
+    privacy = fedjax_dp.dry_run(config, data=arrays)["privacy"]
+    assert privacy["count_epsilon"] == pytest.approx(0.16) and privacy["fit_for_release"]
+    assert privacy["epsilon"] == pytest.approx(8, rel=1e-3)
+    arrays["train_y"][0] = 3
+    with pytest.raises(fedjax_dp.InputError, match="Fewer than 5"):
+        fedjax_dp.dry_run(config, data=helpers.named(arrays, ["a", "b", "c", "rare"]))

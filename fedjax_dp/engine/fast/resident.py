@@ -1,3 +1,0 @@
-"""Old names, until their importers have switched."""
-
-from fedjax_dp.engine.executors.resident import ResidentFeatures  # noqa: F401

@@ -1,0 +1,63 @@
+"""The round's two halves, which every executor must offer and must equal when it fuses them."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import helpers
+import tiny
+from fedjax_dp.engine.computation import Batching, Computation
+from fedjax_dp.engine.executors.resident import ResidentFeatures
+from fedjax_dp.engine.executors.vmapped import VmappedUsers
+from fedjax_dp.engine.round import (
+    Job,
+    draw_round,
+    initial_state,
+    run_round,
+    run_rounds,
+    settings_for,
+    sum_cohort,
+)
+
+CASES = {
+    "ResidentFeatures": {"engine.num_devices": 2},
+    "VmappedUsers": {"algorithm": "scaffold", "engine.num_devices": 2},
+    "SharedBatches": {"model": {"backbone": tiny.SPEC, "image_size": 8, "tune": "film"}},
+}
+
+
+@pytest.mark.parametrize("executor", CASES)
+def test_an_executors_run_is_the_round_again_and_again(executor, head_config):
+    config = {key: value for key, value in head_config.items() if key != "model.backbone"}
+    config |= {"model": {"backbone": "none"}, "rounds": 3} | CASES[executor]
+    if executor == "SharedBatches":
+        helpers.save_npz(config["data.path"], helpers.image_arrays(users=30))
+    setup = helpers.set_up(config)
+    job, params = helpers.job_of(setup), setup.model.whole.model.params
+    assert type(job.stages[0].executor).__name__ == executor
+    state = initial_state(job, params)
+    for t, fused in enumerate(run_rounds(job, initial_state(job, params), lambda done: True)):
+        state, report = run_round(job.stages[0], state, settings_for(job, 0), draw_round(job, t))
+        ours, theirs = helpers.flat((state, report)), helpers.flat((fused.state(), fused.report))
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+    assert state.round == [3]
+
+
+@pytest.mark.parametrize("kind", [VmappedUsers, ResidentFeatures])
+def test_a_client_gets_its_id_and_the_bound_and_the_sum_has_no_noise(kind):
+    def client(frozen, params, hyper, user):
+        assert user.id.dtype == jnp.int32
+        return {"a": jax.nn.one_hot(user.id, 10) * user.clip / 2}, jnp.float32(0)
+
+    ids = np.array([7, 2**63 + 2**31 + 2, 5], np.uint64)
+    data = dataclasses.replace(helpers.client_data([1, 1, 1]), ids=ids)
+    plan = helpers.plan_for(data, z=9.0, clip=3.0)
+    stage = helpers.stage_for(Computation(client, None, batching=Batching()), data, plan, kind=kind)
+    job = Job([stage], [helpers.member(plan)], 0)
+    state, draws = initial_state(job, {"a": np.zeros(10)}), draw_round(job, 0)
+    sums = sum_cohort(stage, state, settings_for(job, 0), draws._replace(cohort=np.array([0, 1])))
+    np.testing.assert_allclose(sums.contribution.vector["a"][0], 1.5 * np.isin(range(10), [7, 2]))
+    assert sums.tally.users == np.float32([2])
