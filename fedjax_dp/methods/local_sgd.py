@@ -58,7 +58,7 @@ def train_locally(
     Args:
         losses: gives each example's loss.
         params: where the user starts.
-        optimizer: starts afresh. If it takes extra arguments, it gets the `delta` so far.
+        optimizer: starts afresh. Its extra arguments are the `delta` so far and a line search's.
         client: has the `epochs` and the `batch_size`.
         user: its `x` and `y` are any pytrees of arrays [slots, ...].
         differentiate: gives a batch's loss and gradient.
@@ -71,8 +71,11 @@ def train_locally(
     def step(carry: PyTree, batch: Batch) -> tuple[PyTree, jax.Array]:
         delta, state = carry
         now = optax.apply_updates(params, delta)
-        loss, gradient = differentiate(functools.partial(batch.mean_loss, losses, user), now)
-        change, state = update(gradient, state, now, delta=delta)
+        loss_at = functools.partial(batch.mean_loss, losses, user)
+        loss, gradient = differentiate(loss_at, now)
+        # A line search refuses any extra argument that its `value_fn` does not take.
+        search = {"value": loss, "grad": gradient, "value_fn": lambda at, delta=None: loss_at(at)}
+        change, state = update(gradient, state, now, delta=delta, **search)
         return (optax.apply_updates(delta, change), state), loss
 
     # The delta is carried, not the parameters: subtracting those later would lose its low bits.

@@ -2,13 +2,14 @@ import functools
 
 import jax
 import numpy as np
+import optax
 import pytest
 
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import User
 from fedjax_dp.engine.shuffling import shuffled
 from fedjax_dp.methods.linear_sgd import linear_sgd
-from fedjax_dp.methods.local_sgd import local_sgd, sgd
+from fedjax_dp.methods.local_sgd import local_sgd, sgd, train_locally
 from fedjax_dp.privacy.vectors import LowRank
 from oracles import fedavg
 
@@ -58,3 +59,16 @@ def test_fedprox_without_clip_norm_matches_the_oracle(slots, size):
     for name, found in delta.items():
         found = found.x.T @ found.a if isinstance(found, LowRank) else found
         np.testing.assert_allclose(found, expected[name], atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    "optimizer", [optax.lbfgs(), optax.polyak_sgd(0.25)], ids=["lbfgs", "polyak"]
+)
+def test_an_optimiser_that_reads_the_loss_finds_the_mean_of_the_real_examples(optimizer):
+    def losses(params, x, y, keys):
+        return (params["centre"] - x["value"]) ** 2
+
+    user = User({"value": np.float32([1, 2, 6, 100])}, None, 3, jax.random.key(0))
+    train = functools.partial(train_locally, losses, optimizer=optimizer, user=user)
+    delta, _ = jax.jit(train)({"centre": 1.0}, client=ClientConfig(epochs=20))
+    assert delta["centre"] == pytest.approx(3 - 1, abs=1e-3)
