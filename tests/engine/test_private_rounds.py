@@ -70,7 +70,9 @@ def test_a_simulated_cohort_has_the_large_cohorts_noise():
 def test_an_empty_cohort_is_a_noise_only_step_that_is_accounted():
     data = helpers.client_data([1] * 50)
     plan = helpers.plan_for(data, rounds=4, cohort_size=1, z=1.0)
-    steps = released(SILENT, data, plan, WIDE)
+    seed = next(seed for seed in range(99) if not len(plan.cohort(seed, 1)))
+    stage = helpers.stage_for(SILENT, data, plan)
+    steps = helpers.run_steps([stage], [helpers.member(plan)], WIDE, seed)
     empty = [t for t, step in enumerate(steps) if step.report.tally.users[0] == 0]
     assert empty
     for t in empty:

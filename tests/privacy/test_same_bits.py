@@ -10,6 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
+from jax._src import compiler
 
 import fedjax_dp
 import helpers
@@ -91,6 +92,19 @@ def data_with(company, row):
     return dict(zip(("train_x", "train_y", "train_client"), columns, strict=True))
 
 
+@pytest.fixture(autouse=True)
+def compiled_as_for_users(monkeypatch):
+    """Undoes conftest's quick compilation, under which one kernel's rounding follows the others."""
+    users = {"xla_backend_optimization_level": 3}
+    if "fusion_emitters" in helpers.XLA_FLAGS:
+        users["xla_cpu_use_fusion_emitters"] = True
+
+    def options(*given, env_options_overrides=None, real=compiler.get_compile_options, **named):
+        return real(*given, env_options_overrides=users | (env_options_overrides or {}), **named)
+
+    monkeypatch.setattr(compiler, "get_compile_options", options)
+
+
 @pytest.fixture
 def vectors_of(tmp_path, monkeypatch):
     """Trains, and returns the bytes that each user handed over, by its random key."""
@@ -143,9 +157,7 @@ def test_a_users_vector_has_the_same_bits_in_any_company(case, vectors_of, monke
 
     executors, first = vectors_of(config, "small", row, backbone)
     others = [vectors_of(config, "tops of the rungs", row, backbone)]
-    monkeypatch.setattr(
-        feeding, "table_room", lambda hardware: 0
-    )  # As if the others had filled it.
+    monkeypatch.setattr(feeding, "table_room", lambda hardware: 0)  # As if others had filled it.
     monkeypatch.setattr(Hardware, "row_cache_bytes", 120 * 8 * 8 * 3)  # As on an accelerator.
     others.append(vectors_of(config, "mixed", row, backbone))
     assert executors == [executor]
