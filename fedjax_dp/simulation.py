@@ -250,7 +250,9 @@ class Simulation:
             return private
         trained, frozen = private.tree.split(state.params)
         with_member = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32)[None], trained)
-        changed = private.state._replace(round=np.int32([state.round]), params=with_member)
+        changed = private.state._replace(
+            round=np.array([state.round], np.int32), params=with_member
+        )
         return dataclasses.replace(
             private,
             state=self._hardware.replicate(changed),
@@ -348,7 +350,7 @@ class _Tree(NamedTuple):
             )
         return cls(structure, leaves, tuple(trains))
 
-    def split(self, params: PyTree) -> tuple[PyTree, list[PyTree]]:
+    def split(self, params: PyTree) -> tuple[PyTree, PyTree]:
         """Returns the tree with None for each frozen leaf, and a list of those leaves."""
         pairs = list(zip(jax.tree.leaves(params), self.trains, strict=True))
         trained = self.structure.unflatten(leaf if trains else None for leaf, trains in pairs)
@@ -375,7 +377,7 @@ class _Private:
     finish: Callable[..., PyTree]
     state: State
     frozen: list[PyTree]
-    frozen_on_devices: list[PyTree]
+    frozen_on_devices: PyTree
     round: int = 0
     leaves: tuple[PyTree, ...] = ()
     edited: bool = False  # Whether the user has changed it, or an earlier state that led to it.

@@ -68,7 +68,7 @@ def _measure(
         layout = stage.executor.lay_out(data, plan.sampler.cohort_size)  # That size is public.
         placed = stage._replace(users=data, layout=layout)
         state = initial_state(job._replace(stages=[placed] * len(job.stages)), params, index)
-        state = state._replace(clip=np.float32([clip]))
+        state = state._replace(clip=np.array([clip], np.float32))
         present = draws._replace(cohort=np.flatnonzero(~np.isin(data.ids, absent)))
         sums = sum_cohort(placed, state, settings, present)
         if computation.init_user:  # Again with what users kept, but with the same released values.

@@ -195,9 +195,8 @@ def train_users(
         return computation.client(frozen, received, settings.hyper, user._replace(**public))  # type: ignore[arg-type]
 
     keys, ids = randomness.user_keys(user_key, block.id), jnp.int32(block.id & 0x7FFFFFFF)
-    return jax.vmap(client)(
-        User(x, block.y, block.size, keys, block.gram, state=state.users, id=ids)
-    )  # type: ignore[arg-type]
+    users = User(x, block.y, block.size, keys, block.gram, state=state.users, id=ids)  # type: ignore[arg-type]
+    return jax.vmap(client)(users)
 
 
 def sum_block(

@@ -92,9 +92,7 @@ class VmappedUsers(Executor):
         )
         empty = empty._replace(state=jax.tree.map(lambda leaf: leaf[None, :, 0], state.users))
         key, state = np.zeros(2, np.uint32), state._replace(users=None)
-        sums, scratch = self._traced.eval_shape(
-            (), self.frozen_on_devices, empty, key, state, settings
-        )
+        sums, scratch = self._traced((), self.frozen_on_devices, empty, key, state, settings)
         return sums._replace(users=None), scratch
 
     def _sum_cohort(
@@ -176,9 +174,9 @@ class VmappedUsers(Executor):
         return feeding.prefetch(load, tasks())
 
     @functools.cached_property
-    def _traced(self) -> jax.stages.Wrapped:
-        """`add`, with a cache of its traces."""
-        return jax.jit(self.add)
+    def _traced(self) -> Callable[..., tuple[Sums, PyTree]]:
+        """Gives the shapes that `add` returns, and traces it only once for each kind of input."""
+        return jax.jit(self.add).eval_shape
 
     @functools.cached_property
     def _add(self) -> Callable[..., tuple[tuple[Sums, PyTree], jax.Array, PyTree]]:
