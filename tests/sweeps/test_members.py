@@ -14,6 +14,7 @@ from fedjax_dp.engine.round import initial_state, run_rounds
 from fedjax_dp.sweeps import grid
 from fedjax_dp.sweeps.folder import SweepFolder
 
+pytestmark = pytest.mark.usefixtures("no_figures")
 LOCAL = {"rounds": 3, "client.batch_size": 2, "client.clip_norm": 1.0, "privacy.sampling": "full"}
 FAMILIES = {  # Settings under which the others have an effect, and another value for each of those.
     "rates": (

@@ -23,6 +23,7 @@ from fedjax_dp.storage import rundir
 from fedjax_dp.sweeps import grid
 from fedjax_dp.sweeps.folder import SweepFolder
 
+pytestmark = pytest.mark.usefixtures("no_figures")
 RATE = "server.learning_rate"
 
 
