@@ -108,7 +108,7 @@ def set_up(chosen: Case, dtype: str, data: Path, **changes: object) -> build.Set
 
 def job_of(setup: build.Setup) -> rounds.Job:
     member = build.member_of(setup.config, build.make_plan(setup.config, setup.data), "benchmark")
-    return build.make_job(setup, build.load_inputs(setup), [member], 0)
+    return build.make_job(setup, [member], 0)
 
 
 def disagreement(chosen: Case, dtype: str, data: Path) -> float:
@@ -119,13 +119,13 @@ def disagreement(chosen: Case, dtype: str, data: Path) -> float:
         "server": {"optimizer": "sgd", "learning_rate": 100},
     }
     setup = set_up(few, dtype, data, rounds=1, **exact)
-    job, model, machine = job_of(setup), setup.model.whole.model, setup.model.hardware
-    limits = training_limits(setup.model.whole, machine)
-    (fast,) = job.stages
+    job, model, machine = job_of(setup), setup.whole.model, setup.hardware
+    limits = training_limits(setup.whole, machine)
+    (fast,) = job.placements
     plain = VmappedUsers(fast.executor.computation, model.frozen, machine, limits, 512)
     vmapped = fast._replace(executor=plain, layout=plain.lay_out(fast.users, 4))
     updates = []
-    for each in (job, job._replace(stages=[vmapped])):
+    for each in (job, job._replace(placements=[vmapped])):
         (result,) = rounds.run_rounds(each, rounds.initial_state(each, model.params))
         after = jax.device_get(result.state().params)
         updates.append(np.concatenate([(after[k][0] - v).ravel() for k, v in model.params.items()]))
@@ -139,7 +139,7 @@ def measure(row: str, small: bool) -> bool:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ["FEDJAX_DP_CACHE"] = scratch
         setup = set_up(chosen, dtype, Path(scratch, "timed.npz"))
-        job, params = job_of(setup), setup.model.whole.model.params
+        job, params = job_of(setup), setup.params
         timing = time_stage(job, params, 0, rounds=3 if small else 2000, seconds=10)
         peak, error = machine.peak_bytes(), disagreement(chosen, dtype, Path(scratch, "few.npz"))
     rate = len(machine.devices) * matmul_rate(dtype, 256 if small else 8192)
@@ -147,7 +147,7 @@ def measure(row: str, small: bool) -> bool:
     share = users * chosen.work.sizes.mean() * EPOCHS * chosen.flops / rate
     print(
         f"| {model} | {dtype} | {machine.devices[0].device_kind} x {len(machine.devices)} "
-        f"| {type(job.stages[0].executor).__name__} | {users:,.0f} | {timing.compiling:.0f} "
+        f"| {type(job.placements[0].executor).__name__} | {users:,.0f} | {timing.compiling:.0f} "
         f"| {peak / 1e6:,.0f} | {share:.1%} of {rate / 1e12:.3g} | {error:.0e} |",
         flush=True,
     )

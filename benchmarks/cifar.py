@@ -21,7 +21,7 @@ def features(name: str, changes: Settings) -> Arrays:
     """Those of a shipped config, with the keys of an .npz. They are extracted if need be."""
     config = settings.checked_config(fedjax_dp.load_config(name, changes))
     setup = build.set_up(config, build.load_data(config), hardware.start(config.engine))
-    splits = build.load_inputs(setup).splits
+    splits = setup.splits
     train, owners = splits["train"], np.empty(len(splits["train"].rows), int)
     owners[train.rows] = np.repeat(np.arange(train.num_clients), train.sizes)
     arrays = {f"{split}_{part}": getattr(splits[split], part) for split in splits for part in "xy"}

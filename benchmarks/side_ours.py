@@ -1,6 +1,5 @@
 """fedjax_dp's side of `speed.py`. It times the real `train`, through a hook on its metrics."""
 
-import functools
 import gc
 import itertools
 import json
@@ -24,11 +23,11 @@ from fedjax_dp.engine import hardware, memory
 from fedjax_dp.engine.shuffling import shuffled
 from fedjax_dp.models.backbone import flatten
 from fedjax_dp.privacy import randomness
-from fedjax_dp.run import build
-from fedjax_dp.run.launch import train_together
+from fedjax_dp.run import build, resume
 from fedjax_dp.run.model.network import load_network
 from fedjax_dp.run.model.workloads import extractor
 from fedjax_dp.run.settings import checked_config
+from fedjax_dp.run.train import train_together
 from fedjax_dp.storage import rundir
 
 
@@ -93,7 +92,6 @@ def main(name: str, folder: Path, repeats: int) -> None:
 
     config = checked_config(timed | {"rounds": 1 + work.rounds * work.our_factor})
     setup, times = build.set_up(config, build.load_data(config), hardware.start(config.engine)), []
-    load_inputs = functools.cache(build.load_inputs)
     add_metrics = rundir.RunDir.add_metrics
 
     def after_round(folder: rundir.RunDir, row: dict[str, Any]) -> None:
@@ -108,7 +106,7 @@ def main(name: str, folder: Path, repeats: int) -> None:
             mock.patch.object(rundir.RunDir, "add_metrics", after_round),
             rundir.open_run(folder / f"timed{turn}") as run,
         ):
-            train_together(setup, [config], [run], load_inputs=load_inputs)
+            train_together(setup, [resume.planned(setup, config, run, resume.seed_of(config, run))])
         shutil.rmtree(run.path)
         report(seconds=(times[-1] - times[0]) / work.our_factor)
 

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
     from fedjax_dp.methods.parts import server_update as server_update
     from fedjax_dp.models.backbone import Backbone as Backbone
     from fedjax_dp.reporting.pages import report as report
-    from fedjax_dp.run.launch import describe_data as describe_data
-    from fedjax_dp.run.launch import train as train
+    from fedjax_dp.run.build import describe_data as describe_data
+    from fedjax_dp.run.train import train as train
     from fedjax_dp.simulation import dp_fedavg as dp_fedavg
     from fedjax_dp.sweeps.forecast import forecast as forecast
     from fedjax_dp.sweeps.sweep import sweep as sweep
@@ -39,7 +39,7 @@ _HOMES = {
     "Algorithm": "methods.own",
     "Backbone": "models.backbone",
     "audit": "tools.audit",
-    "describe_data": "run.launch",
+    "describe_data": "run.build",
     "dp_fedavg": "simulation",
     "dry_run": "tools.dry_run",
     "evaluate": "tools.inference",
@@ -54,7 +54,7 @@ _HOMES = {
     "server_update": "methods.parts",
     "statement": "tools.statement",
     "sweep": "sweeps.sweep",
-    "train": "run.launch",
+    "train": "run.train",
 }
 __all__ = ["DivergedError", "InputError", *_HOMES]
 

@@ -12,6 +12,10 @@ from typing import NamedTuple
 from fedjax_dp.aliases import Json
 
 TERMS = ("epsilon", "delta", "guarantee", "adjacency", "trust")  # As the keys of JSON and CSV.
+STAGE_KEYS = (
+    *("name", "share", "sampling", "sampling_rate", "rounds", "noise_multiplier", "cohort_size"),
+    *("applied_noise_multiplier", "aggregator"),
+)
 # What reading a guarantee raises, if it was edited or damaged.
 DAMAGE = (AttributeError, LookupError, TypeError, ValueError, ArithmeticError, StopIteration)
 
@@ -55,29 +59,6 @@ def rounded_up(epsilon: float, digits: int = 4) -> float:
     return float(decimal.Context(digits, decimal.ROUND_CEILING).create_decimal(repr(epsilon)))
 
 
-class Stage(NamedTuple):
-    """Holds what an accountant needs of a stage. Its sampler and aggregator give `details`."""
-
-    name: str
-    share: float
-    sampling: str
-    sampling_rate: float
-    rounds: int
-    noise_multiplier: float
-    cohort_size: int
-    applied_noise_multiplier: float
-    aggregator: str
-    details: Json
-
-    @classmethod
-    def from_json(cls, stage: Json) -> "Stage":
-        details = {key: value for key, value in stage.items() if key not in cls._fields}
-        return cls._make([*(stage[key] for key in cls._fields[:-1]), details])
-
-    def to_json(self) -> Json:
-        return {key: getattr(self, key) for key in self._fields[:-1]} | self.details
-
-
 class Search(NamedTuple):
     """Describes the random search that a model is from. A losing run has only the defaults."""
 
@@ -96,6 +77,8 @@ class Guarantee:
     Attributes:
         label: formal, simulated, approximate or none. JSON has it as "guarantee".
         noise_on_mean: the last stage's noise on a round's mean, over the clip bound.
+        stages: what an accountant needs of each: the `STAGE_KEYS`, and any details of its sampler
+            and its aggregator.
         executed: under the label `simulated`, that of the run as it was trained.
         declared_population: whether `population` is a declared figure, and not the true count.
         public_population: whether the true count is a setting, or the adjacency holds it fixed.
@@ -128,7 +111,7 @@ class Guarantee:
     population: int = 0
     noise_multiplier: float | None = None
     noise_on_mean: float | None = None
-    stages: tuple[Stage, ...] = ()
+    stages: tuple[Json, ...] = ()
     executed: "Guarantee | None" = None
     declared_population: bool = False
     public_population: bool = False
@@ -175,7 +158,7 @@ class Guarantee:
         """Reads what `to_json` wrote, as in the "privacy" part of a summary."""
         facts = {field.name: claim[field.name] for field in _fact_fields() if field.name in claim}
         facts |= {key: cls.from_json(facts[key]) for key in facts.keys() & {"executed", "composed"}}
-        for key, read in (("stages", Stage.from_json), ("earlier", cls.from_json), ("faults", str)):
+        for key, read in (("stages", _checked_stage), ("earlier", cls.from_json), ("faults", str)):
             facts[key] = tuple(map(read, facts.get(key, ())))
         if (search := facts.get("search")) is not None:
             best_run = cls.from_json(search["best_run"]) if search else None
@@ -190,7 +173,7 @@ class Guarantee:
         """Writes the facts that are not at their default, and a run's or search's statement."""
 
         def plain(value: object) -> object:
-            if isinstance(value, Guarantee | Stage | Search):
+            if isinstance(value, Guarantee | Search):
                 return value.to_json()
             return list(map(plain, value)) if isinstance(value, tuple) else value
 
@@ -247,7 +230,7 @@ class Guarantee:
 
     @property
     def rounds(self) -> int:
-        return sum(stage.rounds for stage in self.stages)
+        return sum(stage["rounds"] for stage in self.stages)
 
     @property
     def best_guess_bound(self) -> float:
@@ -477,6 +460,10 @@ class Guarantee:
                 f"The start has an older format, in which {', and '.join(faults)}. Its true "
                 "epsilon may be many times its own."
             )
+
+
+def _checked_stage(stage: Json) -> Json:
+    return {key: stage[key] for key in STAGE_KEYS} | stage
 
 
 def _fact_fields() -> tuple[dataclasses.Field[object], ...]:

@@ -25,7 +25,7 @@ from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.round import (
     Job,
     Member,
-    RunnableStage,
+    Placement,
     State,
     draw_round,
     finish_round,
@@ -40,7 +40,7 @@ from fedjax_dp.privacy import calibration, count, randomness
 from fedjax_dp.privacy.plan import Plan, configured_stage
 
 Loss = Callable[[PyTree, PyTree, jax.Array], jax.Array]
-_Engine = tuple[RunnableStage, Callable[..., PyTree]]  # With its compiled `finish_round`.
+_Engine = tuple[Placement, Callable[..., PyTree]]  # With its compiled `finish_round`.
 
 
 def dp_fedavg(
@@ -168,7 +168,7 @@ class Simulation:
         private = self._ready(state)
         job, before = private.job, private.state
         settings, draws = settings_for(job, 0), draw_round(job, state.round)
-        sums = sum_cohort(job.stages[0], before, settings, draws)
+        sums = sum_cohort(job.placements[0], before, settings, draws)
         keys = draws.noise_keys
         if self._config.for_release:  # A state can come twice, and no draw may serve two sums.
             digest = hashlib.sha256()
@@ -212,7 +212,7 @@ class Simulation:
             the tree of the parameters. A frozen leaf's are zeros that take no memory.
         """
         private = self._ready(state)
-        stage, tree = private.job.stages[0], private.tree
+        stage, tree = private.job.placements[0], private.tree
         assert isinstance(stage.executor, VmappedUsers)
         settings, draws = settings_for(private.job, 0), draw_round(private.job, state.round)
         deltas = stage.executor.vectors(stage, private.state, settings, draws)
@@ -230,7 +230,7 @@ class Simulation:
                 f"The budget pays for {self._plan.rounds:,} rounds, and this state has taken "
                 f"{state.round:,}. Call dp_fedavg with more rounds."
             )
-        private.job.stages[0].executor.frozen_on_devices = private.frozen_on_devices
+        private.job.placements[0].executor.frozen_on_devices = private.frozen_on_devices
         return private
 
     def _checked(self, state: SimulationState) -> "_Private":
@@ -312,7 +312,7 @@ class Simulation:
         )
         executor = VmappedUsers(computation, {}, machine, limits, ClientConfig.max_examples)
         layout = executor.lay_out(users, self._plan.stages[0].sampler.cohort_size)
-        return RunnableStage(executor, users, layout), jax.jit(
+        return Placement(executor, users, layout), jax.jit(
             functools.partial(finish_round, computation)
         )
 

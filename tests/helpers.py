@@ -140,9 +140,9 @@ def set_up(config):
 
 def job_of(setup, *changes):
     """With a member for each of `changes` to the config, or else one."""
-    plan = build.make_plan(setup.config, setup.data, setup.stages)
+    plan = build.make_plan(setup.config, setup.data, setup)
     members = [build.member_of(setup.config.changed(each), plan, "") for each in changes or [{}]]
-    return build.make_job(setup, build.load_inputs(setup), members, 0)
+    return build.make_job(setup, members, 0)
 
 
 def plan_of(config):
@@ -180,7 +180,7 @@ def stage_for(
 ):
     executor = kind(computation, {}, hardware(devices), Limits(lanes, 64 * lanes), cap)
     layout = executor.lay_out(data, plan.stages[0].sampler.cohort_size)
-    return rounds.RunnableStage(executor, data, layout, vector_length)
+    return rounds.Placement(executor, data, layout, vector_length)
 
 
 def blocks_of(cohort, sizes, layout, devices):

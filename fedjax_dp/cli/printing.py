@@ -23,7 +23,7 @@ def train(summary: Json) -> None:
     if claim.private:
         print(f"  fit for release: {'yes' if claim.fit_for_release else 'no'}")
     if len(claim.stages) > 1:
-        print("  shares: " + ", ".join(f"{s.name} {s.share:.0%}" for s in claim.stages))
+        print("  shares: " + ", ".join(f"{s['name']} {s['share']:.0%}" for s in claim.stages))
     sent = summary["communication"]
     print(f"most sent in a round: {sent['parameters']:,} parameters, {sent['upload_bytes']:,} B")
     print(f"sent by a user in all: {sent['total_upload_bytes']:,} B")
@@ -33,8 +33,8 @@ def train(summary: Json) -> None:
 def dry_run(estimate: Json) -> None:
     _print_guarantee(claim := Guarantee.from_json(estimate["privacy"]))
     for stage in claim.stages:
-        cohorts = f"{stage.sampling} cohorts of {stage.cohort_size:,}"
-        print(f"  {stage.name}: {stage.rounds:,} rounds, {cohorts}")
+        cohorts = f"{stage['sampling']} cohorts of {stage['cohort_size']:,}"
+        print(f"  {stage['name']}: {stage['rounds']:,} rounds, {cohorts}")
     print(f"estimated from {estimate['rounds_timed']} rounds, without evaluation:")
     for part, seconds in estimate["seconds"].items():
         print(f"  {part.replace('_', ' ')}: {datetime.timedelta(seconds=round(seconds))}")

@@ -295,12 +295,3 @@ def is_tuned(key: str) -> bool:
     if key.startswith(own_settings.PREFIX):
         return True
     return key in SETTINGS and SETTINGS[key].role & (Role.TUNED | Role.REPORTED) == Role.TUNED
-
-
-# These have no effect on a run without privacy.
-NEED_PRIVACY = keys_of("privacy.") - {
-    "privacy.epsilon",
-    "privacy.sampling",
-    "privacy.declared_population",
-    "privacy.secret_seed",
-}

@@ -124,7 +124,7 @@ class Computation(NamedTuple):
         update: (params, server state, hyper, mean) -> (params, server state). In a private run
             it never sees anything of the users but their noised mean.
         init: (params, hyper) -> the first server state.
-        traffic: None: the trained tensors, each way.
+        traffic: by default the trained tensors, each way.
         batching: None for the user's own code, which gets all of a user's examples at once.
         code: names the user's own code, if that is what runs.
         local_steps: `client` once more, for an executor that lets users share batches.
@@ -140,7 +140,7 @@ class Computation(NamedTuple):
     client: Callable[[Params, Params, Hyper, User], tuple[PyTree, ...]]
     update: Callable[[Params, PyTree, Hyper, PyTree], tuple[Params, PyTree]]
     init: Callable[[Params, Hyper], PyTree] = stateless
-    traffic: Traffic | None = None
+    traffic: Traffic = Traffic(0, 0)
     batching: Batching | None = None
     code: Code | None = None
     local_steps: LocalSteps | None = None

@@ -29,22 +29,22 @@ T = TypeVar("T")
 
 
 def run_round(
-    stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+    placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
 ) -> tuple[State, Report]:
     """Takes one round. An executor's `run` takes many in the same way, without waiting between."""
-    sums = sum_cohort(stage, state, settings, draws)
-    return finish_round(stage.executor.computation, state, settings, sums, draws.noise_keys)
+    sums = sum_cohort(placement, state, settings, draws)
+    return finish_round(placement.executor.computation, state, settings, sums, draws.noise_keys)
 
 
 def sum_cohort(
-    stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+    placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
 ) -> Sums:
     """Runs the users' half: each user of `draws.cohort` computes its vector, which is clipped.
 
     Returns:
         The sums over the cohort. They have no noise yet, and so must not be released.
     """
-    return stage.executor.sum_cohort(stage, state, settings, draws)
+    return placement.executor.sum_cohort(placement, state, settings, draws)
 
 
 def finish_round(
@@ -89,12 +89,12 @@ def run_rounds(
     if len({tuple((s.sampler, s.rounds) for s in m.plan.stages) for m in job.members}) > 1:
         raise ValueError("Members that run together must sample alike.")
     for index in range(plan.stage_index(done), len(plan.stages)):
-        first, (executor, users, layout, _) = plan.first_round(index), job.stages[index]
+        first, placement = plan.first_round(index), job.placements[index]
         if index > 0 and done <= first:  # A new stage keeps only the parameters.
             state = _begin(job, index, state.params)
         numbers = range(max(done, first), plan.first_round(index + 1))
         rounds = (draw_round(job, t, pauses(t + 1)) for t in numbers)
-        for result in executor.run(users, layout, state, settings_for(job, index), rounds):
+        for result in placement.executor.run(placement, state, settings_for(job, index), rounds):
             yield result
         state = result.state()
 
@@ -102,7 +102,7 @@ def run_rounds(
 def draw_round(job: Job, t: int, pause: bool = False) -> RoundDraws:
     """Derives the cohort and the keys of round t, counted from 0, from the job's seed."""
     cohort = job.members[0].plan.cohort(job.seed, t)
-    cohort = cohort[hosts.owns(job.stages[0].users.ids[cohort])]
+    cohort = cohort[hosts.owns(job.placements[0].users.ids[cohort])]
     user_key = randomness.key_data(job.seed, "users", t)
     noise_keys = [randomness.noise_key(job.seed, "noise", m.fingerprint, t) for m in job.members]
     return RoundDraws(job.seed, t, cohort, user_key, np.stack(noise_keys), pause)
@@ -129,19 +129,24 @@ def over_members(function: Callable[..., T], *trees: PyTree, in_turn: bool = Fal
     return jax.vmap(function)(*trees)
 
 
+def of_member(tree: T, index: int | slice) -> T:
+    """Takes one member's part of arrays that lead with [members], on the host."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
+
+
 def _begin(job: Job, index: int, params: Params) -> State:
-    stage, plan, settings = job.stages[index], job.members[0].plan, settings_for(job, index)
-    server = jax.jit(jax.vmap(stage.executor.computation.init))(params, settings.hyper)
+    placement, plan, settings = job.placements[index], job.members[0].plan, settings_for(job, index)
+    server = jax.jit(jax.vmap(placement.executor.computation.init))(params, settings.hyper)
     first = np.full(len(job.members), plan.first_round(index), np.int32)
-    buffers = plan.stages[index].aggregator.first_buffers(stage.vector_length)
+    buffers = plan.stages[index].aggregator.first_buffers(placement.vector_length)
     clip = np.array([m.plan.stages[index].aggregator.clip for m in job.members], np.float32)
     state = State(first, params, server, clip, _stack([buffers] * len(job.members)))
-    if not (init_user := stage.executor.computation.init_user):
+    if not (init_user := placement.executor.computation.init_user):
         return state
 
     def for_all(leaf: Array) -> np.ndarray:
         """Returns a view, which takes no memory until the executor copies it."""
-        shape = (len(leaf), stage.users.num_clients, *leaf.shape[1:])
+        shape = (len(leaf), placement.users.num_clients, *leaf.shape[1:])
         return np.broadcast_to(np.asarray(leaf)[:, None], shape)
 
     one_user = jax.jit(jax.vmap(init_user))(params, settings.hyper)
@@ -159,13 +164,13 @@ def _is_finite(params: Params) -> jax.Array:
 # What goes into a round.
 
 
-class RunnableStage(NamedTuple):
-    """A stage that is ready to run. `vector_length` counts the numbers in a user's vector."""
+class Placement(NamedTuple):
+    """The users of one stage, laid out for the executor that computes their vectors."""
 
     executor: Executor
     users: ClientData
-    layout: Layout
-    vector_length: int = 0
+    layout: Layout  # The shapes of the blocks in which they go through a device.
+    vector_length: int = 0  # The numbers in a user's vector, for noise that keeps buffers.
 
 
 class Member(NamedTuple):
@@ -179,7 +184,7 @@ class Member(NamedTuple):
 class Job(NamedTuple):
     """Members that train side by side. Their plans must draw the same cohorts."""
 
-    stages: Sequence[RunnableStage]
+    placements: Sequence[Placement]  # One for each stage.
     members: Sequence[Member]
     seed: int
 

@@ -113,9 +113,9 @@ class Node:
         t = header["round"] - 1
         index = plan.stage_index(t)
         aggregator = plan.stages[index].applied_aggregator
-        with jax.default_device(setup.model.hardware.devices[0]):
-            first = initial_state(self._job, setup.model.whole.model.params, index)
-            like = messages.request_of(setup.stages[index].executor.computation, first)
+        with jax.default_device(setup.hardware.devices[0]):
+            first = initial_state(self._job, setup.params, index)
+            like = messages.request_of(setup.executors[index].computation, first)
             state = messages.arrays_of(request, like, _LARGEST_VALUE)
             state = state._replace(round=np.full(1, t, np.int32), clip=_bound(aggregator, state))
             # Fresh in each round and never stored, so that no draw can serve a second sum.
@@ -130,11 +130,11 @@ class Node:
 
     def _sum(self, index: int, state: State, seed: int) -> Contribution:
         """Samples the node's users, and returns the sum of their clipped vectors."""
-        t, stage = int(state.round[0]), self._job.stages[index]
-        sampler = self._public.plan.stages[index].drawing_from(stage.users.num_clients).sampler
+        t, placement = int(state.round[0]), self._job.placements[index]
+        sampler = self._public.plan.stages[index].drawing_from(placement.users.num_clients).sampler
         user_key = randomness.key_data(_SHUFFLING_SEED, "users", t)
         draws = RoundDraws(_SHUFFLING_SEED, t, sampler.draw(seed, t), user_key)
-        sums = sum_cohort(stage, state, settings_for(self._job, index), draws)
+        sums = sum_cohort(placement, state, settings_for(self._job, index), draws)
         return jax.tree.map(lambda leaf: np.asarray(leaf)[0], sums.contribution)
 
     @functools.cached_property
@@ -149,7 +149,7 @@ class Node:
         setup = dataclasses.replace(setup, data=data)
         # The shapes follow the plan's cohort size, which is public, and not the node's own count.
         member = build.member_of(setup.config, plan, "")
-        return build.make_job(setup, build.load_inputs(setup), [member], _SHUFFLING_SEED)
+        return build.make_job(setup, [member], _SHUFFLING_SEED)
 
 
 def _bound(aggregator: Aggregator, state: State) -> np.ndarray:

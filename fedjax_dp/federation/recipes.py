@@ -60,9 +60,11 @@ class Public(NamedTuple):
 
     def total(self, index: int) -> Contribution:
         """Returns the shapes of a sum over users in that stage."""
-        stage, params = self.setup.stages[index], self.setup.model.whole.model.params
+        workload = self.setup.workload_of(self.plan.stages[index])
         hyper = build.member_of(self.setup.config, self.plan, "").hypers[index]
-        vector = vector_shapes(stage.executor.computation, stage.workload, params, hyper)
+        vector = vector_shapes(
+            self.setup.executors[index].computation, workload, self.setup.params, hyper
+        )
         number = jax.ShapeDtypeStruct((), np.float32)
         return Contribution(vector, number, number)  # type: ignore[arg-type]
 
@@ -128,11 +130,11 @@ class Recipe(NamedTuple):
         config = dataclasses.replace(config, data=self.config_with({}).data)
         data = build.load_data(config, self._blank_store())
         setup = build.set_up(config, data, hardware)
-        if (setup.model.network.digest if setup.model.network else "") != self.weights_digest:
+        if (setup.network.digest if setup.network else "") != self.weights_digest:
             raise InputError("The recipe is for other pretrained weights. Set model.weights.")
         noise = {"rounds": self.rounds, "noise_multipliers": self.noise_multipliers}
         with explained("The recipe's stages are not those of its algorithm", ValueError, end="."):
-            return Public(setup, build.make_plan(config, data, setup.stages, noise))
+            return Public(setup, build.make_plan(config, data, setup, noise))
 
     def verified(self, plan: Plan) -> Guarantee:
         """Accounts for the recipe's noise afresh, and refuses terms that it does not give."""
@@ -198,7 +200,7 @@ def of_run(run: PathLike) -> Recipe:
         "multi_label": description["multi_label"],
         "features": len(params["head/kernel"]) if config.model.backbone == "none" else 0,
         "weights_digest": description["weights_digest"],
-        "silos": guarantee.stages[-1].details.get("silos", 0),
+        "silos": guarantee.stages[-1].get("silos", 0),
         "rounds": record["rounds"],
         "noise_multipliers": record["noise_multipliers"],
     }

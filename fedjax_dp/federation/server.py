@@ -4,7 +4,6 @@ A round's noised mean is stored in the run folder before the model moves. A serv
 from an earlier checkpoint replays those, and so never releases a round in two forms.
 """
 
-import contextlib
 import dataclasses
 import functools
 import hashlib
@@ -23,6 +22,7 @@ from fedjax_dp.engine.executors.base import Executor
 from fedjax_dp.engine.packing import Layout
 from fedjax_dp.engine.round import (
     MemberSettings,
+    Placement,
     RoundDraws,
     RoundResult,
     State,
@@ -30,16 +30,17 @@ from fedjax_dp.engine.round import (
     Work,
     take_step,
 )
-from fedjax_dp.errors import DivergedError, InputError, log
+from fedjax_dp.errors import InputError, log
 from fedjax_dp.federation import messages
 from fedjax_dp.federation.ledger import Ledger, open_ledger
 from fedjax_dp.federation.messages import MessageError
 from fedjax_dp.federation.recipes import Public, Recipe
 from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.aggregators import Aggregate, Aggregator, Contribution, Gaussian
-from fedjax_dp.run import build, claim, launch
-from fedjax_dp.run import train as loop
+from fedjax_dp.run import claim
 from fedjax_dp.run.journal import Journal
+from fedjax_dp.run.resume import Run, outcome
+from fedjax_dp.run.train import train_together
 from fedjax_dp.storage import migrate
 from fedjax_dp.storage.rundir import RunDir, open_run
 
@@ -68,7 +69,7 @@ def train(recipe: Recipe, workdir: PathLike, ask: Ask, options: Mapping[str, obj
             public = recipe.set_up(config, machine)
             with open_ledger(folder.path / "releases") as ledger:
                 _train(recipe, public, folder, ledger, ask)
-        return folder.summary()
+        return outcome(folder)
 
 
 def _train(recipe: Recipe, public: Public, folder: RunDir, ledger: Ledger, ask: Ask) -> None:
@@ -77,26 +78,12 @@ def _train(recipe: Recipe, public: Public, folder: RunDir, ledger: Ledger, ask: 
     seed = folder.secret_seed()
     guarantee = claim.guarantee_of(config, plan, setup.data, seed)
     guarantee = dataclasses.replace(guarantee, at_sites=True)
-    log.info("%s.", guarantee.one_line)
-    for line in guarantee.caveats:
-        log.warning("%s", line)
-    stages = []
-    for index, stage in enumerate(setup.stages):
-        nodes = Nodes(stage.executor.computation, public.total(index), recipe.digest, ledger, ask)
-        stages.append(stage._replace(executor=cast(Executor, nodes)))
-    setup = dataclasses.replace(setup, stages=tuple(stages))
-    inputs, member = build.load_inputs(setup), build.member_of(config, plan, recipe.digest)
-    job = build.make_job(setup, inputs, [member], seed)
-    run = launch.Run(config, plan, guarantee, {"the recipe": recipe.digest}, folder.record)
-    folder.begin(dataclasses.asdict(config), launch.record_of(setup, run, job), seed)
-    cadence = loop.Cadence(plan.rounds, 0, config.checkpoint_every, has_validation_data=False)
-    with contextlib.closing(_NodesJournal(folder, plan, config, None)) as journal:
-        journals: loop.Journals = {0: journal}
-        state = loop.restore(job, setup.model.whole.model.params, journals)
-        trained = loop.train_rounds(job, state, journals, lambda _: {}, cadence, lambda *_: None)
-    if folder.diverged:
-        raise DivergedError(folder.diverged)
-    loop.finish(setup, inputs, config, guarantee, journal, trained[0])
+    executors = tuple(
+        cast(Executor, Nodes(executor.computation, public.total(i), recipe.digest, ledger, ask))
+        for i, executor in enumerate(setup.executors)
+    )
+    run = Run(config, folder, folder.record, seed, plan, guarantee, {"the recipe": recipe.digest})
+    train_together(dataclasses.replace(setup, executors=executors), [run], _NodesJournal)
 
 
 @dataclasses.dataclass(eq=False)
@@ -114,8 +101,7 @@ class Nodes:
 
     def run(
         self,
-        users: ClientData,
-        layout: Layout,
+        placement: Placement,
         state: State,
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],

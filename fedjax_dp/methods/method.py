@@ -1,5 +1,6 @@
 """What a method is: a list of stages, and the settings that it reads."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Set
 from types import MappingProxyType
@@ -23,7 +24,7 @@ from fedjax_dp.errors import InputError
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.models.tuning import Model
 from fedjax_dp.privacy import vectors
-from fedjax_dp.privacy.plan import StagePlan, configured_stage
+from fedjax_dp.privacy.plan import Stage, configured_stage
 from fedjax_dp.privacy.samplers import sampler_class
 
 # (frozen, params, x [N, ...], a random key per example [N]) -> logits [N, K]
@@ -84,29 +85,15 @@ class Workload(NamedTuple):
         return [array.update(shape=(slots, *array.shape[1:])) for array in (self.x, self.y)]
 
 
-class Stage(NamedTuple):
-    """Some rounds of one kind. `computation` is called later, once the model is loaded.
-
-    Attributes:
-        on_pretrained_features: it trains a bare head on the pretrained backbone's features,
-            whatever `model.tune` says.
-    """
-
-    plan: StagePlan
-    computation: Callable[[Workload], Computation]
-    on_pretrained_features: bool = False
-
-
 class Method(NamedTuple):
     """A way to train.
 
     Attributes:
-        stages: (settings, population) -> its stages, whose plans have no noise yet.
+        stages: (settings, population) -> its stages, which have no noise yet.
         reads: which of `OPTIONAL_KEYS` have an effect under these settings.
         check: raises an InputError for settings that it cannot work with.
         check_model: the same, for the number of features and the tensors of any `model.start`.
         whitens: whether its model has a whitening between the features and the head.
-        revision: names what it computes under these settings. Two revisions share no noise.
         scored_once: whether it trains a bare head in one step, so there is no round to choose.
     """
 
@@ -115,7 +102,6 @@ class Method(NamedTuple):
     check: Callable[[MethodConfig], None] = lambda config: None
     check_model: Callable[[int, Params | None], None] = lambda width, start: None
     whitens: bool = False
-    revision: Callable[[MethodConfig], str] = lambda config: ""
     scored_once: bool = False
 
 
@@ -160,8 +146,10 @@ def one_stage(
     """Gives a method's `stages`: `rounds` rounds of `cohort_size` users, as `privacy` says."""
 
     def stages(config: MethodConfig, population: int) -> list[Stage]:
-        plan = configured_stage(name, config.rounds, config.cohort_size, population, config.privacy)
-        return [Stage(plan, functools.partial(computation, config))]
+        stage = configured_stage(
+            name, config.rounds, config.cohort_size, population, config.privacy
+        )
+        return [dataclasses.replace(stage, computation=functools.partial(computation, config))]
 
     return stages
 

@@ -66,7 +66,7 @@ class Aggregator(abc.ABC):
 
     Attributes:
         clip: the first bound on a user's norm.
-        noise_multiplier, cohort_size: as they are applied. Only `StagePlan.applied_aggregator`
+        noise_multiplier, cohort_size: as they are applied. Only `Stage.applied_aggregator`
             has them, since the noise is calibrated after the stages are made.
         trust: who adds the noise, as in `privacy.trust`.
         adjacency: which data sets count as neighbours, if that is not the sampler's choice.

@@ -9,7 +9,7 @@ from fedjax_dp.config.schema import PrivacyConfig
 from fedjax_dp.errors import InputError
 from fedjax_dp.privacy import accounting
 from fedjax_dp.privacy.aggregators import Correlation
-from fedjax_dp.privacy.plan import Plan, StagePlan
+from fedjax_dp.privacy.plan import Plan, Stage
 
 MIN_DELTA = 1e-12  # Below this, the accountant's own rounding would matter.
 _MAX_DEFAULT_DELTA = 1e-5
@@ -29,7 +29,7 @@ def delta_for(privacy: PrivacyConfig, population: int) -> float:
 
 
 def make_plan(
-    stages: Sequence[StagePlan],
+    stages: Sequence[Stage],
     privacy: PrivacyConfig,
     saved: SavedNoise | None = None,
     count_epsilon: float = 0.0,
@@ -58,7 +58,7 @@ def make_plan(
     return _with_last_noise(plan, z)
 
 
-def _check_stages(stages: Sequence[StagePlan]) -> None:
+def _check_stages(stages: Sequence[Stage]) -> None:
     samplers = [stage.sampler for stage in stages]
     if len(stages) > 1 and (alone := [s.name for s in samplers if not s.independent_rounds]):
         raise InputError(
@@ -79,7 +79,7 @@ def _with_last_noise(plan: Plan, z: float) -> Plan:
     return plan.with_noise([*(float(f"{each:.6g}") for each in others), z])
 
 
-def _noise_for_share(stage: StagePlan, single: float, share: float) -> float:
+def _noise_for_share(stage: Stage, single: float, share: float) -> float:
     """Finds a stage's multiplier, if one unsampled sum with noise `single` costs `share`.
 
     Sampled rounds go by their central limit (Bu et al. 2020). That only divides the budget.

@@ -16,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_dp import registry
+from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError
-from fedjax_dp.guarantee import Guarantee, Stage
+from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy import accounting
 from fedjax_dp.privacy.accounting import Release
 from fedjax_dp.privacy.aggregators import Aggregator
 from fedjax_dp.privacy.blt import BufferedToeplitz
-from fedjax_dp.privacy.plan import Plan, StagePlan
+from fedjax_dp.privacy.plan import Plan, Stage
 from fedjax_dp.privacy.samplers import make_sampler
 
 
@@ -167,31 +168,30 @@ def _releases_behind(claim: Guarantee) -> tuple[Release, ...]:
 def _plan_of(claim: Guarantee) -> Plan:
     """Rebuilds the plan of a private run as it was executed, as far as accounting needs it."""
     stages = (
-        StagePlan(
-            stage.name,
-            stage.rounds,
-            make_sampler(stage.sampling, claim.as_executed.population, stage.cohort_size),
+        Stage(
+            stage["name"],
+            stage["rounds"],
+            make_sampler(stage["sampling"], claim.as_executed.population, stage["cohort_size"]),
             _aggregator(stage),
-            noise_multiplier=stage.applied_noise_multiplier,
+            noise_multiplier=stage["applied_noise_multiplier"],
         )
         for stage in claim.stages
     )
     return Plan(tuple(stages), claim.delta)
 
 
-def _aggregator(stage: Stage) -> Aggregator:
-    if stage.aggregator == "blt":
-        return BufferedToeplitz(**{key: tuple(v) for key, v in stage.details["blt"].items()})  # type: ignore[arg-type]
-    if place := (registry.AGGREGATORS | registry.WITHOUT_A_TRUSTED_SERVER).get(stage.aggregator):
-        rebuilt: Aggregator = pkgutil.resolve_name(place)().with_silos(
-            stage.details.get("silos", 1)
-        )
+def _aggregator(stage: Json) -> Aggregator:
+    if stage["aggregator"] == "blt":
+        return BufferedToeplitz(**{key: tuple(v) for key, v in stage["blt"].items()})  # type: ignore[arg-type]
+    if place := (registry.AGGREGATORS | registry.WITHOUT_A_TRUSTED_SERVER).get(stage["aggregator"]):
+        rebuilt: Aggregator = pkgutil.resolve_name(place)().with_silos(stage.get("silos", 1))
         # One that is sized for its vectors was accounted before it was sized.
-        if rebuilt.needs_length or rebuilt.describe().items() <= stage.details.items():
+        if rebuilt.needs_length or rebuilt.describe().items() <= stage.items():
             return rebuilt
     raise InputError(
-        f"The stage {stage.name} has an aggregator ({stage.aggregator}) that this installation "
-        "cannot rebuild, so its epsilon cannot be composed with another. Register it as it was."
+        f"The stage {stage['name']} has an aggregator ({stage['aggregator']}) that this "
+        "installation cannot rebuild, so its epsilon cannot be composed with another. Register it "
+        "as it was."
     )
 
 

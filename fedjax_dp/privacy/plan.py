@@ -6,7 +6,8 @@ import functools
 import itertools
 import math
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -14,18 +15,22 @@ from fedjax_dp import registry
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import PrivacyConfig
 from fedjax_dp.errors import InputError
-from fedjax_dp.guarantee import Guarantee, Stage
+from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy import accounting
 from fedjax_dp.privacy.accounting import Release
 from fedjax_dp.privacy.aggregators import Aggregator, Correlation, make_aggregator
 from fedjax_dp.privacy.samplers import Sampler, make_sampler
 
+if TYPE_CHECKING:
+    from fedjax_dp.engine.computation import Computation
+    from fedjax_dp.methods.method import Workload
+
 _EPSILON_GRID = 20  # Epsilon is computed at about this many rounds of a stage.
 
 
 @dataclasses.dataclass(frozen=True)
-class StagePlan:
-    """Describes consecutive rounds with one sampler, one aggregator and one noise level.
+class Stage:
+    """Describes consecutive rounds with one computation, sampler, aggregator and noise level.
 
     Attributes:
         share: its weight when the budget is divided. Each stage is taken as one unsampled Gaussian
@@ -35,6 +40,10 @@ class StagePlan:
         noise_multiplier: the z that is accounted. `make_plan` sets it.
         steps: how often the server moves, if that is not in every round.
         trains: False for a stage that only prepares for a later one, and whose scores do not count.
+        computation: builds what its users and its server compute, once the model is loaded.
+            Accounting needs none.
+        on_pretrained_features: it trains a bare head on the pretrained backbone's features,
+            whatever `model.tune` says.
     """
 
     name: str
@@ -47,6 +56,10 @@ class StagePlan:
     noise_population: int = 0
     steps: int = 0
     trains: bool = True
+    computation: "Callable[[Workload], Computation] | None" = dataclasses.field(
+        default=None, compare=False
+    )
+    on_pretrained_features: bool = False
 
     @property
     def accounted_sampler(self) -> Sampler:
@@ -55,7 +68,7 @@ class StagePlan:
         population = self.noise_population or self.sampler.population
         return dataclasses.replace(self.sampler, population=population, cohort_size=cohort_size)
 
-    def on_fewer_users(self, users: int) -> "StagePlan":
+    def on_fewer_users(self, users: int) -> "Stage":
         """Returns this stage run on fewer `users`, with the same noise level and accounting."""
         accounted, cohort_size = self.accounted_sampler, min(users, self.sampler.cohort_size)
         return dataclasses.replace(
@@ -82,13 +95,13 @@ class StagePlan:
     def applied_aggregator(self) -> Aggregator:
         return self.aggregator.with_noise(self.sampler, self.applied_noise_multiplier)
 
-    def with_dropout(self, dropout: float) -> "StagePlan":
+    def with_dropout(self, dropout: float) -> "Stage":
         return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, dropout=dropout))
 
-    def in_silos(self, silos: int) -> "StagePlan":
+    def in_silos(self, silos: int) -> "Stage":
         return dataclasses.replace(self, aggregator=self.aggregator.with_silos(silos))
 
-    def drawing_from(self, users: int) -> "StagePlan":
+    def drawing_from(self, users: int) -> "Stage":
         """Returns this stage for `users` real users, where its population is only declared."""
         if not self.sampler.independent_users:
             raise InputError(
@@ -97,7 +110,7 @@ class StagePlan:
             )
         return dataclasses.replace(self, sampler=dataclasses.replace(self.sampler, users=users))
 
-    def sized(self, length: int) -> "StagePlan":
+    def with_length(self, length: int) -> "Stage":
         """Returns this stage prepared for users' vectors of `length` numbers."""
         aggregator = self.aggregator.with_length(
             self.accounted_sampler, self.noise_multiplier, length
@@ -112,7 +125,7 @@ class StagePlan:
 
 def configured_stage(
     name: str, rounds: int, cohort_size: int, population: int, privacy: PrivacyConfig
-) -> StagePlan:
+) -> Stage:
     """Makes a stage with the sampler and the aggregator that the `privacy` settings name."""
     sampler = make_sampler(privacy.sampling, population, cohort_size)
     simulated = privacy.noise_cohort_size
@@ -126,7 +139,7 @@ def configured_stage(
             f"privacy.noise_cohort_size is {simulated:,}. It must lie between the cohort size "
             f"({sampler.cohort_size:,}) and the population ({population:,}), or be 0."
         )
-    return StagePlan(name, rounds, sampler, make_aggregator(privacy), noise_cohort_size=simulated)
+    return Stage(name, rounds, sampler, make_aggregator(privacy), noise_cohort_size=simulated)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -138,7 +151,7 @@ class Plan:
     `count_epsilon` is what the noisy count of the users cost, before the first round.
     """
 
-    stages: tuple[StagePlan, ...]
+    stages: tuple[Stage, ...]
     delta: float
     start_is_unprotected: bool = False
     count_epsilon: float = 0.0
@@ -279,20 +292,20 @@ class Plan:
         terms = self.epsilon, self.delta, self.guarantee, self.adjacency, self.trust
         return Guarantee(*terms, self.population, self.stages[-1].noise_multiplier)
 
-    def _described(self, stage: StagePlan) -> Stage:
-        details = _dropout_summary(stage) | stage.accounted_sampler.describe(stage.rounds)
-        return Stage(
-            name=stage.name,
-            share=stage.share / sum(each.share for each in self.stages),
-            sampling=stage.sampler.name,
-            sampling_rate=stage.accounted_sampler.rate,
-            rounds=stage.rounds,
-            noise_multiplier=stage.noise_multiplier,
-            cohort_size=stage.sampler.cohort_size,
-            applied_noise_multiplier=stage.applied_noise_multiplier,
-            aggregator=_registered_name(type(stage.aggregator)),
-            details=details | stage.aggregator.describe(),
-        )
+    def _described(self, stage: Stage) -> Json:
+        described = {
+            "name": stage.name,
+            "share": stage.share / sum(other.share for other in self.stages),
+            "sampling": stage.sampler.name,
+            "sampling_rate": stage.accounted_sampler.rate,
+            "rounds": stage.rounds,
+            "noise_multiplier": stage.noise_multiplier,
+            "cohort_size": stage.sampler.cohort_size,
+            "applied_noise_multiplier": stage.applied_noise_multiplier,
+            "aggregator": _registered_name(type(stage.aggregator)),
+        }
+        described |= _dropout_summary(stage) | stage.accounted_sampler.describe(stage.rounds)
+        return described | stage.aggregator.describe()
 
 
 def _registered_name(kind: type[Aggregator]) -> str:
@@ -306,7 +319,7 @@ def _registered_name(kind: type[Aggregator]) -> str:
     return next(found, kind.__name__)
 
 
-def _dropout_summary(stage: StagePlan) -> Json:
+def _dropout_summary(stage: Stage) -> Json:
     if not stage.sampler.dropout:
         return {}
     shared = stage.aggregator.trust == "distributed"

@@ -111,7 +111,7 @@ def _by_epsilon(figure: Figure, labels: Labels) -> list[str] | None:
 
 def _by_cohort(figure: Figure, labels: Labels) -> list[str] | None:
     def size(group: SeedGroup) -> float:
-        return group.guarantee.stages[-1].cohort_size
+        return group.guarantee.stages[-1]["cohort_size"]
 
     if "cohort_size" not in labels.keys:
         return None

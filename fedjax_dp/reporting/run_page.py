@@ -57,7 +57,7 @@ def _summary_tables(summary: Json, claim: Guarantee) -> dict[str, Table]:
     sent, speed = summary["communication"], summary["throughput"]
     keys = ["name", "sampling", "cohort_size", "rounds", "noise_multiplier"]
     keys += ["share"] if len(claim.stages) > 1 else []
-    stages = [[getattr(stage, key) for key in keys] for stage in claim.stages]
+    stages = [[stage[key] for key in keys] for stage in claim.stages]
     splits = [split for split in ("val", "test") if split in summary]
     scores = []
     for name in dict.fromkeys(name for split in splits for name in summary[split]):

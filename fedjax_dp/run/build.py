@@ -1,18 +1,11 @@
-"""Builds a run from its config, in five steps that are taken once and in this order.
+"""The parts of a run: its data, its model and stages, its plan, and its job.
 
-1.  data   = load_data(config)                      read it, form users, hold some out
-2.  model  = load_model(config, data, hardware)     the backbone and a linear head
-3.  stages = build_stages(config, data, model)      what users and the server compute
-    setup  = Setup(config, data, model, stages)     `set_up` takes steps 2 and 3 and returns this
-4.  plan   = make_plan(config, data, stages)        the noise that keeps them within the budget
-5.  job    = make_job(setup, load_inputs(setup), [member_of(config, plan, fingerprint)], seed)
-
-A stage is a series of rounds with one computation and one share of the budget. `fedopt` has one.
-`load_inputs` may take hours to extract features, so it comes last, once nothing else can be
-refused. `train.py` takes the job through its rounds.
+`train.py` calls these in order. Features may take hours to extract, so that waits for `make_job`,
+when nothing else can be refused.
 """
 
 import dataclasses
+import functools
 import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,12 +13,13 @@ from typing import NamedTuple
 import jax
 
 from fedjax_dp import files
-from fedjax_dp.aliases import Json
+from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config import own_settings
+from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
-from fedjax_dp.data.dataset import Dataset, federate
+from fedjax_dp.data.dataset import Dataset, describe, federate
 from fedjax_dp.data.store import Store
-from fedjax_dp.engine import memory
+from fedjax_dp.engine import hosts, memory
 from fedjax_dp.engine.computation import Computation, Hyper, Traffic
 from fedjax_dp.engine.executors.base import Executor
 from fedjax_dp.engine.executors.resident import ResidentFeatures
@@ -34,20 +28,21 @@ from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Layout, Limits
-from fedjax_dp.engine.round import Job, Member, RunnableStage
+from fedjax_dp.engine.round import Job, Member, Placement
 from fedjax_dp.errors import InputError
+from fedjax_dp.ingest.loading import InMemory, load_store
 from fedjax_dp.methods import correction
-from fedjax_dp.methods.method import Stage, Workload, vector_shapes
+from fedjax_dp.methods.method import Workload, vector_shapes
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy import accounting, calibration, count
 from fedjax_dp.privacy.count import Count
-from fedjax_dp.privacy.plan import Plan
+from fedjax_dp.privacy.plan import Plan, Stage
 from fedjax_dp.run import settings
 from fedjax_dp.run.model import features, public_data, start, workloads
 from fedjax_dp.run.model.network import Network, load_network
 
-# 1. The data.
+# The data.
 
 
 class Data(NamedTuple):
@@ -68,9 +63,23 @@ class Data(NamedTuple):
     count: Count | None = None  # type: ignore[assignment]
 
 
+def describe_data(config: ConfigSource) -> Json:
+    """Converts and partitions a config's data, without training.
+
+    Args:
+        config: anything that `load_config` takes or returns.
+
+    Returns:
+        What `fedjax-dp data --json` prints: how the data was read, its classes and its splits.
+    """
+    how = resolve(config).data
+    return describe(federate(load_store(how), how))
+
+
+@hosts.share_errors()
 def load_data(
     config: Config,
-    store: Store | None = None,
+    source: Store | InMemory | None = None,
     *,
     secret: int | None = None,
     count_epsilon: float | None = None,
@@ -80,12 +89,12 @@ def load_data(
 
     Args:
         config: of the run.
-        store: the data, if it is converted already.
+        source: the data, if it is in memory or converted already.
         secret: keys the noise of the count. By default, a new one is drawn.
         count_epsilon: what the count may cost, if not the config's own share. A sweep shares one.
         record: the run.json of a run that resumes, which keeps its count or its lack of one.
     """
-    store = store or settings.store_of(config)
+    store = source if isinstance(source, Store) else load_store(config.data, source)
     dataset = federate(store, config.data)
     if dataset.holds_images and config.model.backbone == "none":
         raise InputError("The data holds images, so it needs a model.backbone other than none.")
@@ -99,7 +108,7 @@ def load_data(
             "privacy.trust=silo needs each training user's site. Name their column with "
             "data.silo_column, or their folders with {silo} in data.layout."
         )
-    uses_public = config.head.public_data and "head.public_data" in settings.keys_read(config)
+    uses_public = config.head.public_data and "head.public_data" not in settings.idle(config)
     public = public_data.read(config.head.public_data) if uses_public else None
     data = Data(store, dataset, public, start.find(config, dataset))
     if record:
@@ -117,37 +126,86 @@ def has_public_population(config: Config, data: Data) -> bool:
     return config.data.partition != "natural" or data.store.built_in
 
 
-# 2. The model.
+# The model and its stages.
 
 
-class Model(NamedTuple):
-    """The model on its devices. A `Workload` is a model with the shapes of its inputs.
+@dataclasses.dataclass(frozen=True, eq=False)
+class Setup:
+    """The data, the model and the compiled programs, which the runs of a sweep share if they can.
+
+    Such runs differ only in plain numbers, such as a learning rate or epsilon, which
+    `config/schema.py` marks as `TRACED`.
 
     Attributes:
+        config: that of any one of those runs.
         network: the pretrained backbone, or None if the data is features already.
         head: a linear head alone, on the features that the pretrained backbone gives.
         whole: all that the run trains and exports. If that is only the head, this is `head`.
+        executors: one for each stage, which runs its computation on the devices.
+        extract: gives the features of some images.
     """
 
+    config: Config
+    data: Data
     hardware: Hardware
     network: Network | None
     head: Workload
     whole: Workload
+    executors: tuple[Executor, ...] = ()
+    extract: workloads.Extract = features.cached_features
+
+    @property
+    def params(self) -> Params:
+        """The first values of all that is trained."""
+        return self.whole.model.params
+
+    def workload_of(self, stage: Stage) -> Workload:
+        return self.head if stage.on_pretrained_features else self.whole
+
+    @functools.cached_property
+    def feature_splits(self) -> workloads.Splits:
+        """The splits as `head` takes them. They are extracted, or found in the cache."""
+        splits = self.data.dataset.splits
+        return workloads.extracted(splits, self.network, self.hardware, self.extract)
+
+    @functools.cached_property
+    def splits(self) -> workloads.Splits:
+        """The splits as `whole` takes them."""
+        if self.whole.on_features:
+            return self.feature_splits
+        return workloads.decoded_once(self.data.dataset.splits, self.network)
+
+    @functools.cached_property
+    def forward(self) -> Forward:
+        """The whole model's compiled forward pass, for scoring."""
+        splits = self.data.dataset.splits
+        rows = max((len(splits[name].rows) for name in splits if name != "train"), default=1)
+        return workloads.forward(self.whole.model, self.whole.row, self.hardware, rows)
+
+    @functools.cached_property
+    def public_overlap(self) -> bool:
+        """Says whether some of `head.public_data` is in the training data too."""
+        public = self.head.public
+        return public is not None and public_data.overlaps(public, self.feature_splits["train"])
+
+
+@hosts.share_errors()
+def set_up(
+    config: Config, data: Data, hardware: Hardware, backbone: Backbone | None = None
+) -> Setup:
+    """Loads the model, and builds each stage of the method for it. Nothing is compiled yet."""
+    stages_of(config, data)  # It refuses an impossible cohort before any weights are loaded.
+    return with_executors(load_model(config, data, hardware, backbone))
 
 
 def load_model(
     config: Config, data: Data, hardware: Hardware, backbone: Backbone | None = None
-) -> Model:
+) -> Setup:
     """Loads the backbone, puts a head on it, and gives both their first values."""
     memory.release_old_programs()
     trained_on = data.start.weights_digest if data.start else ""
     network = load_network(
-        config.model,
-        config.augment,
-        hardware,
-        config.engine.remat,
-        own=backbone,
-        trained_on=trained_on,
+        config.model, config.augment, hardware, config.engine.remat, backbone, trained_on
     )
     first = data.start.tensors(network) if data.start else {}
     method, width = settings.method_of(config), workloads.feature_width(data.dataset, network)
@@ -158,40 +216,28 @@ def load_model(
         head = head._replace(public=public_data.features_of(data.public, network, hardware, width))
     if not network or network.runs_once:
         head = start.with_initial_params(head, first)
-        return Model(hardware, network, head, head)
+        return Setup(config, data, hardware, network, head, head)
     whole = workloads.on_images(data.dataset, network, method.whitens)
     head = start.with_initial_params(head, tuning.held(first))  # Only a whitening or a prompt.
-    return Model(hardware, network, head, start.with_initial_params(whole, first))
+    return Setup(config, data, hardware, network, head, start.with_initial_params(whole, first))
 
 
-# 3. The stages.
-
-
-class BuiltStage(NamedTuple):
-    """A stage's model, and the executor that runs its computation on the devices."""
-
-    workload: Workload
-    executor: Executor
-    traffic: Traffic
-
-
-def build_stages(config: Config, data: Data, model: Model) -> tuple[BuiltStage, ...]:
-    """Builds each stage of the method for this model. Nothing is compiled yet."""
-    built = []
-    for stage in _method_stages(config, data):
-        workload = model.head if stage.on_pretrained_features else model.whole
+def with_executors(setup: Setup) -> Setup:
+    """Builds each stage's computation for the model, and picks its executor."""
+    config, hardware, executors = setup.config, setup.hardware, []
+    users = setup.data.dataset.splits["train"].num_clients
+    for stage in stages_of(config, setup.data):
+        assert stage.computation
+        workload = setup.workload_of(stage)
         computation = stage.computation(workload)
         if tuning.PROMPT_KERNEL in workload.model.frozen:  # The head began from the class names.
             computation = correction.shrink_steps_by_noise(computation)
-        users = data.dataset.splits["train"].num_clients
-        memory.require_room_for_states(
-            _state_bytes(config, computation, workload), users, model.hardware
-        )
-        executor = make_executor(config, computation, workload, model.hardware)
-        trained = tuning.count_parameters(None, workload.model.params)["trainable"]
-        traffic = computation.traffic or Traffic(sent=trained, received=trained)
-        built.append(BuiltStage(workload, executor, traffic))
-    return tuple(built)
+        if not any(computation.traffic):
+            trained = tuning.count_parameters(None, workload.model.params)["trainable"]
+            computation = computation._replace(traffic=Traffic(sent=trained, received=trained))
+        memory.require_room_for_states(_state_bytes(config, computation, workload), users, hardware)
+        executors.append(make_executor(config, computation, workload, hardware))
+    return dataclasses.replace(setup, executors=tuple(executors))
 
 
 def make_executor(
@@ -226,6 +272,41 @@ def _state_bytes(config: Config, computation: Computation, workload: Workload) -
     return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
 
 
+# The plan.
+
+
+def make_plan(
+    config: Config, data: Data, setup: Setup | None = None, record: Json | None = None
+) -> Plan:
+    """Calibrates the noise of all stages to one budget.
+
+    Args:
+        config, data: of the run.
+        setup: its model. Without one the plan has its epsilon but cannot be run, which lets a sweep
+            check every member before it loads any model.
+        record: the run.json of a run that resumes. It keeps the rounds and the noise that it had.
+    """
+    stages, saved = stages_of(config, data), None
+    if record:
+        pairs = zip(stages, record.get("rounds") or [s.rounds for s in stages], strict=True)
+        stages = [dataclasses.replace(stage, rounds=rounds) for stage, rounds in pairs]
+        correlation = tuple(map(tuple, record.get("correlation", ())))
+        saved = calibration.SavedNoise(record["noise_multipliers"], correlation)
+    counted = used_count(config, data)
+    plan = calibration.make_plan(stages, config.privacy, saved, counted.epsilon if counted else 0.0)
+    if setup and plan.stages[0].aggregator.needs_length:  # Secure aggregation encodes the vectors.
+        hyper, encoded = Hyper(config.client, config.server, config.head), []
+        for stage, executor in zip(plan.stages, setup.executors, strict=True):
+            workload = setup.workload_of(stage)
+            shapes = vector_shapes(executor.computation, workload, setup.params, hyper)
+            encoded.append(stage.with_length(sum(leaf.size for leaf in jax.tree.leaves(shapes))))
+        plan = dataclasses.replace(plan, stages=tuple(encoded))
+    earlier = data.start.earlier if data.start else ()
+    if all(guarantee.as_executed.private for guarantee in earlier):
+        return plan
+    return dataclasses.replace(plan, start_is_unprotected=True)
+
+
 def used_count(config: Config, data: Data) -> Count | None:
     """Returns the noisy count, if the run needs it to hide the number of its users.
 
@@ -237,18 +318,18 @@ def used_count(config: Config, data: Data) -> Count | None:
         return None
     if privacy.enabled and (privacy.population or privacy.noise_cohort_size):
         return None
-    plan = Plan(tuple(stage.plan for stage in _stages_for(config, data, users)), delta=0)
+    plan = Plan(tuple(_method_stages(config, data, users)), delta=0)
     by_coins = all(stage.sampler.independent_users for stage in plan.stages)
     if plan.adjacency != accounting.ADD_OR_REMOVE or not by_coins:
         return None
-    fewest = config.cohort_size if "cohort_size" in settings.keys_read(config) else 1
-    return data.count._replace(users=max(data.count.users, fewest))  # No rate may exceed 1.
+    cohorts = [s.sampler.cohort_size for s in plan.stages if s.sampler.reads_cohort_size]
+    return data.count._replace(users=max([data.count.users, *cohorts]))  # No rate may exceed 1.
 
 
-def _method_stages(config: Config, data: Data) -> list[Stage]:
+def stages_of(config: Config, data: Data) -> list[Stage]:
     """Asks the method for its stages, which have no executor, data or calibrated noise yet.
 
-    Each stage's own plan is fitted here to the dropout, the silos and the public population.
+    Each is fitted here to the dropout, the silos and the public population.
     Under `privacy.population` it is that of the larger deployment, run on the users at hand.
     """
     counted, true_users = used_count(config, data), data.dataset.splits["train"].num_clients
@@ -261,118 +342,21 @@ def _method_stages(config: Config, data: Data) -> list[Stage]:
             "It simulates a larger deployment: raise it, or set it to 0."
         )
     stages = []
-    for stage in _stages_for(config, data, population):
-        plan = stage.plan.on_fewer_users(users).with_dropout(config.client.dropout)
-        plan = plan.in_silos(config.privacy.declared_silos or len(data.dataset.silos))
-        plan = plan.drawing_from(true_users) if stated else plan
-        stages.append(stage._replace(plan=plan))
+    for stage in _method_stages(config, data, population):
+        stage = stage.on_fewer_users(users).with_dropout(config.client.dropout)
+        stage = stage.in_silos(config.privacy.declared_silos or len(data.dataset.silos))
+        stages.append(stage.drawing_from(true_users) if stated else stage)
     return stages
 
 
-def _stages_for(config: Config, data: Data, population: int) -> list[Stage]:
+def _method_stages(config: Config, data: Data, population: int) -> list[Stage]:
     method_config = settings.method_config(config)._replace(
         classes=len(data.dataset.class_names), earlier=data.start.earlier if data.start else ()
     )
     return settings.method_of(config).stages(method_config, population)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Setup:
-    """The results of steps 1 to 3. The runs of a sweep share them where they can.
-
-    Such runs differ only in plain numbers, such as a learning rate or epsilon, which
-    `config/schema.py` marks as `TRACED`. `config` is that of any one of them.
-    """
-
-    config: Config
-    data: Data
-    model: Model
-    stages: tuple[BuiltStage, ...]
-
-
-def set_up(
-    config: Config, data: Data, hardware: Hardware, backbone: Backbone | None = None
-) -> Setup:
-    """Takes steps 2 and 3."""
-    _method_stages(config, data)  # It refuses an impossible cohort before any weights are loaded.
-    model = load_model(config, data, hardware, backbone)
-    return Setup(config, data, model, build_stages(config, data, model))
-
-
-# 4. The plan.
-
-
-def make_plan(
-    config: Config, data: Data, stages: Sequence[BuiltStage] = (), record: Json | None = None
-) -> Plan:
-    """Calibrates the noise of all stages to one budget.
-
-    Args:
-        config, data: of the run.
-        stages: from `build_stages`. Without them the plan has its epsilon but cannot be run, which
-            lets a sweep check every member before it loads any model.
-        record: the run.json of a run that resumes. It keeps the rounds and the noise that it had.
-    """
-    plans, saved = [stage.plan for stage in _method_stages(config, data)], None
-    if record:
-        pairs = zip(plans, record.get("rounds") or [each.rounds for each in plans], strict=True)
-        plans = [dataclasses.replace(each, rounds=rounds) for each, rounds in pairs]
-        correlation = tuple(map(tuple, record.get("correlation", ())))
-        saved = calibration.SavedNoise(record["noise_multipliers"], correlation)
-    counted = used_count(config, data)
-    plan = calibration.make_plan(plans, config.privacy, saved, counted.epsilon if counted else 0.0)
-    if stages and plan.stages[0].aggregator.needs_length:  # Secure aggregation encodes the vectors.
-        lengths = (_vector_length(config, stage, stages[-1].workload) for stage in stages)
-        sized = (each.sized(length) for each, length in zip(plan.stages, lengths, strict=True))
-        plan = dataclasses.replace(plan, stages=tuple(sized))
-    earlier = data.start.earlier if data.start else ()
-    if all(guarantee.as_executed.private for guarantee in earlier):
-        return plan
-    return dataclasses.replace(plan, start_is_unprotected=True)
-
-
-def _vector_length(config: Config, stage: BuiltStage, whole: Workload) -> int:
-    hyper = Hyper(config.client, config.server, config.head)
-    shapes = vector_shapes(stage.executor.computation, stage.workload, whole.model.params, hyper)
-    return sum(leaf.size for leaf in jax.tree.leaves(shapes))
-
-
-# 5. The job.
-
-
-class Inputs(NamedTuple):
-    """The data in the form that the model takes: features for a head, and otherwise images.
-
-    Attributes:
-        of_stages: each stage's splits.
-        forward: the whole model's compiled forward pass, for scoring.
-        public_overlap: whether some of `head.public_data` is in the training data too.
-    """
-
-    of_stages: tuple[workloads.Splits, ...]
-    forward: Forward
-    public_overlap: bool = False
-
-    @property
-    def splits(self) -> workloads.Splits:
-        """Those that the whole model is scored on."""
-        return self.of_stages[-1]
-
-
-def load_inputs(setup: Setup, extract: workloads.Extract = features.cached_features) -> Inputs:
-    """Extracts the features that a head needs, or finds them in the cache."""
-    model, splits = setup.model, setup.data.dataset.splits
-    of_features = of_images = splits
-    public_overlap = False
-    if any(stage.workload.on_features for stage in setup.stages):
-        of_features = workloads.extracted(splits, model.network, model.hardware, extract)
-        public_overlap = public_data.overlaps(model.head.public, of_features["train"])
-    if not model.whole.on_features:
-        of_images = workloads.decoded_once(splits, model.network)
-    of_stages = tuple(of_features if s.workload.on_features else of_images for s in setup.stages)
-    scored = max((len(each.rows) for name, each in splits.items() if name != "train"), default=1)
-    forward = workloads.forward(model.whole.model, model.whole.row, model.hardware, scored)
-    return Inputs(of_stages, forward, public_overlap)
+# The job.
 
 
 def member_of(config: Config, plan: Plan, fingerprint: str) -> Member:
@@ -388,23 +372,19 @@ def member_of(config: Config, plan: Plan, fingerprint: str) -> Member:
 
 
 def make_job(
-    setup: Setup,
-    inputs: Inputs,
-    members: Sequence[Member],
-    seed: int,
-    layouts: Sequence[Layout] = (),
+    setup: Setup, members: Sequence[Member], seed: int, layouts: Sequence[Layout] = ()
 ) -> Job:
     """Puts runs of one seed side by side. A single run is a job of one member.
 
     `layouts` are the shapes of a run that resumes, since others would change its last bits.
     """
-    stages = []
-    for index, (stage, plan) in enumerate(zip(setup.stages, members[0].plan.stages, strict=True)):
-        users = inputs.of_stages[index]["train"]
-        layout = stage.executor.lay_out(users, plan.sampler.cohort_size)
-        layout = layouts[index] if layouts else layout
-        stages.append(RunnableStage(stage.executor, users, layout, stage.traffic.sent))
+    placements = []
+    for index, stage in enumerate(members[0].plan.stages):
+        executor = setup.executors[index]
+        users = (setup.feature_splits if stage.on_pretrained_features else setup.splits)["train"]
+        layout = layouts[index] if layouts else executor.lay_out(users, stage.sampler.cohort_size)
+        placements.append(Placement(executor, users, layout, executor.computation.traffic.sent))
     config, data = setup.config, setup.data
     if config.model.start and data.start:  # Its cohorts must not be those of the start again.
         seed = int(files.digest([seed, data.start.digest, config.model.start_is_public]), 16)
-    return Job(stages, members, seed)
+    return Job(placements, members, seed)

@@ -67,7 +67,14 @@ def validates_anonymously(dataset: Dataset) -> bool:
     return "val" in dataset.splits and not dataset.splits["val"].num_clients
 
 
-def check_safe(config: Config, data: Data) -> None:
+def check(config: Config, data: Data, resumes: bool = False) -> None:
+    """Refuses a run that cannot have its guarantee. One that `resumes` was screened as it began."""
+    _check_held_out(config, data)
+    if not resumes:
+        _check_safe(config, data)
+
+
+def _check_safe(config: Config, data: Data) -> None:
     """Refuses a run for release whose model file would hold a fact about single users."""
     privacy, silos = config.privacy, len(data.dataset.silos)
     if privacy.trust == "silo" and 0 < privacy.declared_silos < silos:
@@ -86,7 +93,7 @@ def check_safe(config: Config, data: Data) -> None:
         )
 
 
-def check_held_out(config: Config, data: Data) -> None:
+def _check_held_out(config: Config, data: Data) -> None:
     """Refuses settings that need held-out data which is not there, or is not held out."""
     if config.watches_validation and "val" not in data.dataset.splits:
         raise InputError("keep=best and patience need validation data. Set data.val_clients.")

@@ -1,8 +1,10 @@
 """What one run writes while it trains: a row of metrics for each round, and checkpoints."""
 
+import contextlib
+import dataclasses
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -11,6 +13,7 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PyTree
 from fedjax_dp.config.schema import Config
+from fedjax_dp.engine import hosts
 from fedjax_dp.engine.round import Report, RoundResult, State, Work
 from fedjax_dp.errors import log
 from fedjax_dp.privacy.plan import Plan
@@ -24,6 +27,57 @@ if TYPE_CHECKING:
 Callback = Callable[[Json], object]
 _FAILED_ROUNDS = 3  # In a row, each with no finite update at all, before a run is given up.
 _OUR_EVENTS = ".fedjax_dp"  # Ends the name of our log for TensorBoard, so that no other is deleted.
+_CHECKPOINT_SECONDS = 30.0
+_SAVING_SHARE = 0.1  # Of the time, at most. Many users' states are slow to save.
+
+
+@dataclasses.dataclass
+class Cadence:
+    """When to score, to save and to stop. The methods take the number of rounds that are done."""
+
+    rounds: int
+    eval_every: int
+    checkpoint_every: int
+    has_validation_data: bool
+    has_patience: bool = False
+    _saved_at: float = dataclasses.field(default_factory=time.monotonic)
+    _seconds_to_save: float = 0.0
+
+    @classmethod
+    def of(cls, configs: Sequence[Config], rounds: int, has_validation_data: bool) -> "Cadence":
+        every = configs[0].eval_every, configs[0].checkpoint_every
+        return cls(rounds, *every, has_validation_data, any(config.patience for config in configs))
+
+    def scores_after(self, done: int) -> bool:
+        return self.has_validation_data and (_due(done, self.eval_every) or done == self.rounds)
+
+    def saves_after(self, done: int) -> bool:
+        if self.checkpoint_every or done == self.rounds:
+            return _due(done, self.checkpoint_every) or done == self.rounds
+        interval = max(_CHECKPOINT_SECONDS, self._seconds_to_save / _SAVING_SHARE)
+        return time.monotonic() - self._saved_at > interval
+
+    def pauses_after(self, done: int) -> bool:
+        """Says whether the engine should wait here, rather than compute later rounds ahead."""
+        return self.scores_after(done) or _due(done, self.checkpoint_every)
+
+    def stops_after(self, done: int, all_ended: bool) -> bool:
+        """Says whether to stop early. The leader's journals decide that for every process."""
+        if self.has_patience and self.scores_after(done):
+            return hosts.broadcast(all_ended)
+        return all_ended and hosts.leads()
+
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Notes when a checkpoint was saved, and how long that took."""
+        began = time.monotonic()
+        yield
+        self._saved_at = time.monotonic()
+        self._seconds_to_save = self._saved_at - began
+
+
+def _due(done: int, every: int) -> bool:
+    return every > 0 and done % every == 0
 
 
 class _Pace(NamedTuple):
@@ -41,7 +95,7 @@ class Journal:
     """Writes one run's metrics and checkpoints, and tracks its best model and any divergence."""
 
     def __init__(
-        self, folder: RunDir, plan: Plan, config: Config, callback: Callback | None
+        self, folder: RunDir, plan: Plan, config: Config, callback: Callback | None = None
     ) -> None:
         self.folder, self.plan, self._config, self._callback = folder, plan, config, callback
         self._scores: dict[int, float] = {}  # The validation scores that count, by round.
@@ -49,6 +103,7 @@ class Journal:
         self._best: Params = {}  # Under `keep=best`, the parameters of the best score so far.
         self.rows: list[Json] = []  # One for each round so far.
         self.diverged = False
+        self.latest_score = ""  # In words, for the progress bar.
         self.server: PyTree = None  # The server's state at the newest checkpoint, [1, ...].
         self._checkpoints = Checkpoints(folder.path / "checkpoints")
         # This stage's steady rounds, and those that compiled, with the earlier stages' seconds.
@@ -110,6 +165,7 @@ class Journal:
         """Adds the validation `scores` of `params` to the newest row."""
         self.rows[-1]["unprotected"]["val"] = scores
         self._track_score(self.rows[-1])
+        self.latest_score = "val {} {:.3f}".format(*headline(scores))
         if self._config.keep == "best" and self._best_round == len(self.rows):
             self._best = params
 
@@ -146,6 +202,11 @@ class Journal:
         first = self.plan.first_round(len(self.plan.stages) - 1)  # Earlier stages only prepare.
         scores = [score for done, score in self._scores.items() if done > first]
         return bool(scores) and len(scores) - 1 - int(np.argmax(scores)) >= self._config.patience
+
+    @property
+    def ended(self) -> bool:
+        """Says whether the run takes no more rounds, although its plan may have some."""
+        return self.diverged or self.out_of_patience
 
     def save(self, state: State) -> None:
         files.sync([self.folder.path / "metrics.jsonl"])  # A checkpoint needs its rows.
@@ -215,6 +276,10 @@ class Journal:
         self._board.write_event(event)
 
 
+Journals = dict[int, Journal]  # By the member's index in the job.
+MakeJournal = Callable[[RunDir, Plan, Config], Journal]
+
+
 def add_work(totals: np.ndarray, work: Work) -> np.ndarray:
     """Adds a round's `work` to `totals`: the rounds, the sums of `Work`, and the most programs."""
     return np.append(totals[:-1] + np.array([1, *work[:-1]]), max(totals[-1], work.programs))
@@ -234,14 +299,7 @@ def _row(plan: Plan, done: int, report: Report) -> Json:
     """Makes a row of metrics.jsonl. All under "unprotected" is from users' data without noise."""
     tally, clip = jax.tree.map(float, (report.tally, report.clip))
     stage = plan.stages[plan.stage_index(done - 1)]
-    kept = (tally.users - tally.dropped) or float("nan")
-    unprotected = {
-        "cohort_size": int(tally.users),
-        "dropped": int(tally.dropped),
-        "train_loss": tally.loss / kept,
-        "update_norm": tally.norm / kept,
-        "clipped_share": tally.clipped / kept if stage.aggregator.clips else None,
-    }
+    unprotected = tally.diagnostics(stage.aggregator.clips)
     if plan.trust == "distributed":
         unprotected |= {"wrapped_share": tally.wrapped, "withheld": bool(tally.withheld)}
     return {

@@ -21,7 +21,7 @@ from fedjax_dp.methods.local_sgd import local_sgd
 from fedjax_dp.methods.method import Workload
 from fedjax_dp.models import tuning
 from fedjax_dp.privacy import randomness
-from fedjax_dp.run.build import Inputs, Setup
+from fedjax_dp.run.build import Setup
 from fedjax_dp.run.evaluation import example_scores
 from fedjax_dp.run.model.workloads import training_limits
 
@@ -37,20 +37,20 @@ def splits_for(dataset: Dataset, max_examples: int) -> list[str]:
     )
 
 
-def personalized(setup: Setup, inputs: Inputs, config: Config, params: Params) -> Json:
+def personalized(setup: Setup, config: Config, params: Params) -> Json:
     """Scores the test users, or else the validation users. With both, "val" has the latter."""
     splits = splits_for(setup.data.dataset, config.client.max_examples)
-    first, *val = (_on_split(setup, inputs, config, params, split) for split in splits)
+    first, *val = (_on_split(setup, config, params, split) for split in splits)
     return first | {"val": val[0]} if val else first
 
 
-def _on_split(setup: Setup, inputs: Inputs, config: Config, params: Params, split: str) -> Json:
+def _on_split(setup: Setup, config: Config, params: Params, split: str) -> Json:
     """Averages users' scores before and after tuning, on the examples that they did not tune on."""
-    settings, cap, workload = config.personalize, config.client.max_examples, setup.model.whole
-    users = _shuffled(inputs.splits[split].select(inputs.splits[split].sizes > 1), config.seed or 0)
+    settings, cap, workload = config.personalize, config.client.max_examples, setup.whole
+    users = _shuffled(setup.splits[split].select(setup.splits[split].sizes > 1), config.seed or 0)
     client = ClientConfig(settings.learning_rate, settings.epochs, config.client.batch_size)
     sizes, everyone = np.minimum(users.sizes, cap), np.arange(users.num_clients)
-    limits = training_limits(workload, setup.model.hardware)
+    limits = training_limits(workload, setup.hardware)
     layout = packing.lay_out(sizes, None, cap, len(sizes), limits)
     key = randomness.key_data(config.seed or 0, "personalize")
 

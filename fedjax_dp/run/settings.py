@@ -1,19 +1,19 @@
-"""Looks up what a config's settings name, its method and its data, and checks that they agree."""
+"""Looks up what a config's settings name, whether they agree, and which of them have an effect."""
 
 import dataclasses
 import pkgutil
-from collections.abc import Mapping, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 
 from fedjax_dp import registry
 from fedjax_dp.aliases import Value
 from fedjax_dp.config import own_settings
+from fedjax_dp.config.applies import idle_settings
 from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import ConfigSource, resolve
-from fedjax_dp.config.schema import Config
-from fedjax_dp.data.store import Store
-from fedjax_dp.ingest.loading import InMemory, load_store
+from fedjax_dp.config.schema import Config, non_default
+from fedjax_dp.errors import log
 from fedjax_dp.methods import own
-from fedjax_dp.methods.method import Method, MethodConfig
+from fedjax_dp.methods.method import OPTIONAL_KEYS, Method, MethodConfig
 from fedjax_dp.models.backbone import Backbone
 
 
@@ -61,11 +61,33 @@ def with_own_defaults(config: Config) -> Config:
     return dataclasses.replace(config, own=values)
 
 
-def keys_read(config: Config) -> Set[str]:
-    """Returns those of `method.OPTIONAL_KEYS` that the config's method reads."""
-    return method_of(config).reads(method_config(config))
+def unread_by_method(config: Config) -> Set[str]:
+    """Returns the settings that the config's method could read, and does not."""
+    method = method_of(config)
+    unread = OPTIONAL_KEYS - method.reads(method_config(config))
+    if method.scored_once and config.model.tune == "head":
+        return unread | {"keep", "patience"}
+    return unread
 
 
-def store_of(config: Config, in_memory: InMemory | None = None) -> Store:
-    """Converts the config's data, or that `in_memory`, or finds it in the cache."""
-    return load_store(config.data, in_memory)
+def idle(config: Config, in_sweep: bool = False) -> dict[str, str]:
+    """Returns the settings that have no effect on this run, each with the reason."""
+    return idle_settings(config.flat(), unread_by_method(config), in_sweep)
+
+
+def warn_of_idle(config: Config, replaced: Iterable[str] = ()) -> None:
+    """Warns of settings that are set but have no effect, or are `replaced` by an argument."""
+    reasons = dict.fromkeys(replaced, "beside this call's own arguments") | idle(config)
+    given = sorted(non_default(config.flat()).keys() & reasons)
+    for reason in dict.fromkeys(reasons[key] for key in given):
+        keys = ", ".join(key for key in given if reasons[key] == reason)
+        log.warning("These have no effect %s: %s.", reason, keys)
+
+
+def warn_of_idle_in_sweep(config: Config, varied: Iterable[str], members: Sequence[Config]) -> None:
+    """Warns of the settings that are `varied` or set in `config`, and idle in every member."""
+    keys = {*varied, *non_default(config.flat())}
+    for member in members:
+        keys &= idle(member, in_sweep=True).keys()
+    if keys:
+        log.warning("These have no effect on any member: %s.", ", ".join(sorted(keys)))

@@ -7,6 +7,8 @@ import threading
 from collections.abc import Iterator
 from typing import TypeVar
 
+from fedjax_dp.engine import hosts
+
 T = TypeVar("T")
 
 
@@ -48,6 +50,7 @@ def held_signals() -> Iterator[Signals]:
     """Delays a first signal until the block ends. A second one acts at once."""
     signals = Signals()
     in_main = threading.current_thread() is threading.main_thread()
+    in_main &= hosts.leads()  # The other processes have nothing to save.
     usual = {n: signal.getsignal(n) for n in (signal.SIGINT, signal.SIGTERM) if in_main}
     usual = {n: handler for n, handler in usual.items() if handler not in (None, signal.SIG_IGN)}
 

@@ -1,6 +1,7 @@
 """What a run says of itself: warnings before it trains, and its summary and model file after."""
 
 import dataclasses
+from collections.abc import Iterator
 
 import jax
 
@@ -16,7 +17,7 @@ from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run import evaluation, personalization
-from fedjax_dp.run.build import Inputs, Model, Setup, member_of
+from fedjax_dp.run.build import Setup, member_of
 from fedjax_dp.run.journal import Journal
 from fedjax_dp.run.model.network import portable
 
@@ -34,8 +35,9 @@ _UNPROTECTED = (
 )
 
 
-def announce(config: Config, dataset: Dataset, claims: list[Guarantee]) -> None:
+def announce(setup: Setup, claims: list[Guarantee]) -> None:
     """Logs the guarantees of runs that are about to train, and what could undo them."""
+    config, dataset = setup.config, setup.data.dataset
     if account := dataset.account:
         log.info("%s", " ".join(sentences(account)))
     for line in dict.fromkeys(f"{c.population:,} users; {c.one_line}" for c in claims):
@@ -44,16 +46,8 @@ def announce(config: Config, dataset: Dataset, claims: list[Guarantee]) -> None:
     private = any(claim.private for claim in claims)
     if not config.secret and not private:  # A private run's caveats say so.
         log.info("This run is an experiment: its seed is given, so it can be repeated.")
-    users, declared = dataset.splits["train"].num_clients, config.privacy.declared_population
-    if declared and not 0.5 <= declared / users <= 2:
-        warnings.append(
-            f"privacy.declared_population is {declared:,}, and the data has {users:,} training "
-            "users. That costs no privacy, but scales every round's mean by their ratio."
-        )
-    if "val" not in dataset.splits and config.eval_every != Config.eval_every:
-        warnings.append("eval_every has no effect without validation data. See data.val_clients.")
-    if "test" not in dataset.splits:
-        warnings.append("The data has no test split. data.test_clients=N holds out users as one.")
+    if not claims[0].at_sites:  # Their server has no data.
+        warnings += _about_the_data(config, dataset)
     for line in dict.fromkeys(warnings):
         log.warning("%s", line)
     if private and _suits_a_whitened_head(config):
@@ -61,13 +55,22 @@ def announce(config: Config, dataset: Dataset, claims: list[Guarantee]) -> None:
             "Hint: for a private head, algorithm=whitened is often several points better than "
             "fedopt, and needs no tuning. `sweep --config=compare` tries both on your data."
         )
-
-
-def suggest_bfloat16(model: Model) -> None:
-    """Says so if a built-in backbone would run much faster in bfloat16 on this hardware."""
-    network = model.network
-    if network and not network.code and model.hardware.has_bfloat16_units:
+    is_built_in = setup.network and not setup.network.code
+    if is_built_in and config.model.dtype == "float32" and setup.hardware.has_bfloat16_units:
         log.info("Hint: model.dtype=bfloat16 should be much faster on this hardware.")
+
+
+def _about_the_data(config: Config, dataset: Dataset) -> Iterator[str]:
+    users, declared = dataset.splits["train"].num_clients, config.privacy.declared_population
+    if declared and not 0.5 <= declared / users <= 2:
+        yield (
+            f"privacy.declared_population is {declared:,}, and the data has {users:,} training "
+            "users. That costs no privacy, but scales every round's mean by their ratio."
+        )
+    if "val" not in dataset.splits and config.eval_every != Config.eval_every:
+        yield ("eval_every has no effect without validation data. See data.val_clients.")
+    if "test" not in dataset.splits:
+        yield ("The data has no test split. data.test_clients=N holds out users as one.")
 
 
 def _suits_a_whitened_head(config: Config) -> bool:
@@ -78,20 +81,20 @@ def _suits_a_whitened_head(config: Config) -> bool:
 
 
 def summarise(
-    setup: Setup, inputs: Inputs, config: Config, claim: Guarantee, journal: Journal, params: Params
+    setup: Setup, config: Config, claim: Guarantee, journal: Journal, params: Params
 ) -> Json:
     """The content of summary.json, for the `params` that are kept."""
-    network, devices = setup.model.network, setup.model.hardware.devices
+    network, devices = setup.network, setup.hardware.devices
     summary: Json = {"privacy": claim.to_json(), "kept_round": journal.kept_round}
     breakdown = {}
     for split in ("test", "val"):
-        if data := inputs.splits.get(split):
-            scores = evaluation.evaluate(inputs.forward, params, data)
+        if data := setup.splits.get(split):
+            scores = evaluation.evaluate(setup.forward, params, data)
             summary[split] = scores.metrics
             breakdown[split] = evaluation.breakdown(scores, data, setup.data.dataset.class_names)
     summary["breakdown"] = breakdown
     if config.personalize.epochs:
-        summary["personalized"] = personalization.personalized(setup, inputs, config, params)
+        summary["personalized"] = personalization.personalized(setup, config, params)
     if dropped := sum(row["unprotected"]["dropped"] for row in journal.rows):
         log.warning("%d updates were NaN or infinite, and counted as zero.", dropped)
     if journal.plan.trust == "distributed":
@@ -115,7 +118,7 @@ def summarise(
 
 def model_description(setup: Setup, claim: Guarantee) -> Json:
     """What it takes to use the trained tensors. All of it counts as public."""
-    model, network = setup.config.model, setup.model.network
+    model, network = setup.config.model, setup.network
     return {
         "model": dataclasses.asdict(portable(model)),
         "weights_digest": network.digest if network else "",
@@ -131,11 +134,11 @@ def _chosen_by_method(setup: Setup, config: Config, journal: Journal, params: Pa
     chosen: Json = {}
     hypers = member_of(config, journal.plan, "").hypers
     last_state = jax.tree.map(lambda leaf: leaf[0], journal.server)
-    for stage, plan, hyper in zip(setup.stages, journal.plan.stages, hypers, strict=True):
-        state = last_state if stage is setup.stages[-1] else None
-        chosen |= (own := stage.executor.computation.describe(params, state, hyper))
-        if own and plan.trains:
-            chosen["rounds"] = sum(row["stage"] == plan.name for row in journal.rows)
+    for executor, stage, hyper in zip(setup.executors, journal.plan.stages, hypers, strict=True):
+        state = last_state if executor is setup.executors[-1] else None
+        chosen |= (of_stage := executor.computation.describe(params, state, hyper))
+        if of_stage and stage.trains:
+            chosen["rounds"] = sum(row["stage"] == stage.name for row in journal.rows)
     return chosen
 
 
@@ -160,11 +163,12 @@ def _communication(setup: Setup, config: Config, plan: Plan) -> Json:
     The frozen backbone is taken to be there beforehand.
     """
     stages, sent, received = [], 0.0, 0.0
-    for stage, (_, _, traffic) in zip(plan.stages, setup.stages, strict=True):
+    traffics = [executor.computation.traffic for executor in setup.executors]
+    for stage, traffic in zip(plan.stages, traffics, strict=True):
         up = stage.aggregator.upload_bytes(traffic.sent)
         # A user who adds noise itself, or masks its vector, sends it dense.
         if traffic.declared_upload and stage.aggregator.trust in ("central", "silo"):
-            hyper = Hyper(config.client, config.server, rounds=config.rounds, own=config.own)
+            hyper = Hyper(config.client, config.server, rounds=config.rounds, own=config.own)  # type: ignore[arg-type]
             up = traffic.declared_upload(hyper)
         down, first = _BYTES * traffic.received, _BYTES * traffic.received_first
         turns = stage.rounds * stage.sampler.rate
@@ -174,7 +178,7 @@ def _communication(setup: Setup, config: Config, plan: Plan) -> Json:
     most_up, most_down = max(up for _, up, _ in stages), max(down for _, _, down in stages)
     keys = ("name", "upload_bytes", "download_bytes")
     return {
-        "parameters": max(stage.traffic.sent for stage in setup.stages),
+        "parameters": max(traffic.sent for traffic in traffics),
         "upload_bytes": most_up,
         "download_bytes": most_down,
         "total_upload_bytes": round(sent),

@@ -1,203 +1,183 @@
-"""Trains a job from `build.py`: resumes it, takes it through its rounds, and exports its models.
+"""A run, from its config to its model file.
 
-    state   = restore(job, params, journals)
-    trained = train_rounds(job, state, journals, validate, cadence, tell_others)
-    finish(setup, inputs, config, guarantee, journal, trained[member])
-
-A job has one member, or several of a sweep side by side. A `Journal` writes one member's metrics
-and checkpoints. `engine/rounds.py` says what a round is, `claim.py` words the guarantee, and
-`launch.py` opens the folders and calls all of this.
+A run is a list of stages under one privacy budget, and a stage is a series of rounds of one kind.
+`fedopt` has one stage, and `whitened` has three: mean, covariance and head. `engine/round.py` says
+what a round is. A sweep trains several runs side by side, as the members of one job, so the second
+half of this file takes a list of runs, and the arrays of a `State` lead with an axis of members.
 """
 
 import contextlib
+import functools
 import time
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from collections.abc import Sequence
 
-import jax
-import numpy as np
-from tqdm import tqdm
-
-from fedjax_dp.aliases import Json, Params
-from fedjax_dp.config.schema import Config
-from fedjax_dp.engine.round import Job, RoundResult, State, initial_state, run_rounds
+from fedjax_dp.aliases import Json, Params, PathLike
+from fedjax_dp.config.loading import ConfigSource
+from fedjax_dp.engine.round import Job, RoundResult, State, of_member, run_rounds
 from fedjax_dp.errors import log
-from fedjax_dp.guarantee import Guarantee
+from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models import tuning
+from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.progress import progress_bar
 from fedjax_dp.reporting.pages import write_run_page
-from fedjax_dp.run import evaluation, summary
-from fedjax_dp.run.build import Inputs, Setup
-from fedjax_dp.run.journal import Journal
+from fedjax_dp.run import build, evaluation, resume, settings, summary
+from fedjax_dp.run.build import Setup
+from fedjax_dp.run.journal import Cadence, Callback, Journal, Journals, MakeJournal
+from fedjax_dp.run.resume import Run
 from fedjax_dp.run.signals import held_signals
 from fedjax_dp.storage import export
 
-T = TypeVar("T")
-Journals = dict[int, Journal]  # By the member's index in the job.
-Validate = Callable[[Params], dict[str, float]]
-_CHECKPOINT_SECONDS = 30.0
-_SAVING_SHARE = 0.1  # Of the time, at most. Many users' states are slow to save.
+
+def train(
+    config: ConfigSource,
+    workdir: PathLike,
+    *,
+    data: InMemory | None = None,
+    backbone: Backbone | None = None,
+    algorithm: Algorithm | None = None,
+    callback: Callback | None = None,
+) -> Json:
+    """Trains a model, or carries on the run in `workdir`.
+
+    Args:
+        config: anything that `load_config` takes or returns.
+        workdir: the run folder. A finished run is not trained again.
+        data: a mapping with the keys of an .npz, or a table, in place of `data.path`.
+        backbone: a network of your own, in place of `model.backbone`.
+        algorithm: an algorithm of your own, in place of the setting.
+        callback: gets each new row of metrics.jsonl, as it is written.
+
+    Returns:
+        The content of summary.json, with the guarantee under "privacy" and the scores under "test".
+    """
+    # 1. Check the settings, find the devices, and take the folder, which may hold a stopped run.
+    given = settings.checked_config(config, backbone, algorithm)
+    settings.warn_of_idle(given, () if data is None else ("data.name", "data.path"))
+    with resume.opened(given, workdir) as (checked, hardware, folder):
+        if resume.finished_by_an_earlier_release(folder):
+            return resume.outcome(folder)
+        seed = resume.seed_of(checked, folder)  # A secret, unless the config gives one.
+
+        # 2. Read the data, form its users, and count them with noise.
+        users = build.load_data(checked, data, secret=seed, record=resume.record_in(folder))
+
+        # 3. Load the model, and build what the users and the server compute in each stage.
+        setup = build.set_up(checked, users, hardware, backbone)
+
+        # 4. Find the least noise that keeps the stages within the budget, or refuse the run.
+        run = resume.planned(setup, checked, folder, seed)
+
+        train_together(setup, [run], functools.partial(Journal, callback=callback))
+        return resume.outcome(folder)
 
 
-class Cadence(NamedTuple):
-    """When to score and when to save. The methods take the number of rounds that are done."""
+def train_together(setup: Setup, runs: Sequence[Run], make_journal: MakeJournal = Journal) -> None:
+    """Trains planned runs of one seed side by side, and writes those whose folders are unfinished.
 
-    rounds: int
-    eval_every: int
-    checkpoint_every: int
-    has_validation_data: bool
+    A journal is what writes one run's metrics and checkpoints.
+    """
+    if resume.all_finished(runs):
+        log.info("The run is finished already.")
+        return
+    summary.announce(setup, [run.guarantee for run in runs])
 
-    def scores_after(self, done: int) -> bool:
-        return self.has_validation_data and (_due(done, self.eval_every) or done == self.rounds)
+    # 5. Extract any features, which can take hours, and lay the users out on the devices.
+    job, runs = resume.job_of(setup, runs)
 
-    def saves_after(self, done: int, seconds_unsaved: float, seconds_to_save: float = 0) -> bool:
-        every = self.checkpoint_every
-        interval = max(_CHECKPOINT_SECONDS, seconds_to_save / _SAVING_SHARE)
-        due = _due(done, every) if every else seconds_unsaved > interval
-        return due or done == self.rounds
+    with resume.begun(setup, runs, job, make_journal) as journals:
+        # 6. Start from the newest checkpoint, or else from the model's first parameters.
+        state = resume.restored(job, setup.params, journals)
 
-    def pauses_after(self, done: int) -> bool:
-        """Whether the engine should stop here rather than compute later rounds ahead."""
-        return self.scores_after(done) or _due(done, self.checkpoint_every)
+        # 7. Take the rounds, with scores and checkpoints between them.
+        validates = "val" in setup.data.dataset.splits
+        cadence = Cadence.of([run.config for run in runs], runs[0].plan.rounds, validates)
+        trained = train_rounds(setup, job, state, journals, cadence)
 
-
-def restore(job: Job, params: Params, journals: Journals) -> State:
-    """Returns the newest state of which every journal has a checkpoint, or else the first state."""
-    state = initial_state(job, params)
-    saved = set.intersection(*(set(journal.saved_rounds()) for journal in journals.values()))
-    for done in sorted(saved, reverse=True):
-        like = initial_state(job, params, job.members[0].plan.stage_index(done - 1))
-        found = {i: each.restore(done, _member(like, slice(1))) for i, each in journals.items()}
-        if all(found.values()):  # A damaged checkpoint gives None.
-            log.info("Resuming after round %d.", done)
-            # A member without a journal borrows another's state, and its results are ignored.
-            members = [found.get(i, found[min(found)]) for i in range(len(job.members))]
-            state = jax.tree.map(lambda *leaves: np.concatenate(leaves), *members)
-            break
-    for journal in journals.values():
-        journal.rewind(int(state.round[0]))
-    return state
+    # 8. Save each model with its guarantee, score it, and write its report and its summary.
+    for member, journal in journals.items():
+        if journal.diverged:
+            write_run_page(journal.folder.path)
+        else:
+            finish(setup, runs[member], journal, journal.kept_params(trained[member]))
 
 
 def train_rounds(
-    job: Job,
-    state: State,
-    journals: Journals,
-    validate: Validate,
-    cadence: Cadence,
-    tell_others: Callable[[int, bool], object],
+    setup: Setup, job: Job, state: State, journals: Journals, cadence: Cadence
 ) -> dict[int, Params]:
-    """Runs the rounds from `state` to the end, with scoring and saving.
+    """Takes the rounds from `state` to the end, and returns each journal's last parameters.
 
     A member that has no journal, has diverged or has run out of patience is still computed, and
     ignored: dropping it would change the arrays' shapes, and with them the others' last bits.
-
-    Args:
-        job, state: what to train, and where it stands.
-        journals: of the members whose results are wanted.
-        validate: scores parameters on the validation data.
-        cadence: when to score and when to save.
-        tell_others: tells any other processes the rounds done, and whether to stop there.
-
-    Returns:
-        The parameters to export, the last or the best, for each member that did not diverge.
     """
-    done = int(state.round[0])
-    ended = {i: _member(state.params, i) for i, each in journals.items() if each.out_of_patience}
-    live = {i: journal for i, journal in journals.items() if i not in ended}
-    tell_others(done, not live)
+    done = saved_round = int(state.round[0])
+    stopped = {m: of_member(state.params, m) for m, journal in journals.items() if journal.ended}
+    live = {member: journal for member, journal in journals.items() if not journal.ended}
+    if cadence.stops_after(done, not live):
+        return stopped
     with (
         progress_bar("Training", cadence.rounds, "round", done) as bar,
         held_signals() as signals,  # Ctrl-C ends the loop, and takes effect once all is saved.
         contextlib.closing(run_rounds(job, state, cadence.pauses_after)) as results,
     ):
-        saved_round, result, saving = done, None, 0.0
-        saved_at = started_at = time.monotonic()
-        for result in signals.until_caught(results) if live else ():
-            done, now = done + 1, time.monotonic()
-            seconds, started_at = (now - started_at) / len(job.members), now
-            scores = cadence.scores_after(done)
-            saves = cadence.saves_after(done, now - saved_at, saving)
-            ended |= _record(live, result, seconds, validate if scores else None)
-            live = {i: each for i, each in live.items() if i not in ended and not each.diverged}
-            tell_others(done, not live)
-            if not live:
+        result, started = None, time.monotonic()
+        for result in signals.until_caught(results):
+            done, seconds = done + 1, (time.monotonic() - started) / len(job.members)
+            scores, saves = cadence.scores_after(done), cadence.saves_after(done)
+            started = time.monotonic()
+            for member, journal in list(live.items()):
+                _write_round(setup, journal, member, result, seconds, scores)
+                if journal.ended:
+                    stopped[member] = of_member(result.state().params, member)
+                    del live[member]
+            if cadence.stops_after(done, not live):
                 break
             if saves:
-                began = time.monotonic()
-                _save(live, result.state())
-                saved_round, saved_at, saving = done, time.monotonic(), time.monotonic() - began
-            _show(bar, live[min(live)].rows[-1])
+                with cadence.saving():
+                    _save(live, result.state())
+                saved_round = done
+            if live:
+                bar.set_postfix_str(live[min(live)].latest_score, refresh=False)
+            bar.update()
             if saves or scores:  # Neither counts as training time.
-                started_at = time.monotonic()
-        state = result.state() if result and live else state
+                started = time.monotonic()
+        if result and live:
+            state = result.state()
         if signals.caught:
             if done > saved_round:
                 _save(live, state)
             log.warning("Saved round %d. Run the same command to carry on.", done)
-    ended |= {i: _member(state.params, i) for i in live}
-    return {i: journals[i].kept_params(last) for i, last in ended.items()}
+    return stopped | {member: of_member(state.params, member) for member in live}
 
 
-def validation_scores(inputs: Inputs, params: Params) -> dict[str, float]:
-    scores = evaluation.evaluate(inputs.forward, params, inputs.splits["val"], by_example=False)
-    return scores.metrics
-
-
-def finish(
-    setup: Setup,
-    inputs: Inputs,
-    config: Config,
-    guarantee: Guarantee,
-    journal: Journal,
-    params: Params,
-) -> None:
-    """Exports a member's model, scores it, and writes its report and, last, its summary."""
+def finish(setup: Setup, run: Run, journal: Journal, params: Params) -> None:
+    """Writes the model file, the report and, last, the summary, which marks the run as finished."""
     folder = journal.folder
-    tensors = params | tuning.held(setup.model.whole.model.frozen)  # With any whitening or prompt.
-    description = summary.model_description(setup, guarantee)
-    export.save_model(folder.path / "model.safetensors", tensors, description)
-    content = summary.summarise(setup, inputs, config, guarantee, journal, params)
+    tensors = params | tuning.held(setup.whole.model.frozen)  # With any whitening or prompt.
+    description = summary.model_description(setup, run.guarantee)
+    export.save_model(folder.path / export.NAME, tensors, description)
+    content = summary.summarise(setup, run.config, run.guarantee, journal, params)
     write_run_page(folder.path, content)
     folder.finish(content)
 
 
-def _record(
-    journals: Journals, result: RoundResult, seconds: float, validate: Validate | None
-) -> dict[int, Params]:
-    """Writes a round to each journal, and returns the parameters of those that it ends early."""
-    stopped = {}
-    for i, journal in journals.items():
-        journal.add(result._replace(report=_member(result.report, i)), seconds)
-        if journal.diverged:
-            continue
-        if validate:
-            params = _member(result.state().params, i)
-            journal.add_scores(validate(params), params)
-        journal.write()
-        if validate and journal.out_of_patience:
-            log.info("Stopping after round %d: patience has run out.", len(journal.rows))
-            _save({i: journal}, result.state())
-            stopped[i] = params
-    return stopped
+def _write_round(
+    setup: Setup, journal: Journal, member: int, result: RoundResult, seconds: float, scores: bool
+) -> None:
+    """Writes one member's row of metrics, with its validation scores if it `scores`."""
+    journal.add(result._replace(report=of_member(result.report, member)), seconds)
+    if journal.diverged:
+        return
+    if scores:
+        params = of_member(result.state().params, member)
+        scored = evaluation.evaluate(setup.forward, params, setup.splits["val"], by_example=False)
+        journal.add_scores(scored.metrics, params)
+    journal.write()
+    if scores and journal.out_of_patience:
+        log.info("Stopping after round %d: patience has run out.", len(journal.rows))
+        _save({member: journal}, result.state())
 
 
 def _save(journals: Journals, state: State) -> None:
-    for i, journal in journals.items():
-        journal.save(_member(state, slice(i, i + 1)))
-
-
-def _member(tree: T, index: int | slice) -> T:
-    """Takes one member's part of arrays that lead with [members]."""
-    return jax.tree.map(lambda leaf: np.asarray(leaf)[index], tree)
-
-
-def _due(done: int, every: int) -> bool:
-    return every > 0 and done % every == 0
-
-
-def _show(bar: tqdm, row: Json) -> None:
-    if scores := row["unprotected"].get("val"):
-        name, score = evaluation.headline(scores)
-        bar.set_postfix_str(f"val {name} {score:.3f}", refresh=False)
-    bar.update()
+    for member, journal in journals.items():
+        journal.save(of_member(state, slice(member, member + 1)))

@@ -16,7 +16,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import Config
 from fedjax_dp.errors import InputError, explained, some
-from fedjax_dp.guarantee import DAMAGE, Guarantee, Stage
+from fedjax_dp.guarantee import DAMAGE, STAGE_KEYS, Guarantee
 from fedjax_dp.privacy import composition
 
 if TYPE_CHECKING:
@@ -71,6 +71,7 @@ def record(content: Json) -> Json:
     if "settings" not in content:
         return content
     old_defaults = _OLD_DEFAULTS if began_earlier(content) else {}
+    content.get("contents", {}).pop("the method", None)  # It told format 2's heads from later ones.
     content["settings"] = settings = Config().defining() | old_defaults | content["settings"]
     if content["format_version"] == 1 and _is_whitened_head(settings):
         content["unread"] = ["privacy.clip", "privacy.clip_learning_rate", "privacy.clip_quantile"]
@@ -260,7 +261,7 @@ def _possible_faults(claim: Guarantee, version: int) -> list[str]:
     """Lists every fault that a model file of format 1 or 2 could have, without its run folder."""
     faults = [_UNKNOWN_FAULT] if version == 1 else []
     run = (claim.search and claim.search.best_run) or claim
-    if any(stage.name not in _ONE_GRADIENT_STAGES for stage in run.stages):
+    if any(stage["name"] not in _ONE_GRADIENT_STAGES for stage in run.stages):
         faults.append(_ROUNDING_FAULT)
     chose = claim.watched_validation or claim.search is not None
     if chose and claim.partition in (None, "natural"):
@@ -367,7 +368,7 @@ def _rebuilt(run_record: Json, users: int, delta: float) -> Guarantee:
     return dataclasses.replace(claim, epsilon=composition.composed([claim], [None]).epsilon)
 
 
-def _rebuilt_stages(run_record: Json, users: int) -> tuple[Stage, ...]:
+def _rebuilt_stages(run_record: Json, users: int) -> tuple[Json, ...]:
     settings, count = run_record["settings"], len(run_record["rounds"])
     names = [settings["algorithm"]]
     if head := _WHITENED.get(settings["algorithm"]):
@@ -393,10 +394,8 @@ def _rebuilt_stages(run_record: Json, users: int) -> tuple[Stage, ...]:
         applied = z
         if _simulates(settings):  # Its mean then had the noise of a larger cohort's mean.
             applied *= size / (settings["privacy.noise_cohort_size"] or planned)
-        rate = size / users
-        stages.append(
-            Stage(name, 1 / count, sampling, rate, rounds, z, size, applied, aggregator, details)
-        )
+        values = name, 1 / count, sampling, size / users, rounds, z, size, applied, aggregator
+        stages.append(dict(zip(STAGE_KEYS, values, strict=True)) | details)
     return tuple(stages)
 
 

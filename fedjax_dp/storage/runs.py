@@ -1,13 +1,13 @@
 """The one reader of stored runs and sweeps, for reports, statements and sweeps themselves."""
 
 import functools
-import math
 from collections.abc import Iterable
 from pathlib import Path
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
-from fedjax_dp.config.schema import NEED_PRIVACY, SETTINGS
+from fedjax_dp.config.applies import idle_settings
+from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.guarantee import DAMAGE, Guarantee
 from fedjax_dp.storage import export, migrate
@@ -50,14 +50,11 @@ class SavedRun:
         sources = {"data": self.config["data.path"] or self.config["data.name"]}
         sources |= {key: self.config[key] for key in _SOURCES}
         settings = sources | self.record["settings"] | sources  # They come first, and they win.
-        epsilon = settings["privacy.epsilon"] = float(settings["privacy.epsilon"])  # Or "inf".
-        idle = list(self.record["unread"])
-        if settings["privacy.noise_multiplier"] is not None:
-            idle.append("privacy.epsilon")
-        elif math.isinf(epsilon):
-            return settings | dict.fromkeys([*idle, *NEED_PRIVACY, "privacy.secret_seed"])
-        if settings["privacy.delta"] is not None:
-            idle.append("privacy.paper_delta")
+        settings["privacy.epsilon"] = float(settings["privacy.epsilon"])  # Or "inf".
+        reasons = idle_settings(self.config, self.record["unread"], in_sweep=True)
+        idle = [key for key in reasons if key in settings]
+        if "privacy.trust" in idle:  # Without privacy, no seed needs to be secret.
+            idle.append("privacy.secret_seed")
         unset = [key for key, value in settings.items() if value is None and key != "seed"]
         return settings | dict.fromkeys(unset, DERIVED) | dict.fromkeys(idle)
 

@@ -10,11 +10,10 @@ A process takes the members whose folders no other holds, so any number can work
 
 import contextlib
 import dataclasses
-import functools
 import itertools
 import os
 import secrets
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
 
 import jax
@@ -26,14 +25,14 @@ from fedjax_dp.data.store import Store
 from fedjax_dp.engine import hardware
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.guarantee import Guarantee
-from fedjax_dp.ingest.loading import InMemory, reading_settings
+from fedjax_dp.ingest.loading import InMemory, load_store, reading_settings
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.count import Count, count_epsilon
 from fedjax_dp.reporting import pages, results
-from fedjax_dp.run import build, claim, settings
-from fedjax_dp.run.build import Data, Inputs, Setup
-from fedjax_dp.run.launch import train_together, with_stored_devices
+from fedjax_dp.run import build, claim, resume, settings
+from fedjax_dp.run.build import Data, Setup
 from fedjax_dp.run.model import workloads
+from fedjax_dp.run.train import train_together
 from fedjax_dp.storage import export, migrate, runs
 from fedjax_dp.storage.checkpoints import saved_rounds
 from fedjax_dp.storage.rundir import BusyError, RunDir, open_run, read_secret, write_secret
@@ -67,7 +66,7 @@ class SweepFolder:
         self.base, self.root, self._backbone, self._in_memory = base, root, backbone, data
         self.path = root / TRIALS if base.sweep.trials else root
         stored = next(_records(self.path), {})
-        self._hardware = with_stored_devices(hardware.start(base.engine), base, stored)
+        self._hardware = resume.with_stored_devices(hardware.start(base.engine), base, stored)
         self._stores: dict[Hashable, Store] = {}
         self._latest_data: dict[str, Data] = {}
         configs = [config for config in map(base.changed, points) if config.secret]
@@ -85,7 +84,7 @@ class SweepFolder:
         """Returns a member's converted data."""
         key = config.data if self._in_memory is None else reading_settings(config.data)
         if key not in self._stores:
-            self._stores[key] = settings.store_of(config, self._in_memory)
+            self._stores[key] = load_store(config.data, self._in_memory)
         return self._stores[key]
 
     def data(self, point: Point) -> Data:
@@ -244,9 +243,7 @@ class SweepFolder:
     def _guarantee(self, point: Point, chooses: bool) -> Guarantee:
         """Plans a member, or refuses it as `train` would."""
         config, data = self.config(point), self.data(point)
-        claim.check_held_out(config, data)
-        if not self._record(point):
-            claim.check_safe(config, data)
+        claim.check(config, data, resumes=bool(self._record(point)))
         if chooses and "val" not in data.dataset.splits:
             raise InputError(
                 "sweep.refit, sweep.private_rates and sweep.trials choose on validation data, and "
@@ -272,19 +269,16 @@ class SweepFolder:
         """Trains members that share a `Setup`, and returns those that other processes hold."""
         first = members[0]
         setup = build.set_up(self.config(first), self.data(first), self._hardware, self._backbone)
-        inputs = functools.cache(lambda: build.load_inputs(setup))
         width, busy = _members_at_once(setup), []
         for paired in results.grouped(members, self._draws):
             for batch in (paired[i : i + width] for i in range(0, len(paired), width)):
                 try:
-                    self._train_batch(setup, inputs, batch, wait, compared)
+                    self._train_batch(setup, batch, wait, compared)
                 except BusyError:
                     busy += batch
         return busy
 
-    def _train_batch(
-        self, setup: Setup, inputs: Callable[[], Inputs], batch: list[Point], wait: bool, mark: bool
-    ) -> None:
+    def _train_batch(self, setup: Setup, batch: list[Point], wait: bool, mark: bool) -> None:
         configs, names = list(map(self.config, batch)), list(map(grids.folder_name, batch))
         with contextlib.ExitStack() as stack:
             held = {n: stack.enter_context(open_run(self.path / n, wait)) for n in sorted(names)}
@@ -299,9 +293,12 @@ class SweepFolder:
                     states[name] = *self._draws(point), reached
             for part in results.grouped(states, states.get):
                 seed, count, *_ = states[part[0]]
-                counted = dataclasses.replace(setup, data=setup.data._replace(count=count))
-                folders = [held[name] if name in part else None for name in names]
-                train_together(counted, configs, folders, seed, load_inputs=lambda _: inputs())
+                data = setup.data._replace(count=count)
+                planned = [
+                    resume.planned(setup, config, held[name] if name in part else None, seed, data)
+                    for name, config in zip(names, configs, strict=True)
+                ]
+                train_together(setup, planned)
             for name, run in held.items():
                 if run.diverged:
                     log.warning("%s: %s", name, run.diverged.partition(". ")[0])
@@ -355,9 +352,9 @@ def _stored_secret(root: Path) -> int:
 
 def _members_at_once(setup: Setup) -> int:
     """Counts the members to train side by side. Only a head of one stage gains from company."""
-    stage, *others = setup.stages
-    computation = stage.executor.computation
+    executor, *others = setup.executors
+    computation = executor.computation
     has_its_own = computation.code or computation.init_user or computation.inputs
-    if others or has_its_own or not stage.workload.on_features:
+    if others or has_its_own or not setup.whole.on_features:
         return 1
-    return workloads.members_at_once(stage.workload, setup.model.hardware)
+    return workloads.members_at_once(setup.whole, setup.hardware)

@@ -19,7 +19,7 @@ from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.reporting import figures
 from fedjax_dp.reporting.tables import Table
-from fedjax_dp.run import effects, settings
+from fedjax_dp.run import settings
 from fedjax_dp.run.evaluation import headline
 from fedjax_dp.storage.migrate import FORMAT_VERSION
 from fedjax_dp.sweeps import grid as grids
@@ -66,7 +66,7 @@ def forecast(
     count = SETTINGS["rounds"].checked(seeds, "seeds")  # Any integer from 1.
     repeats = range(base.seed or 0, (base.seed or 0) + count)
     _check(base, budgets, len(sizes) * len(budgets) * len(repeats))
-    effects.warn_of_idle(base.changed({_EPSILON: budgets[0]}), replaced=[_POPULATION])
+    settings.warn_of_idle(base.changed({_EPSILON: budgets[0]}), replaced=[_POPULATION])
     # With a secret, each of the `repeats` picks a secret of its own.
     base = base.changed({"privacy.secret_seed": base.secret, "sweep.trials": 0})
     folder = SweepFolder(base, path, [{}], backbone, data)
@@ -163,7 +163,7 @@ def _row(folder: SweepFolder, cell: Point, seeds: range, split: str) -> Json:
     if summaries:
         claim = Guarantee.from_json(summaries[0]["privacy"])
         row |= claim.to_row() | {"epsilon": row["epsilon"]}  # The one that was asked for.
-        row["cohort_size"] = round(claim.stages[-1].sampling_rate * claim.population)
+        row["cohort_size"] = round(claim.stages[-1]["sampling_rate"] * claim.population)
         row["executed_epsilon"] = (claim.composed or claim.as_executed).epsilon
     return row
 

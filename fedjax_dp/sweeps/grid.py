@@ -11,11 +11,12 @@ from typing import TypeAlias
 from fedjax_dp import files
 from fedjax_dp.aliases import Value
 from fedjax_dp.config import own_settings, schema
+from fedjax_dp.config.applies import NEED_PRIVACY
 from fedjax_dp.config.loading import ConfigSource, grid_words, resolve
 from fedjax_dp.config.rules import Role
-from fedjax_dp.config.schema import NEED_PRIVACY, SETTINGS, Config, SweepConfig
+from fedjax_dp.config.schema import SETTINGS, Config, SweepConfig
 from fedjax_dp.errors import InputError, explained, log
-from fedjax_dp.run import effects, settings
+from fedjax_dp.run import settings
 
 MAX_MEMBERS = 10_000
 _BUDGET = ("epsilon", "noise_multiplier", "delta", "population", "trust")
@@ -43,7 +44,7 @@ def checked_axes(source: ConfigSource, grid: Grid = ()) -> Axes:
     """Checks a sweep without its data, warns of members that cannot run, and returns its axes."""
     axes = axes_of(config := resolve(source), grid)
     members, _ = skip_impossible(points(config, axes), lambda point: conflict(config, point))
-    effects.warn_of_idle_in_sweep(config, axes, [config.changed(point) for point in members])
+    settings.warn_of_idle_in_sweep(config, axes, [config.changed(point) for point in members])
     return axes
 
 
@@ -140,11 +141,11 @@ def has_rivals(members: list[Point]) -> bool:
 
 
 def distinct(config: Config, members: Iterable[Point]) -> list[Point]:
-    """Keeps the first valid one of members that differ only in settings that they do not read."""
+    """Keeps the first valid one of members that differ only in settings that have no effect."""
     kept: dict[str, Point] = {}
     for point in members:
-        unread = effects.unread_keys(config.changed(point))
-        name = folder_name({k: v for k, v in point.items() if k not in unread})
+        idle = settings.idle(config.changed(point), in_sweep=True).keys() - {"privacy.epsilon"}
+        name = folder_name({k: v for k, v in point.items() if k not in idle})
         if name not in kept or (conflict(config, kept[name]) and not conflict(config, point)):
             kept[name] = point
     return list(kept.values())

@@ -9,7 +9,7 @@ from fedjax_dp.ingest.loading import InMemory
 from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.reporting import results
-from fedjax_dp.run import effects
+from fedjax_dp.run import settings
 from fedjax_dp.sweeps import grid as grids
 from fedjax_dp.sweeps import search
 from fedjax_dp.sweeps.folder import SweepFolder, as_begun
@@ -50,7 +50,7 @@ def sweep(
     if seeds != [None]:
         axes["seed"] = seeds[:1] if base.sweep.refit else seeds
     points = grids.points(base, axes)
-    effects.warn_of_idle_in_sweep(base, axes, [base.changed(point) for point in points])
+    settings.warn_of_idle_in_sweep(base, axes, [base.changed(point) for point in points])
     folder = SweepFolder(base, path, [*points, *_repeats(points[0], seeds)], backbone, data)
     folder.apply_own_val(points)
     chooses = bool(base.sweep.refit or base.sweep.trials or _second_stage(base, points))

@@ -25,8 +25,9 @@ from fedjax_dp.engine.computation import Computation, Hyper, User
 from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
-from fedjax_dp.engine.round import Job, Member, RunnableStage, initial_state, run_rounds
+from fedjax_dp.engine.round import Job, Member, Placement, initial_state, run_rounds
 from fedjax_dp.errors import InputError, log
+from fedjax_dp.ingest.loading import load_store
 from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy.accounting import epsilon_lower_bound
@@ -79,7 +80,7 @@ def audit(
     loaded = settings.checked_config(config, backbone, algorithm)
     if loaded.engine.coordinator:
         raise InputError("An audit uses one process. Leave engine.coordinator empty.")
-    store = settings.store_of(loaded)
+    store = load_store(loaded.data)
     holds_images = federate(store, loaded.data).holds_images
     if holds_images == (loaded.model.backbone == "none"):  # The canaries need no fitting model.
         loaded = loaded.changed({"model.backbone": "custom" if holds_images else "none"})
@@ -87,7 +88,7 @@ def audit(
     loaded = settings.with_own_defaults(loaded)
     seed = secrets.randbits(256) if loaded.secret else loaded.seed or 0
     data = build.load_data(loaded, store, secret=seed)
-    claim.check_safe(loaded, data)
+    claim.check(loaded, data)
     as_run = build.make_plan(loaded, data).executed  # Without any larger run that it simulates.
     plan = dataclasses.replace(as_run, start_is_unprotected=False)
     if plan.guarantee == "none":
@@ -136,7 +137,7 @@ def _moves(config: Config, data: Data, machine: Hardware, backbone: Backbone | N
     except InputError as error:
         log.warning("sensitivity_ratio is not measured: %s", error)
         return []
-    return sensitivities(build.Setup(config, data, model, build.build_stages(config, data, model)))
+    return sensitivities(build.with_executors(model))
 
 
 def _users(plan: Plan) -> int:
@@ -196,9 +197,9 @@ def _scores(
     release = Computation(_send, lambda params, state, hyper, mean: (mean, ()))  # Keeps each mean.
     executor = VmappedUsers(release, {}, machine, Limits(_LANES, _LANES), 1)
     length = sum(value.size for value in params.values())
-    plan = Plan(tuple(stage.sized(length) for stage in plan.stages), plan.delta)
+    plan = Plan(tuple(stage.with_length(length) for stage in plan.stages), plan.delta)
     layouts = (executor.lay_out(users, stage.sampler.cohort_size) for stage in plan.stages)
-    stages = [RunnableStage(executor, users, layout, length) for layout in layouts]
+    stages = [Placement(executor, users, layout, length) for layout in layouts]
     hypers = [Hyper()] * len(stages)
     members = [Member(plan, hypers, f"audit {dense} {run}") for run in range(runs)]
     job = Job(stages, members, seed)

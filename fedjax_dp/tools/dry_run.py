@@ -1,6 +1,7 @@
 """A dry run: the privacy plan, and time and memory from a few rounds. It saves no run."""
 
 import contextlib
+import dataclasses
 import math
 import time
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from fedjax_dp.errors import InputError
 from fedjax_dp.ingest.loading import InMemory
 from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.run import build, claim, effects, settings
+from fedjax_dp.run import build, claim, settings
 from fedjax_dp.run.journal import add_work, schedule_summary
 from fedjax_dp.run.model import features
 
@@ -46,7 +47,7 @@ def dry_run(
         "peak_memory_bytes". Without a seed, the run itself draws another noisy count of the users.
     """
     loaded = settings.checked_config(config, backbone, algorithm)
-    effects.warn_of_idle(loaded, () if data is None else ("data.name", "data.path"))
+    settings.warn_of_idle(loaded, () if data is None else ("data.name", "data.path"))
     if loaded.engine.coordinator:
         raise InputError("A dry run uses one process. Leave engine.coordinator empty.")
     machine = hardware.start(loaded.engine)
@@ -65,16 +66,13 @@ def dry_run(
         return np.broadcast_to(sample[0], (x.shape[0], sample.shape[1]))
 
     with jax.default_device(machine.devices[0]):
-        read = build.load_data(loaded, settings.store_of(loaded, data))
-        claim.check_safe(loaded, read)
+        read = build.load_data(loaded, data)
+        claim.check(loaded, read)
         setup = build.set_up(loaded, read, machine, backbone)
-        claim.check_held_out(loaded, setup.data)
-        plan = build.make_plan(loaded, setup.data, setup.stages)
-        inputs = build.load_inputs(setup, sampled_features)
-        job = build.make_job(
-            setup, inputs, [build.member_of(loaded, plan, "dry run")], loaded.seed or 0
-        )
-        params = setup.model.whole.model.params
+        setup = dataclasses.replace(setup, extract=sampled_features)
+        plan = build.make_plan(loaded, setup.data, setup)
+        job = build.make_job(setup, [build.member_of(loaded, plan, "dry run")], loaded.seed or 0)
+        params = setup.params
         timings = [time_stage(job, params, index) for index in range(len(plan.stages))]
     pairs = zip(timings, plan.stages, strict=True)
     seconds = {

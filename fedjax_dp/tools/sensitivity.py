@@ -33,15 +33,15 @@ _MOST_USERS = 20_000  # In a larger cohort, the sum's own float32 rounding would
 
 def sensitivities(setup: build.Setup) -> list[Json]:
     """Measures how far each neighbour moves each stage's noise-free sum, over the clip bound."""
-    plan = build.make_plan(setup.config, setup.data, setup.stages)
+    plan = build.make_plan(setup.config, setup.data, setup)
     member = build.member_of(setup.config, plan, "")
     quiet = tuple(dataclasses.replace(stage, noise_multiplier=0.0) for stage in plan.stages)
     member = member._replace(
         plan=dataclasses.replace(plan, stages=quiet),
         hypers=[dataclasses.replace(hyper, rounds_a_step=1) for hyper in member.hypers],
     )
-    job = build.make_job(setup, build.load_inputs(setup), [member], 0)
-    params, moves = setup.model.whole.model.params, []
+    job = build.make_job(setup, [member], 0)
+    params, moves = setup.params, []
     for index, stage in enumerate(plan.stages):
         params, ratios = _measure(setup, job, index, params)
         moves += [{"stage": stage.name, "change": c, "ratio": r} for c, r in ratios.items()]
@@ -52,7 +52,7 @@ def _measure(
     setup: build.Setup, job: Job, index: int, params: Params
 ) -> tuple[Params, dict[str, float]]:
     """Returns the parameters after one round of a stage, and each neighbour's ratio at those."""
-    config, stage, plan = setup.config, job.stages[index], job.members[0].plan.stages[index]
+    config, stage, plan = setup.config, job.placements[index], job.members[0].plan.stages[index]
     training, computation = stage.users, stage.executor.computation
     settings, draws = settings_for(job, index), draw_round(job, 0)
     settings = settings._replace(aggregator=settings.aggregator.for_measuring())
@@ -67,7 +67,9 @@ def _measure(
         data = dataclasses.replace(data, x=Reindexed(data.x, rows), y=Reindexed(data.y, rows))
         layout = stage.executor.lay_out(data, plan.sampler.cohort_size)  # That size is public.
         placed = stage._replace(users=data, layout=layout)
-        state = initial_state(job._replace(stages=[placed] * len(job.stages)), params, index)
+        state = initial_state(
+            job._replace(placements=[placed] * len(job.placements)), params, index
+        )
         state = state._replace(clip=np.array([clip], np.float32))
         present = draws._replace(cohort=np.flatnonzero(~np.isin(data.ids, absent)))
         sums = sum_cohort(placed, state, settings, present)

@@ -17,7 +17,7 @@ import numpy as np
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.errors import InputError, explained, log
-from fedjax_dp.guarantee import DAMAGE, Guarantee, Stage, rounded_up
+from fedjax_dp.guarantee import DAMAGE, Guarantee, rounded_up
 from fedjax_dp.privacy import composition
 from fedjax_dp.reporting import pages
 from fedjax_dp.reporting.tables import Table
@@ -112,16 +112,16 @@ def _mechanism(claim: Guarantee) -> Json:
     }
 
 
-def _stage(stage: Stage, population: int) -> Json:
+def _stage(stage: Json, population: int) -> Json:
     return {
-        "name": stage.name,
-        "sampling": stage.sampling,
-        "cohort_size": stage.cohort_size,
-        "sampling_rate": stage.cohort_size / population,
-        "rounds": stage.rounds,
-        "aggregator": stage.aggregator,
-        "noise_multiplier": stage.applied_noise_multiplier,
-        "details": {key: stage.details[key] for key in _DETAILS if key in stage.details},
+        "name": stage["name"],
+        "sampling": stage["sampling"],
+        "cohort_size": stage["cohort_size"],
+        "sampling_rate": stage["cohort_size"] / population,
+        "rounds": stage["rounds"],
+        "aggregator": stage["aggregator"],
+        "noise_multiplier": stage["applied_noise_multiplier"],
+        "details": {key: stage[key] for key in _DETAILS if key in stage},
     }
 
 

@@ -6,7 +6,7 @@ import pytest
 import helpers
 from fedjax_dp import InputError, load_config
 from fedjax_dp.config.loading import named_configs, resolve
-from fedjax_dp.run import identity, settings
+from fedjax_dp.run import resume, settings
 
 
 @pytest.mark.parametrize("name", named_configs())
@@ -82,7 +82,7 @@ def test_broken_config_files(tmp_path, text, message):
 def test_the_fingerprint_ignores_paths_and_speed_settings():
     def fingerprint(overrides, data="data"):
         plan = helpers.plan_for(helpers.client_data([1]))
-        return identity.fingerprint(resolve(None, overrides), {"the train data": data}, plan)
+        return resume.fingerprint(resolve(None, overrides), {"the train data": data}, plan)
 
     usual = fingerprint({})
     assert fingerprint({"data.path": "x", "engine.block_size": 3, "eval_every": 1}) == usual
@@ -94,5 +94,5 @@ def test_a_fingerprint_never_changes():
     """Or a stopped run would go on with other noise. A new setting at its default has no part."""
     config, plan = resolve({"rounds": 7}), helpers.plan_for(helpers.client_data([1]), z=2.0)
     text = b'[{"rounds": 7}, [{"the weights": "w"}, 1, [2.0]]]'
-    found = identity.fingerprint(config, {"the weights": "w", "the test data": "t"}, plan)
+    found = resume.fingerprint(config, {"the weights": "w", "the test data": "t"}, plan)
     assert found == hashlib.sha256(text).hexdigest()

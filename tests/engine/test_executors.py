@@ -61,13 +61,13 @@ def test_one_users_nan_reaches_no_other_in_a_shared_batch(config):
     changes = {"model.tune": "film", "privacy": {"sampling": "full", "noise_multiplier": 0}}
     setup = helpers.set_up(config | changes | {"privacy.clip_quantile": 0})
     job = helpers.job_of(setup)
-    (stage,), sick = job.stages, job.stages[0].users.sizes == 9
+    (stage,), sick = job.placements, job.placements[0].users.sizes == 9
     x = np.float32(stage.users.x)
     x[stage.users.select(sick).rows] = np.nan
 
     def result(users, plan):
         placed, member = stage._replace(users=users), job.members[0]._replace(plan=plan)
-        return helpers.run_steps([placed], [member], setup.model.whole.model.params)[-1]
+        return helpers.run_steps([placed], [member], setup.params)[-1]
 
     plan = job.members[0].plan
     with_them = result(dataclasses.replace(stage.users, x=x), plan)

@@ -36,11 +36,13 @@ def test_an_executors_run_is_the_round_again_and_again(executor, head_config):
     if executor == "SharedBatches":
         helpers.save_npz(config["data.path"], helpers.image_arrays(users=30))
     setup = helpers.set_up(config)
-    job, params = helpers.job_of(setup), setup.model.whole.model.params
-    assert type(job.stages[0].executor).__name__ == executor
+    job, params = helpers.job_of(setup), setup.params
+    assert type(job.placements[0].executor).__name__ == executor
     state = initial_state(job, params)
     for t, fused in enumerate(run_rounds(job, initial_state(job, params), lambda done: True)):
-        state, report = run_round(job.stages[0], state, settings_for(job, 0), draw_round(job, t))
+        state, report = run_round(
+            job.placements[0], state, settings_for(job, 0), draw_round(job, t)
+        )
         ours, theirs = helpers.flat((state, report)), helpers.flat((fused.state(), fused.report))
         np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
     assert state.round == [3]

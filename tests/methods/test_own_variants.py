@@ -161,8 +161,8 @@ def test_each_member_keeps_each_users_state_on_any_device(head_config, counter):
     data = helpers.build.load_data(loaded)
     setup = helpers.build.set_up(loaded, data, helpers.hardware(3))
     job = helpers.job_of(setup, {"own.gain": 1.0}, {"own.gain": 10.0})
-    *_, last = rounds.run_rounds(job, rounds.initial_state(job, setup.model.whole.model.params))
-    assert setup.stages[0].traffic[:2] == (3, 27 + 2)
+    *_, last = rounds.run_rounds(job, rounds.initial_state(job, setup.params))
+    assert setup.executors[0].computation.traffic[:2] == (3, 27 + 2)
 
     users = data.dataset.splits["train"]
     first_rows = users.rows[users.offsets[:-1]]

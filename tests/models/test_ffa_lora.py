@@ -62,9 +62,9 @@ def test_a_transformer_trains_only_b_in_shared_batches(tmp_path):
     model = {"backbone": hub_folders.vit(tmp_path / "vit"), "tune": "ffa_lora", "image_size": 8}
     data = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())
     setup = helpers.set_up({"model": model, "data.path": data, "cohort_size": 4, "seed": 0})
-    trained = {name.rsplit("/", 1)[1] for name in setup.model.whole.model.params}
+    trained = {name.rsplit("/", 1)[1] for name in setup.params}
     assert trained == {"lora_b", "kernel", "bias"}
-    assert isinstance(setup.stages[0].executor, SharedBatches)
+    assert isinstance(setup.executors[0], SharedBatches)
 
 
 def test_the_draw_of_a_never_changes():

@@ -133,7 +133,7 @@ def test_the_best_guess_counts_the_start_and_the_run_as_executed():
 @pytest.mark.parametrize("name", ["laplace", "WeightedMean", "unnamed"])
 def test_an_unknown_aggregator_is_not_taken_for_a_gaussian(name):
     known = claim()
-    unknown = dataclasses.replace(known, stages=(known.stages[0]._replace(aggregator=name),))
+    unknown = dataclasses.replace(known, stages=(known.stages[0] | {"aggregator": name},))
     with pytest.raises(InputError, match=f"aggregator .{name}. that this installation cannot"):
         composed([known, unknown], [0, 1])
     factor = math.exp(known.epsilon)

@@ -176,7 +176,7 @@ def test_declared_facts_keep_the_true_ones_out_of_the_model_file(head_config, tm
 
     config |= {"privacy.noise_multiplier": 1, "privacy.sampling": "poisson"}
     claim = helpers.plan_of(config | {"data.classes": ""}).claim()
-    assert (claim.population, claim.delta, claim.stages[0].sampling_rate) == (200, 1e-5, 0.1)
+    assert (claim.population, claim.delta, claim.stages[0]["sampling_rate"]) == (200, 1e-5, 0.1)
 
 
 def test_declared_classes_pick_among_several_labels():

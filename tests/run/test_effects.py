@@ -9,7 +9,7 @@ import fedjax_dp
 import helpers
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.schema import SETTINGS
-from fedjax_dp.run import effects
+from fedjax_dp.run import settings
 
 PLAIN, HEAD, FILM = {"privacy.epsilon": math.inf}, {"algorithm": "whitened"}, {"model.tune": "film"}
 FEATURES, SECRET = {"model.backbone": "none"}, {"privacy.secret_seed": True}
@@ -80,16 +80,16 @@ NEVER_IDLE = """
 
 
 def test_every_setting_is_accounted_for():
-    """A new setting goes into one of the lists above, and into `effects` if it can be idle."""
+    """A new setting goes into one of the lists above, and into `applies` if it can be idle."""
     listed = {key for keys, *_ in CASES for key in keys.split()}
     assert listed | {*OF_SWEEPS, *NEVER_IDLE} == SETTINGS.keys()
     for keys, active, *idle in CASES:
-        assert not effects.idle_settings(resolve(active)).keys() & set(keys.split()), keys
+        assert not settings.idle(resolve(active)).keys() & set(keys.split()), keys
         for changes in idle:
-            found = effects.idle_settings(resolve(changes)).keys()
+            found = settings.idle(resolve(changes)).keys()
             assert {*keys.split(), *OF_SWEEPS} <= found, (keys, changes)
             assert found & set(NEVER_IDLE) <= {"privacy.noise_multiplier"}  # Unset without privacy.
-    assert not effects.idle_settings(resolve(HELD), in_sweep=True).keys() & OF_SWEEPS
+    assert not settings.idle(resolve(HELD), in_sweep=True).keys() & OF_SWEEPS
 
 
 @pytest.mark.parametrize("algorithm", ["fedopt", "closed_form"])

@@ -7,7 +7,7 @@ import helpers
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.run import build, summary
+from fedjax_dp.run import summary
 from fedjax_dp.run.model import features, workloads
 from fedjax_dp.run.model.network import load_network
 from oracles import resnet
@@ -97,5 +97,5 @@ def test_the_cache_follows_pixels_weights_and_preprocessing_only(
 def test_bfloat16_is_suggested_only_with_matrix_units(has_units, resnet_file, monkeypatch, capsys):
     monkeypatch.setattr(Hardware, "has_bfloat16_units", has_units)
     network = load_network(ModelConfig(weights=resnet_file), AugmentConfig(), helpers.hardware())
-    summary.suggest_bfloat16(build.Model(helpers.hardware(), network, None, None))
+    summary.announce(dataclasses.replace(setup, network=network), [Guarantee.from_row(NONE)])
     assert ("model.dtype=bfloat16" in capsys.readouterr().err) == has_units

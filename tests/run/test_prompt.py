@@ -12,7 +12,6 @@ import helpers
 import hub_folders
 from fedjax_dp import InputError
 from fedjax_dp.models import text
-from fedjax_dp.run import build
 
 NAMES = ["blue", "green", "red"]
 
@@ -48,7 +47,7 @@ def class_head(backbone, prompt):
 
 def from_names(config, split):
     """The split's features and labels, and the logits of the names alone."""
-    data = build.load_inputs(helpers.set_up(config | {"head.prompt": ""})).splits[split]
+    data = helpers.set_up(config | {"head.prompt": ""}).splits[split]
     kernel, bias = class_head(config["model.backbone"], config["head.prompt"])
     return data.x, np.asarray(data.y[:]), helpers.unit(data.x) @ kernel + bias
 

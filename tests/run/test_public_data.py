@@ -15,7 +15,7 @@ import tiny
 from fedjax_dp import InputError
 from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.methods.whitened import moments
-from fedjax_dp.run import build, identity
+from fedjax_dp.run import build, resume
 from fedjax_dp.run.model import public_data
 
 WIDTH, USEFUL = 96, 6
@@ -112,8 +112,8 @@ def test_beside_the_class_names_public_data_only_whitens(tmp_path):
 def test_the_content_defines_the_run_and_the_path_does_not(config, tmp_path):
     def fingerprint(path):
         run = helpers.set_up(config | {"head.public_data": path})
-        return identity.fingerprint(
-            run.config, identity.contents(run, {}), build.make_plan(run.config, run.data)
+        return resume.fingerprint(
+            run.config, resume.contents_of(run, {}), build.make_plan(run.config, run.data)
         )
 
     np.save(tmp_path / "other.npy", rows(500, 4)[0])
@@ -135,13 +135,11 @@ def test_image_files_give_their_features_and_overlap_is_reported(tmp_path, capsy
         helpers.set_up(config | {"algorithm": "closed_form", "head.public_data": tmp_path / name})
         for name in ("public.npy", "a", "b")
     )
-    build.load_inputs(first)
+    assert first.splits and first.public_overlap is not None
     assert first.data.public.digest == renamed.data.public.digest
     found, expected = first.model.head.public, array.model.head.public
     np.testing.assert_allclose(np.sort(found, 0), np.sort(expected, 0), atol=1e-5)
-    np.testing.assert_allclose(
-        expected[:3], build.load_inputs(array).splits["train"].x[:3], atol=1e-5
-    )
+    np.testing.assert_allclose(expected[:3], array.splits["train"].x[:3], atol=1e-5)
     assert capsys.readouterr().err.count("3 of the 16 inputs in head.public_data are also") == 2
 
 

@@ -23,7 +23,7 @@ def claim_of(config, secret=1):
     """The guarantee that a run would state, without training it."""
     loaded = settings.checked_config(config)
     data = build.load_data(loaded, secret=secret)
-    claim.check_safe(loaded, data)
+    claim.check(loaded, data)
     return claim.guarantee_of(loaded, build.make_plan(loaded, data), data)
 
 

@@ -110,7 +110,7 @@ def test_norms_sums_whitening_and_the_gram_path_are_at_full_precision(changes, h
     setup = helpers.set_up(head_config | {"client.batch_size": 2} | changes)
     job = helpers.job_of(setup)
     draws, rounded = rounds.draw_round(job, 0), []
-    for index, stage in enumerate(job.stages):
+    for index, stage in enumerate(job.placements):
         computation = stage.executor.computation
         block = packing.gather(stage.users, np.arange(5), 4, 4, 0, 0)
 
@@ -118,7 +118,7 @@ def test_norms_sums_whitening_and_the_gram_path_are_at_full_precision(changes, h
             sums = sum_block(computation, {}, block, draws.user_key, state, settings)
             return rounds.finish_round(computation, state, settings, sums, draws.noise_keys)
 
-        state = rounds.initial_state(job, setup.model.whole.model.params, index)
+        state = rounds.initial_state(job, setup.params, index)
         rounded += rounded_products(one_round, block, state, rounds.settings_for(job, index))
     logits, loss = "tensor<5x4x8xf32>, tensor<8x3xf32>", "tensor<5x4xf32>, tensor<5x4xf32>"
     assert set(rounded) <= ({logits, loss} if changes.get("algorithm") == "whitened" else set())

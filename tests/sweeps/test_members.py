@@ -92,7 +92,7 @@ def test_members_train_all_of_a_convolution(tmp_path):
 
     setup = helpers.set_up(config)
     job = helpers.job_of(setup, *rates)
-    *_, last = run_rounds(job, initial_state(job, setup.model.whole.model.params))
+    *_, last = run_rounds(job, initial_state(job, setup.params))
     for i, row in enumerate(rows):
         together = helpers.flat(jax.device_get(last.state().params), i)
         np.testing.assert_allclose(together, helpers.flat(helpers.tensors(row["runs"][0])), 0, 1e-3)

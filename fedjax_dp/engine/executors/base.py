@@ -23,9 +23,9 @@ from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Block, Layout, Limits, Shape
 from fedjax_dp.engine.round import (
     MemberSettings,
+    Placement,
     RoundDraws,
     Rounds,
-    RunnableStage,
     State,
     Sums,
     Tally,
@@ -56,22 +56,21 @@ class Executor(abc.ABC):
         return memory.with_room_for_inputs(layout, users, self.hardware)
 
     def sum_cohort(
-        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+        self, placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
         """Returns the sums over one cohort, with smaller blocks if memory runs out."""
 
         def attempt(layout: Layout) -> Iterator[Sums]:
-            sums = self._sum_cohort(stage._replace(layout=layout), state, settings, draws)
+            sums = self._sum_cohort(placement._replace(layout=layout), state, settings, draws)
             yield jax.block_until_ready(sums)
 
         return next(
-            memory.halving(attempt, stage.layout, lambda tried: self.halved(tried, settings))
+            memory.halving(attempt, placement.layout, lambda tried: self.halved(tried, settings))
         )
 
     def run(
         self,
-        users: ClientData,
-        layout: Layout,
+        placement: Placement,
         state: State,
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],
@@ -92,24 +91,24 @@ class Executor(abc.ABC):
 
         def attempt(layout: Layout) -> Rounds:
             nonlocal last
-            stage, start = RunnableStage(self, users, layout), last.state() if last else state
-            with contextlib.closing(self._run(stage, start, settings, remaining())) as results:
+            placed, start = placement._replace(layout=layout), last.state() if last else state
+            with contextlib.closing(self._run(placed, start, settings, remaining())) as results:
                 for last in results:
                     unfinished.popleft()
                     yield last
 
-        return memory.halving(attempt, layout, lambda tried: self.halved(tried, settings))
+        return memory.halving(attempt, placement.layout, lambda tried: self.halved(tried, settings))
 
     @abc.abstractmethod
     def _sum_cohort(
-        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+        self, placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
         """Does what `sum_cohort` does, without a second try."""
 
     @abc.abstractmethod
     def _run(
         self,
-        stage: RunnableStage,
+        placement: Placement,
         state: State,
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],

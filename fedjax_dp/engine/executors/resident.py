@@ -27,11 +27,11 @@ from fedjax_dp.engine.hardware import AXIS
 from fedjax_dp.engine.packing import Block, Layout
 from fedjax_dp.engine.round import (
     MemberSettings,
+    Placement,
     Report,
     RoundDraws,
     RoundResult,
     Rounds,
-    RunnableStage,
     State,
     Sums,
     Work,
@@ -78,30 +78,30 @@ class ResidentFeatures(Executor):
     _index_capacity: int = _LEAST_INDICES
 
     def _sum_cohort(
-        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+        self, placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
-        tables, pack = self._prepare(stage.users, stage.layout, state.params)
+        tables, pack = self._prepare(placement.users, placement.layout, state.params)
         packed = pack(draws)
-        self._make_room(stage.layout, packed)
+        self._make_room(placement.layout, packed)
         inputs = self.frozen_on_devices, tables, *self.hardware.replicate((state, settings))
-        return self._program(stage.layout, *inputs, *self._inputs([packed]), None)
+        return self._program(placement.layout, *inputs, *self._inputs([packed]), None)
 
     def _run(
         self,
-        stage: RunnableStage,
+        placement: Placement,
         state: State,
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],
     ) -> Rounds:
         state, settings = self.hardware.replicate((state, settings))
-        tables, pack = self._prepare(stage.users, stage.layout, state.params)
+        tables, pack = self._prepare(placement.users, placement.layout, state.params)
         packed = map(pack, rounds)
         upcoming, rounds_per_call = next(packed, None), 1
         capacities: set[int] = set()  # Each is a program.
         unread: Iterable[RoundResult] = ()
         while upcoming:
             started, chunk, used = time.monotonic(), [upcoming], upcoming.indices.shape[1]
-            self._make_room(stage.layout, upcoming)
+            self._make_room(placement.layout, upcoming)
             while upcoming := next(packed, None):
                 used += upcoming.indices.shape[1]
                 full = len(chunk) >= rounds_per_call or used > self._index_capacity
@@ -112,7 +112,7 @@ class ResidentFeatures(Executor):
                 yield from unread  # Or the compilation would count as their time.
             capacities.add(self._index_capacity)
             inputs = self.frozen_on_devices, tables, state, settings, *self._inputs(chunk)
-            call = functools.partial(self._program, stage.layout, *inputs)
+            call = functools.partial(self._program, placement.layout, *inputs)
             state, reports = call(np.int32(len(chunk)))
             yield from unread  # The device works on this call while the host reads the one before.
             unread = _results(chunk, call, state, reports, compiles, len(capacities))

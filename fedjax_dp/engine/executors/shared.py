@@ -23,8 +23,8 @@ from fedjax_dp.engine.executors.vmapped import Call, VmappedUsers
 from fedjax_dp.engine.packing import Layout, Shape
 from fedjax_dp.engine.round import (
     MemberSettings,
+    Placement,
     RoundDraws,
-    RunnableStage,
     State,
     Sums,
     over_members,
@@ -166,11 +166,11 @@ class SharedBatches(VmappedUsers):
         return over_members(member, scratch, state.params, state.clip, settings, in_turn=True)
 
     def shapes(
-        self, stage: RunnableStage, state: State, settings: MemberSettings
+        self, placement: Placement, state: State, settings: MemberSettings
     ) -> tuple[Sums, PyTree]:
         def member(params: Params, clip: jax.Array, settings: MemberSettings) -> tuple[Sums, Lanes]:
             flat, unravel = ravel_pytree(self._local.trained(params))
-            zeros = jnp.zeros(stage.layout[0].lanes)
+            zeros = jnp.zeros(placement.layout[0].lanes)
             delta = jnp.zeros((len(zeros), flat.size))
             keys = jax.random.split(jax.random.key(0), len(zeros))
             sums = sum_users(settings.aggregator, clip, delta, zeros, zeros, keys)

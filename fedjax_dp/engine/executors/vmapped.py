@@ -24,11 +24,11 @@ from fedjax_dp.engine.hardware import AXIS
 from fedjax_dp.engine.packing import Block, Layout, Shape
 from fedjax_dp.engine.round import (
     MemberSettings,
+    Placement,
     Report,
     RoundDraws,
     RoundResult,
     Rounds,
-    RunnableStage,
     State,
     Sums,
     finish_round,
@@ -84,11 +84,11 @@ class VmappedUsers(Executor):
         return sum_block(self.computation, frozen, inputs, user_key, state, settings), scratch
 
     def shapes(
-        self, stage: RunnableStage, state: State, settings: MemberSettings
+        self, placement: Placement, state: State, settings: MemberSettings
     ) -> tuple[Sums, PyTree]:
         """Returns the shapes of the sums and the scratch that are carried from call to call."""
         empty = packing.gather(
-            stage.users, np.full(1, -1), stage.layout[0].slots, self.max_examples, 0, 0
+            placement.users, np.full(1, -1), placement.layout[0].slots, self.max_examples, 0, 0
         )
         empty = empty._replace(state=jax.tree.map(lambda leaf: leaf[None, :, 0], state.users))
         key, state = np.zeros(2, np.uint32), state._replace(users=None)
@@ -96,9 +96,9 @@ class VmappedUsers(Executor):
         return sums._replace(users=None), scratch
 
     def _sum_cohort(
-        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+        self, placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
-        with contextlib.closing(_Stream(self, stage, state, settings, [draws])) as stream:
+        with contextlib.closing(_Stream(self, placement, state, settings, [draws])) as stream:
             for task in stream.tasks:
                 if task.call:
                     stream.add(task.call, task)
@@ -106,16 +106,16 @@ class VmappedUsers(Executor):
 
     def _run(
         self,
-        stage: RunnableStage,
+        placement: Placement,
         state: State,
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],
     ) -> Rounds:
-        sizes, counts = self.sizes(stage.users), np.zeros(2, int)
+        sizes, counts = self.sizes(placement.users), np.zeros(2, int)
         unread: list[RoundResult] = []
         programs: set[Shape] = set()
         compiles = True  # In this round. The first compiles `_finish` at least.
-        with contextlib.closing(_Stream(self, stage, state, settings, rounds)) as stream:
+        with contextlib.closing(_Stream(self, placement, state, settings, rounds)) as stream:
             for task in stream.tasks:
                 if task.call:
                     if task.call.shape not in programs:
@@ -141,15 +141,15 @@ class VmappedUsers(Executor):
         yield from _read(unread)
 
     def vectors(
-        self, stage: RunnableStage, state: State, settings: MemberSettings, draws: RoundDraws
+        self, placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> PyTree:
         """Returns one member's unclipped deltas [cohort, ...], in the tree of its parameters."""
         state, settings = jax.tree.map(lambda leaf: np.asarray(leaf)[0], (state, settings))
         deltas = jax.tree.map(
             lambda leaf: np.zeros((len(draws.cohort), *leaf.shape), np.float32), state.params
         )
-        for call in self.calls(stage.users, stage.layout, draws):
-            block = call.inputs._replace(x=packing.take(stage.users.x, call.inputs.x))
+        for call in self.calls(placement.users, placement.layout, draws):
+            block = call.inputs._replace(x=packing.take(placement.users.x, call.inputs.x))
             sent = self._train(self.frozen_on_devices, block, draws.user_key, state, settings)[0]
             real = call.users >= 0
             for leaf, part in zip(jax.tree.leaves(deltas), jax.tree.leaves(sent), strict=True):
@@ -219,7 +219,7 @@ class _Stream:
     def __init__(
         self,
         executor: VmappedUsers,
-        stage: RunnableStage,
+        placement: Placement,
         state: State,
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],
@@ -227,12 +227,12 @@ class _Stream:
         self._executor, hardware = executor, executor.hardware
         self.kept = UserStates(state.users)
         self.state, self.settings = hardware.replicate((state._replace(users=None), settings))
-        shapes = executor.shapes(stage, self.state._replace(users=state.users), self.settings)
+        shapes = executor.shapes(placement, self.state._replace(users=state.users), self.settings)
         zeros = jax.tree.map(lambda s: np.zeros((executor.device_count, *s.shape), s.dtype), shapes)
         self.sums, self._scratch = hardware.shard(zeros)
         self._in_flight: collections.deque[jax.Array] = collections.deque()
-        self._cache = RowCache(stage.users.x, hardware, executor.widest_call(stage.layout))
-        self.tasks = executor.stream(stage.users, stage.layout, rounds, self._cache)
+        self._cache = RowCache(placement.users.x, hardware, executor.widest_call(placement.layout))
+        self.tasks = executor.stream(placement.users, placement.layout, rounds, self._cache)
         self.close = self.tasks.close
 
     def add(self, call: Call, task: Task) -> None:

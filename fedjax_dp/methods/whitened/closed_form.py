@@ -6,11 +6,12 @@ import jax.numpy as jnp
 from fedjax_dp.aliases import Params, PyTree, Scalar
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, User
 from fedjax_dp.errors import InputError
-from fedjax_dp.methods.method import Method, MethodConfig, Stage, VectorAndLoss, Workload
+from fedjax_dp.methods.method import Method, MethodConfig, VectorAndLoss, Workload
 from fedjax_dp.methods.whitened import moments, pipeline
 from fedjax_dp.methods.whitened.moments import BIAS_FEATURE
 from fedjax_dp.models import tuning
 from fedjax_dp.models.whitening import unit, whitened
+from fedjax_dp.privacy.plan import Stage
 
 # This head is overconfident, and would drown the class names. Chosen on held-out CIFAR-100 users.
 _WEIGHT_BESIDE_PROMPT = 0.1
@@ -95,6 +96,5 @@ CLOSED_FORM = Method(
     check,
     pipeline.check_model,
     whitens=True,
-    revision=pipeline.revision,
     scored_once=True,
 )

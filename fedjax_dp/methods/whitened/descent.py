@@ -17,10 +17,11 @@ from fedjax_dp.aliases import Array, Json, Params, PyTree, Scalar
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, Traffic, User
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.methods.local_sgd import cross_entropy
-from fedjax_dp.methods.method import Method, MethodConfig, Stage, VectorAndLoss, Workload
+from fedjax_dp.methods.method import Method, MethodConfig, VectorAndLoss, Workload
 from fedjax_dp.methods.whitened import moments, pipeline
 from fedjax_dp.models import tuning
 from fedjax_dp.models.whitening import unit, whitened
+from fedjax_dp.privacy.plan import Stage
 
 _GRADIENT_SCALE = 10.0  # A gradient shorter than 1 / this is not scaled up to the bound in full.
 _SKEW_REMOVED = 0.6  # How much of a user's own log class counts is added to its logits.
@@ -219,9 +220,9 @@ def start_noise(earlier: Sequence[Guarantee]) -> float:
         return 0.0
     precision = 0.0
     for claim in earlier:
-        if (stage := claim.stages[-1]).name == "head":
-            noise = claim.noise_on_mean or stage.applied_noise_multiplier / stage.cohort_size
-            precision += stage.rounds / noise**2 if noise else math.inf
+        if (stage := claim.stages[-1])["name"] == "head":
+            noise = claim.noise_on_mean or stage["applied_noise_multiplier"] / stage["cohort_size"]
+            precision += stage["rounds"] / noise**2 if noise else math.inf
     return precision**-0.5 if precision else math.inf
 
 
@@ -269,6 +270,4 @@ def _signal_to_noise(total: jax.Array, rounds: jax.Array, hyper: Hyper) -> jax.A
     return (ratio - 1 - _DEVIATIONS * (2 / total.size) ** 0.5) * hyper.rounds / rounds
 
 
-WHITENED = Method(
-    stages, reads, pipeline.check, pipeline.check_model, whitens=True, revision=pipeline.revision
-)
+WHITENED = Method(stages, reads, pipeline.check, pipeline.check_model, whitens=True)

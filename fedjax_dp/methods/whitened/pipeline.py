@@ -24,12 +24,12 @@ from fedjax_dp.aliases import Json, Params, PyTree
 from fedjax_dp.engine.computation import Computation, Hyper, User
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import fedopt
-from fedjax_dp.methods.method import MethodConfig, Stage, VectorAndLoss, Workload, vector_shapes
+from fedjax_dp.methods.method import MethodConfig, VectorAndLoss, Workload, vector_shapes
 from fedjax_dp.methods.whitened import moments
 from fedjax_dp.models import whitening
 from fedjax_dp.privacy.aggregators import MAX_CLIP, Gaussian, aggregator_class
 from fedjax_dp.privacy.calibration import delta_for
-from fedjax_dp.privacy.plan import StagePlan
+from fedjax_dp.privacy.plan import Stage
 from fedjax_dp.privacy.samplers import make_sampler
 
 Build = Callable[[Workload], Computation]
@@ -53,8 +53,8 @@ def stages(
 
     def stage(name: str, rounds: int, build: Build, share: float) -> Stage:
         aggregator = aggregator_class(config.privacy).with_unit_bound(config.privacy)
-        plan = StagePlan(name, rounds, everyone, aggregator, share, trains=build is head)
-        whole = Stage(plan, build, on_pretrained_features=True)
+        whole = Stage(name, rounds, everyone, aggregator, share, trains=build is head)
+        whole = dataclasses.replace(whole, computation=build, on_pretrained_features=True)
         return _in_cohorts(whole, config.head.cohort_size, exact and build is head)
 
     if config.warm_start:
@@ -74,12 +74,12 @@ def stages(
         ]
     if config.tune == "head":
         return built
-    (tuning_stage,) = fedopt.stages(config, population)
+    (tuning,) = fedopt.stages(config, population)
     rest = (1 - config.head.share) / config.head.share  # Beside the 1 of the stages above.
-    plan = dataclasses.replace(tuning_stage.plan, share=rest)
+    tuning = dataclasses.replace(tuning, share=rest)
     if not config.privacy.enabled:  # Users count the same, as they did for the head.
-        plan = dataclasses.replace(plan, aggregator=Gaussian(clip=MAX_CLIP))
-    return [*built, tuning_stage._replace(plan=plan)]
+        tuning = dataclasses.replace(tuning, aggregator=Gaussian(clip=MAX_CLIP))
+    return [*built, tuning]
 
 
 def _saved_on_covariance(config: MethodConfig, population: int, rounds: int) -> float:
@@ -104,13 +104,6 @@ def reads(config: MethodConfig) -> Set[str]:
         return {"head.cohort_size"} if config.tune == "head" else fedopt.reads(config)
     keys = {"head.cohort_size", "head.public_data", "head.ridge", "head.whitening_share"}
     return keys if config.tune == "head" else {*keys, "head.share", *fedopt.reads(config)}
-
-
-def revision(config: MethodConfig) -> str:
-    """Revision 3 differs only with public data, and in a head that goes on from a start."""
-    if config.warm_start:
-        return "3" if config.tune == "head" else "2"
-    return "3" if config.head.public_data else "2"
 
 
 def check(config: MethodConfig) -> None:
@@ -149,7 +142,7 @@ def _in_cohorts(stage: Stage, cohort_size: int, exact_rounds: bool) -> Stage:
     averages that many rounds into one step, so the method meets nearly the means and the noise that
     it would with everyone, and keeps its defaults.
     """
-    population = stage.plan.sampler.population
+    population = stage.sampler.population
     if cohort_size > population:
         raise InputError(
             f"head.cohort_size is {cohort_size:,}, but the population is {population:,} training "
@@ -157,15 +150,18 @@ def _in_cohorts(stage: Stage, cohort_size: int, exact_rounds: bool) -> Stage:
         )
     if not cohort_size:
         return stage
-    steps = stage.plan.rounds
+    steps = stage.rounds
     per_step = 1 if exact_rounds else min(_MOST_ROUNDS_A_STEP, round(population / cohort_size))
     sampler = make_sampler("poisson", population, cohort_size)
-    plan = dataclasses.replace(stage.plan, sampler=sampler, rounds=steps * per_step, steps=steps)
 
     def computation(workload: Workload) -> Computation:
+        assert stage.computation
         return _averaging(stage.computation(workload), workload)
 
-    return stage._replace(plan=plan, computation=computation)
+    rounds = steps * per_step
+    return dataclasses.replace(
+        stage, sampler=sampler, rounds=rounds, steps=steps, computation=computation
+    )
 
 
 def _averaging(inner: Computation, workload: Workload) -> Computation:

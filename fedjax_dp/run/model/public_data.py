@@ -60,10 +60,8 @@ def features_of(
     return x
 
 
-def overlaps(public: np.ndarray | None, train: ClientData) -> bool:
+def overlaps(public: np.ndarray, train: ClientData) -> bool:
     """Says whether any public features are a training user's too, and logs how many."""
-    if public is None:
-        return False
     if shared := _count_shared(public, train):
         log.warning(
             "%d of the %d inputs in head.public_data are also in the training data, or nearly so. "
