@@ -4,12 +4,10 @@ import safetensors.numpy
 
 import fedjax_dp
 import helpers
-from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.run import summary
+from fedjax_dp.run import build, summary
 from fedjax_dp.run.model import features, workloads
-from fedjax_dp.run.model.network import load_network
 from oracles import resnet
 
 X = np.arange(46, dtype=np.float32).reshape(23, 2)
@@ -94,8 +92,11 @@ def test_the_cache_follows_pixels_weights_and_preprocessing_only(
 
 
 @pytest.mark.parametrize("has_units", [False, True])
-def test_bfloat16_is_suggested_only_with_matrix_units(has_units, resnet_file, monkeypatch, capsys):
+def test_bfloat16_is_suggested_only_with_matrix_units(
+    has_units, resnet_file, tmp_path, monkeypatch, capsys
+):
     monkeypatch.setattr(Hardware, "has_bfloat16_units", has_units)
-    network = load_network(ModelConfig(weights=resnet_file), AugmentConfig(), helpers.hardware())
-    summary.announce(dataclasses.replace(setup, network=network), [Guarantee.from_row(NONE)])
+    path = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())
+    setup = helpers.set_up({"data.path": path, "model.weights": resnet_file, "cohort_size": 2})
+    summary.announce(setup, [build.make_plan(setup.config, setup.data).claim()])
     assert ("model.dtype=bfloat16" in capsys.readouterr().err) == has_units
