@@ -52,7 +52,8 @@ class SavedRun:
         settings = sources | self.record["settings"] | sources  # They come first, and they win.
         settings["privacy.epsilon"] = float(settings["privacy.epsilon"])  # Or "inf".
         reasons = idle_settings(self.config, self.record["unread"], in_sweep=True)
-        idle = [key for key in reasons if key in settings]
+        # A refit holds out nobody, and must still match the run that chose its settings.
+        idle = [key for key in reasons if key in settings and key != "data.partition_seed"]
         if "privacy.trust" in idle:  # Without privacy, no seed needs to be secret.
             idle.append("privacy.secret_seed")
         unset = [key for key, value in settings.items() if value is None and key != "seed"]

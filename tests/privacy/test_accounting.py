@@ -31,7 +31,11 @@ def analytic_epsilon(sigma, delta):
 )
 def test_the_papers_settings(population, cohort_size, rounds, epsilon, expected):
     answer = plan_privacy(
-        population=population, cohort_size=cohort_size, rounds=rounds, epsilon=epsilon
+        population=population,
+        cohort_size=cohort_size,
+        rounds=rounds,
+        epsilon=epsilon,
+        paper_delta=True,
     )
     assert answer["noise_multiplier"] == pytest.approx(expected, rel=0.003)
     assert answer["delta"] == population**-1.1

@@ -132,7 +132,7 @@ def test_a_run_uses_no_other_generator_and_resumes_exactly(
     head_config, tmp_path, monkeypatch, changes
 ):
     config = head_config | {"privacy.secret_seed": True, "checkpoint_every": 2} | changes
-    monkeypatch.setattr("secrets.token_hex", lambda count: "ab" * count)
+    monkeypatch.setattr("secrets.randbits", lambda bits: 2**255 + 171)
     monkeypatch.setattr(np.random, "default_rng", None)
     monkeypatch.setattr(jax.random, "bits", None)  # Users of one batch shuffle nothing.
     fedjax_dp.train(config, tmp_path / "whole")

@@ -123,7 +123,7 @@ def test_tables_and_folders_name_silos(tmp_path):
     ("changes", "words"),
     [
         ({"data.silo_column": ""}, "needs each training user's site"),
-        ({"data.silo_column": "ward"}, "has no 'ward'"),
+        ({"data.silo_column": "ward"}, "no 'ward' column"),
         ({"data.partition": "iid", "data.num_clients": 30}, "would each lie in several silos"),
         ({"privacy.sampling": "fixed"}, "each silo draws its own users"),
         ({"privacy.sampling": "min_separation"}, "each silo draws its own users"),

@@ -18,7 +18,7 @@ from fedjax_dp.storage.rundir import RunDir
 @pytest.fixture
 def config(head_config):
     """So noisy that the validation score goes up and down."""
-    noisy = {"privacy.noise_multiplier": 30, "rounds": 12, "eval_every": 1}
+    noisy = {"privacy.noise_multiplier": 30, "rounds": 12, "eval_every": 1, "seed": 1}
     return head_config | noisy | {"data.val_clients": 15}
 
 

@@ -135,9 +135,9 @@ def test_image_files_give_their_features_and_overlap_is_reported(tmp_path, capsy
         helpers.set_up(config | {"algorithm": "closed_form", "head.public_data": tmp_path / name})
         for name in ("public.npy", "a", "b")
     )
-    assert first.splits and first.public_overlap is not None
+    assert first.public_overlap and array.public_overlap
     assert first.data.public.digest == renamed.data.public.digest
-    found, expected = first.model.head.public, array.model.head.public
+    found, expected = first.head.public, array.head.public
     np.testing.assert_allclose(np.sort(found, 0), np.sort(expected, 0), atol=1e-5)
     np.testing.assert_allclose(expected[:3], array.splits["train"].x[:3], atol=1e-5)
     assert capsys.readouterr().err.count("3 of the 16 inputs in head.public_data are also") == 2

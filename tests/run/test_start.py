@@ -199,7 +199,7 @@ def test_the_noise_of_a_released_start_is_known(folder):
     file = folder / "whitened_finished/model.safetensors"
     claim = saved_guarantee(file, export.load_model(file)[1])
     head = claim.stages[-1]
-    expected = head.noise_multiplier / claim.population / head["rounds"] ** 0.5
+    expected = head["noise_multiplier"] / claim.population / head["rounds"] ** 0.5
     assert start_noise([claim]) == pytest.approx(expected)
     assert start_noise([claim] * 4) == pytest.approx(expected / 2)
     assert start_noise([dataclasses.replace(claim, public_start=True), claim]) == 0
@@ -217,7 +217,7 @@ def test_users_with_other_labels_move_even_a_start_without_noise(head_config, tm
 
 
 def test_local_steps_see_the_whitened_features(head_config, tmp_path):
-    fedjax_dp.train(head_config | {"algorithm": "whitened", "head['rounds']": 1}, tmp_path / "a")
+    fedjax_dp.train(head_config | {"algorithm": "whitened", "head.rounds": 1}, tmp_path / "a")
     plain = {"privacy.epsilon": "inf", "privacy.sampling": "full", "rounds": 1}
     plain |= {"server.optimizer": "sgd", "server.learning_rate": 1, "model.start": tmp_path / "a"}
     fedjax_dp.train(head_config | plain, tmp_path / "b")
@@ -287,7 +287,7 @@ def test_refusals(head_config, tmp_path):
 
 @pytest.mark.slow
 def test_a_whitened_head_goes_on_without_any_noise(head_config, tmp_path):
-    config = head_config | {"algorithm": "whitened", "head['rounds']": 2, "privacy.epsilon": "inf"}
+    config = head_config | {"algorithm": "whitened", "head.rounds": 2, "privacy.epsilon": "inf"}
     before = fedjax_dp.train(config, tmp_path / "start")["test"]
     after = fedjax_dp.train(config | {"model.start": tmp_path / "start"}, tmp_path / "run")["test"]
     assert after["loss"] < before["loss"]

@@ -31,7 +31,8 @@ def test_a_private_run_and_its_folder(head_config, tmp_path):
     }
     assert summary["throughput"]["clients_per_second"] > 0
     planned = fedjax_dp.plan_privacy(population=50, cohort_size=20, rounds=20, epsilon=8)
-    planned |= {key: summary["privacy"][key] for key in ("statement", "caveats")}  # Of the seed.
+    of_the_seed = ("statement", "caveats", "fit_for_release", "unfit")
+    planned |= {key: summary["privacy"][key] for key in of_the_seed}
     assert summary["privacy"] == planned | {"partition": "natural", "secret_seed": False}
 
     rows = helpers.metrics(tmp_path / "run")

@@ -28,7 +28,7 @@ def test_every_stage_follows_the_population(head_config, tmp_path, algorithm):
     pilot = helpers.plan_of(config | {"privacy.population": 6000})
     real = helpers.plan_of(config | {"data.path": everyone})
     for ours, theirs in zip(pilot.stages, real.stages, strict=True):
-        assert (ours["rounds"], ours.sampler.population) == (theirs["rounds"], 60)
+        assert (ours.rounds, ours.sampler.population) == (theirs.rounds, 60)
         assert ours.noise_on_mean == pytest.approx(theirs.noise_on_mean)
 
 

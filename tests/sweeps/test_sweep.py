@@ -39,7 +39,7 @@ def members(folder):
 
 def plan_of(config, population):
     stages = settings.method_of(config).stages(settings.method_config(config), population)
-    return make_plan([stage.plan for stage in stages], config.privacy)
+    return make_plan(stages, config.privacy)
 
 
 def summary(folder):
@@ -224,7 +224,7 @@ def test_an_invalid_pair_is_skipped_with_its_reason(config, tmp_path, capsys):
     ],
 )
 def test_only_the_impossible_member_is_skipped(config, tmp_path, change, axes, left, reason):
-    base = resolve(config | change)
+    base = resolve(config | change | {"eval_every": 1})
     folder = SweepFolder(base, tmp_path, [{}])
     kept, (skipped,) = folder.skip_impossible(grid.points(base, axes), chooses=bool(change))
     assert len(kept) == left and reason in skipped
