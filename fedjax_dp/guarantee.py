@@ -257,8 +257,8 @@ class Guarantee:
         """Gives epsilon and its tags in a few words, for a table or a legend."""
         if not self.private:
             return "no privacy"
-        own = f"epsilon {rounded_up(self.epsilon, 3):g} ({self.tags})"
-        return f"{own}; with its start, {self.composed.brief}" if self.composed else own
+        alone = f"epsilon {rounded_up(self.epsilon, 3):g} ({self.tags})"
+        return f"{alone}; with its start, {self.composed.brief}" if self.composed else alone
 
     @property
     def terms(self) -> str:

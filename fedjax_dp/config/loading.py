@@ -66,7 +66,7 @@ def named_configs() -> dict[str, Path]:
 
 
 def _read(source: ConfigSource) -> _Tree:
-    found: object = {} if source is None else source
+    tree: object = {} if source is None else source
     name = "A config"
     if isinstance(source, str | os.PathLike):
         named = named_configs()
@@ -78,13 +78,13 @@ def _read(source: ConfigSource) -> _Tree:
             )
         name, function = str(path), f"{path}:get_config"
         if path.suffix == ".json":
-            found = files.read_json(path)
+            tree = files.read_json(path)
         else:
             with plugins.user_errors(name, function):
-                found = plugins.load_object(function)()
-    if not isinstance(found, Mapping | ConfigDict):
-        raise InputError(f"{name} must give a ConfigDict or a dict, not {type(found).__name__}.")
-    return found
+                tree = plugins.load_object(function)()
+    if not isinstance(tree, Mapping | ConfigDict):
+        raise InputError(f"{name} must give a ConfigDict or a dict, not {type(tree).__name__}.")
+    return tree
 
 
 def _leaves(tree: _Tree, prefix: str = "") -> Iterator[tuple[str, object]]:

@@ -35,8 +35,8 @@ def plain(key: str, value: object) -> Value:
 
 def declared(defaults: Mapping[str, object]) -> dict[str, Value]:
     """Checks an algorithm's `settings`, and sorts them by name."""
-    found = {name: plain(f"{PREFIX}{name}", defaults[name]) for name in sorted(defaults)}
-    return applied(found, found, "")
+    values = {name: plain(f"{PREFIX}{name}", defaults[name]) for name in sorted(defaults)}
+    return applied(values, values, "")
 
 
 def applied(
@@ -46,7 +46,7 @@ def applied(
     result = dict(defaults)
     for name, value in given.items():
         if name not in defaults:
-            known = [PREFIX + each for each in defaults]
+            known = [PREFIX + declared for declared in defaults]
             fix = suggest(PREFIX + name, known) if known else "It declares none of its own."
             raise InputError(f"algorithm={algorithm} has no setting {PREFIX}{name}. {fix}")
         kind = type(defaults[name])

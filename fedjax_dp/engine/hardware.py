@@ -173,8 +173,8 @@ def _host_memory() -> int:
         for line in _OWN_CGROUPS.read_text().splitlines():
             _, controllers, name = line.split(":", 2)
             if controllers in ("", "memory"):  # Version 2, and version 1.
-                own = Path(name.lstrip("/"))
-                groups |= {own, *own.parents}
+                innermost = Path(name.lstrip("/"))
+                groups |= {innermost, *innermost.parents}
     for group in groups:
         for path in (group / "memory.max", "memory" / group / "memory.limit_in_bytes"):
             with contextlib.suppress(OSError, ValueError):

@@ -74,8 +74,8 @@ def connect(coordinator: str, num_processes: int, process_id: int) -> None:
 def require_equal_devices(local: Sequence[jax.Device]) -> None:
     counts = collections.Counter(device.process_index for device in all_devices(local))
     if len(set(counts.values())) > 1:
-        found = ", ".join(str(counts[process]) for process in sorted(counts))
-        raise InputError(f"The processes have {found} devices. Give each the same number.")
+        listed = ", ".join(str(counts[process]) for process in sorted(counts))
+        raise InputError(f"The processes have {listed} devices. Give each the same number.")
 
 
 def leads() -> bool:
@@ -111,8 +111,10 @@ def broadcast_arrays(tree: T) -> T:
     flat = [leaf.reshape(-1) for leaf in jax.tree.leaves(tree)]
     for start in range(0, max(map(len, flat)), _PIECE):
         pieces = [leaf[start : start + _PIECE] for leaf in flat if len(leaf) > start]
-        for piece, found in zip(pieces, multihost_utils.broadcast_one_to_all(pieces), strict=True):
-            piece[:] = found
+        for piece, leaders in zip(
+            pieces, multihost_utils.broadcast_one_to_all(pieces), strict=True
+        ):
+            piece[:] = leaders
     return tree
 
 
@@ -124,11 +126,11 @@ def gather_rows(tree: T) -> list[T]:
     step = max(1, min(1 << max(counts).bit_length(), _PIECE // widest))  # Each size is compiled.
     parts = []
     for start in range(0, max(counts), step):
-        own = jax.tree.map(lambda a, i=start: np.resize(a[i:][:step], (step, *a.shape[1:])), tree)
-        found = multihost_utils.process_allgather(own)
+        local = jax.tree.map(lambda a, i=start: np.resize(a[i:][:step], (step, *a.shape[1:])), tree)
+        gathered = multihost_utils.process_allgather(local)
         for process, count in enumerate(counts):
             rows = process, slice(max(0, count - start))
-            parts.append(jax.tree.map(operator.itemgetter(rows), found))
+            parts.append(jax.tree.map(operator.itemgetter(rows), gathered))
     return parts
 
 
@@ -144,11 +146,11 @@ def share_errors() -> Iterator[None]:
         raise InputError(cause)
 
 
-def _first_failure(own: str) -> str:
+def _first_failure(cause: str) -> str:
     """The cause that the first of the failed processes gives, or nothing."""
     if jax.process_count() == 1:
-        return own
-    content = np.frombuffer(own.encode(errors="replace"), np.uint8)
+        return cause
+    content = np.frombuffer(cause.encode(errors="replace"), np.uint8)
     lengths = multihost_utils.process_allgather(np.int32(len(content)))
     if not lengths.any():
         return ""

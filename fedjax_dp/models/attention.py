@@ -75,11 +75,11 @@ def _fused_agrees(query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> b
 
     expected = results(functools.partial(_unfused, form=Form(jnp.bfloat16)))
     try:
-        found = results(_fused)
+        fused = results(_fused)
     except Exception as error:  # An old card or library refuses in many ways.
         log.info("cuDNN's attention is not used, since it does not run here: %s", error)
         return False
-    pairs = zip(found, expected, strict=True)
+    pairs = zip(fused, expected, strict=True)
     agrees = all(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) for a, b in pairs)
     if not agrees:
         log.warning("cuDNN's attention is not used, since it disagrees with the plain form.")

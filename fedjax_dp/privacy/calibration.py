@@ -76,7 +76,7 @@ def _with_last_noise(plan: Plan, z: float) -> Plan:
     single = accounting.equivalent_noise(release, plan.delta, plan.adjacency)
     others = [_noise_for_share(stage, single, last.share) for stage in earlier]
     # Rounded, so that another machine's last bits give the same noise.
-    return plan.with_noise([*(float(f"{each:.6g}") for each in others), z])
+    return plan.with_noise([*(float(f"{other:.6g}") for other in others), z])
 
 
 def _noise_for_share(stage: Stage, single: float, share: float) -> float:

@@ -81,8 +81,8 @@ class Stage:
     @property
     def applied_noise_multiplier(self) -> float:
         """Gives this cohort's mean the noise that the accounted cohort's mean would have."""
-        own, accounted, spread = self.sampler, self.accounted_sampler, self.aggregator.spread
-        shrink = own.cohort_size / accounted.cohort_size * (spread(accounted) / spread(own))
+        real, accounted, spread = self.sampler, self.accounted_sampler, self.aggregator.spread
+        shrink = real.cohort_size / accounted.cohort_size * (spread(accounted) / spread(real))
         return self.noise_multiplier * shrink
 
     @property
@@ -311,12 +311,12 @@ class Plan:
 def _registered_name(kind: type[Aggregator]) -> str:
     """Returns the aggregator's key in the registry, or else its class's name."""
     places = registry.AGGREGATORS | registry.WITHOUT_A_TRUSTED_SERVER
-    found = (
+    names = (
         name
         for name, place in places.items()
         if place.endswith(f":{kind.__name__}") and pkgutil.resolve_name(place) is kind
     )
-    return next(found, kind.__name__)
+    return next(names, kind.__name__)
 
 
 def _dropout_summary(stage: Stage) -> Json:

@@ -49,16 +49,16 @@ def guarantee_of(config: Config, plan: Plan, data: Data, seed: int | None = None
     return claim
 
 
-def _with_start(own: Guarantee, start: Start) -> Guarantee:
+def _with_start(claim: Guarantee, start: Start) -> Guarantee:
     """`model.start` gives each run cohorts of its own, so the runs compose as independent ones."""
-    own = dataclasses.replace(own, earlier=start.earlier, public_start=not start.earlier)
-    if not start.earlier or not own.private:
-        return own
+    claim = dataclasses.replace(claim, earlier=start.earlier, public_start=not start.earlier)
+    if not start.earlier or not claim.private:
+        return claim
     last = start.earlier[-1]
-    regrouped = (last.partition, last.partition_id) != (own.partition, own.partition_id)
+    regrouped = (last.partition, last.partition_id) != (claim.partition, claim.partition_id)
     # Simulated users follow the order of the rows, so only the very same data gives the same ones.
-    regrouped |= own.partition != "natural" and not start.same_data
-    chain = [*start.earlier, dataclasses.replace(own, regrouped=regrouped)]
+    regrouped |= claim.partition != "natural" and not start.same_data
+    chain = [*start.earlier, dataclasses.replace(claim, regrouped=regrouped)]
     return dataclasses.replace(chain[-1], composed=composed(chain, [None] * len(chain)))
 
 

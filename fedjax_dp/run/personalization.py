@@ -29,8 +29,8 @@ from fedjax_dp.run.model.workloads import training_limits
 def splits_for(dataset: Dataset, max_examples: int) -> list[str]:
     """Lists those of the test and validation splits that have a user with two examples or more."""
     held_out = (name for name in ("test", "val") if name in dataset.splits and max_examples > 1)
-    if found := [name for name in held_out if (dataset.splits[name].sizes > 1).any()]:
-        return list(found)
+    if usable := [name for name in held_out if (dataset.splits[name].sizes > 1).any()]:
+        return usable
     raise InputError(
         "personalize.epochs needs held-out users with two examples or more. Give the test data "
         "user ids, or set data.test_clients or data.val_clients."
@@ -70,7 +70,7 @@ def _on_split(setup: Setup, config: Config, params: Params, split: str) -> Json:
             for lane in np.flatnonzero(block.size):
                 rest = slice(tuned[lane], block.size[lane])
                 y = np.asarray(block.y[lane, rest])
-                scores.append([example_scores(each[rest], y).mean() for each in logits[lane]])
+                scores.append([example_scores(z[rest], y).mean() for z in logits[lane]])
     before, after = np.mean(scores, axis=0).tolist()
     return {"before": before, "after": after, "users": len(scores), "split": split}
 
@@ -86,7 +86,7 @@ def _before_and_after(
 
     delta, _ = local_sgd(logits, trained, client, user)
     after = params | jax.tree.map(jnp.add, trained, delta)
-    return jnp.stack([workload.model.apply(frozen, each, user.x) for each in (params, after)])
+    return jnp.stack([workload.model.apply(frozen, tree, user.x) for tree in (params, after)])
 
 
 def _shuffled(users: ClientData, seed: int) -> ClientData:

@@ -95,10 +95,10 @@ def _count_shared(public: np.ndarray, train: ClientData) -> int:
     radius = _SAME * np.linalg.norm(public.std(axis=0, dtype=float)) + 1e-30
     distinct, counts = np.unique(public, axis=0, return_counts=True)
     basis, _ = np.linalg.qr(np.random.default_rng(0).normal(size=(public.shape[1], _SEARCH_WIDTH)))
-    tree, found = spatial.KDTree(distinct @ basis), np.zeros(len(distinct), bool)
+    tree, is_shared = spatial.KDTree(distinct @ basis), np.zeros(len(distinct), bool)
     for start in range(0, len(train.rows), _SEARCH_ROWS):
         x = np.asarray(train.x[train.rows[start : start + _SEARCH_ROWS]], float)
         gaps, nearest = tree.query(x @ basis, distance_upper_bound=radius)
         x, nearest = x[np.isfinite(gaps)], nearest[np.isfinite(gaps)]
-        found[nearest[np.linalg.norm(x - distinct[nearest], axis=1) <= radius]] = True
-    return int(counts[found].sum())
+        is_shared[nearest[np.linalg.norm(x - distinct[nearest], axis=1) <= radius]] = True
+    return int(counts[is_shared].sum())
