@@ -6,6 +6,7 @@ output, which NumPy's and JAX's generators are not built to do. Shuffling and au
 JAX's, since no guarantee rests on them.
 """
 
+import dataclasses
 import functools
 import hashlib
 import itertools
@@ -45,30 +46,54 @@ def user_keys(data: Array, ids: Array) -> jax.Array:
     return jax.vmap(jax.random.fold_in, (None, 0))(as_key(data), ids)
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class SharedKey:
+    """Holds a `noise_key` that every device of a `pmap`'s `axis` has, to divide its draws."""
+
+    key: Array
+    axis: str = dataclasses.field(metadata={"static": True})
+
+
+NoiseKey = Array | SharedKey
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
-def gaussian(key: Array, count: int, dtype: np.dtype | type = np.float32) -> jax.Array:
+def gaussian(key: NoiseKey, count: int, dtype: np.dtype | type = np.float32) -> jax.Array:
     """Draws standard normal numbers [count] from a `noise_key`. They reach 9 deviations.
 
     `jax.random.normal` stops at 5.4 in float32. Past the end of the noise, an output proves that a
     user took part, and for a small z that happens far more often than delta allows.
 
     Draw i comes from words 2i and 2i + 1 of the key's stream, whatever the count and the device.
+    So the devices that share a key each compute one part, and all get the same whole.
     """
     blocks = math.ceil(count / _DRAWS_PER_BLOCK)
+    if not isinstance(key, SharedKey):
+        return _draws(key, 0, blocks, dtype)[:count]
+    share = math.ceil(blocks / jax.lax.axis_size(key.axis))
+    part = _draws(key.key, share * jax.lax.axis_index(key.axis), share, dtype)
+    return jax.lax.all_gather(part, key.axis, tiled=True)[:count]
 
-    def from_blocks(numbers: jax.Array) -> jax.Array:
+
+def _draws(key: Array, first: Array | int, blocks: int, dtype: np.dtype | type) -> jax.Array:
+    """Computes the normal draws [8 x blocks] of the stream's blocks from `first` on."""
+
+    def tails(numbers: jax.Array) -> jax.Array:
         words = chacha20(key, numbers)
-        return tail_from_bits(words[0::2], words[1::2], dtype).T
+        return tail_from_bits(words[0::2], words[1::2], dtype).T.ravel()
 
     def in_tiles(largest: int) -> jax.Array:
         tiles = math.ceil(blocks / largest)
-        numbers = jnp.arange(tiles * math.ceil(blocks / tiles), dtype=jnp.uint32)
-        return jax.lax.map(from_blocks, numbers.reshape(tiles, -1)).ravel()[:count]
+        size = math.ceil(blocks / tiles)
+        numbers = jnp.uint32(first) + jnp.arange(tiles * size, dtype=jnp.uint32)
+        # In one loop with the cipher, XLA's CPU code for the inverse normal is far slower.
+        draws = jax.lax.map(gaussian_from_tail, jax.lax.map(tails, numbers.reshape(tiles, size)))
+        return draws.ravel()[: blocks * _DRAWS_PER_BLOCK]
 
-    tails = jax.lax.platform_dependent(
+    return jax.lax.platform_dependent(
         cpu=lambda: in_tiles(_CPU_TILE), default=lambda: in_tiles(_ACCELERATOR_TILE)
     )
-    return gaussian_from_tail(tails)  # Inside the loop, XLA's CPU code for it is far slower.
 
 
 def tail_from_bits(high: Array, low: Array, dtype: np.dtype | type = np.float32) -> jax.Array:

@@ -33,6 +33,7 @@ from fedjax_dp.engine.round import (
     Sums,
     finish_round,
 )
+from fedjax_dp.privacy.randomness import SharedKey
 
 _Rows = tuple[np.ndarray, PyTree]  # Users' indices [...], and their states [..., members, ...].
 
@@ -204,7 +205,8 @@ class VmappedUsers(Executor):
     @functools.cached_property
     def _finish(self) -> Callable[..., tuple[tuple[State, Report], Sums]]:
         def finish(sums: Sums, state: State, settings: MemberSettings, keys: Array) -> PyTree:
-            result = finish_round(self.computation, state, settings, jax.lax.psum(sums, AXIS), keys)
+            total, shared = jax.lax.psum(sums, AXIS), SharedKey(keys, AXIS)
+            result = finish_round(self.computation, state, settings, total, shared)
             return result, jax.tree.map(jnp.zeros_like, sums)
 
         devices, axes = hosts.all_devices(self.hardware.devices), (0, None, None, None)
