@@ -70,9 +70,7 @@ def case(model: str, small: bool, on_cpu: bool) -> Case:
         sizes, len(sizes) // 2, EPOCHS, BATCH_SIZE, 0, side, CLASSES, True, "custom", "film"
     )
     if model == "resnet18":  # 1.81e9 multiply-adds at 224 px.
-        return Case(
-            random_backbone(resnet.ResNet(on_cpu), side), work, 4 * 1.81e9 * (side / 224) ** 2
-        )
+        return Case(random_backbone(resnet.ResNet(), side), work, 4 * 1.81e9 * (side / 224) ** 2)
     arch = transformer.Architecture(width=16, heads=2, patch=8, depth=2) if small else vit.VIT_B16
     tokens = (side // arch.patch) ** 2 + 1
     # Frozen weights need one product for the gradient, and attention two.

@@ -36,6 +36,7 @@ from fedjax_dp.engine.round import (
 from fedjax_dp.errors import DivergedError, InputError, explained, some
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.methods.local_sgd import train_locally
+from fedjax_dp.models import rewriting
 from fedjax_dp.privacy import calibration, count, randomness
 from fedjax_dp.privacy.plan import Plan, configured_stage
 
@@ -268,11 +269,12 @@ class Simulation:
         """Turns the loss and the optimisers into a stage, for parameters of this `tree`."""
         client_optimizer, server_optimizer = self._client_optimizer, self._server_optimizer
         local, users, machine = self._config.client, self._users, self._hardware
+        loss = rewriting.for_cpu(self._loss) if machine.is_cpu else self._loss
 
         def losses(
             frozen: PyTree, trained: PyTree, x: PyTree, y: PyTree, keys: jax.Array
         ) -> jax.Array:
-            values = self._loss(tree.merged(trained, frozen), x, keys[0])
+            values = loss(tree.merged(trained, frozen), x, keys[0])
             if getattr(values, "shape", None) != keys.shape:
                 raise InputError(
                     f"loss must return one loss for each example, of shape {keys.shape} for a "

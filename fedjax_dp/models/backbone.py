@@ -53,7 +53,7 @@ class Backbone:
 class Options(NamedTuple):
     """How a built-in backbone is to be set up.
 
-    `on_cpu` selects the CPU's forms of products and convolutions. `remat` has each block computed
+    `on_cpu` selects the CPU's forms of a transformer's products. `remat` has each block computed
     again in the backward pass, so that only the blocks' inputs are kept.
     """
 

@@ -1,154 +1,282 @@
-"""Convolution and pooling that are fast on a CPU. GPUs and TPUs keep their native operations.
+"""A convolution that is fast on a CPU, as a JAX primitive.
 
-XLA's CPU convolution is slow on small maps and in its gradients, and never uses the bfloat16
-matrix units. So on a CPU each convolution takes the form that suits it:
+XLA's CPU convolution is slow on small maps, on depthwise kernels and in its gradients, and never
+uses the bfloat16 units. So each convolution takes the form that suits its shapes:
 
-    frozen kernel, at most 2x2 pixels in    one dense matrix, unrolled once
-    frozen 3x3 kernel at stride 1           Winograd in float32, `row_conv` in bfloat16
-    frozen kernel on the image itself       native: three channels make poor patches
-    anything else                           patches times the kernel
+    a kernel for each channel                    shifted products
+    a frozen kernel on at most four pixels       one dense matrix
+    3x3 at stride 1, on enough pixels            Winograd in float32, and by rows in bfloat16
+    anything else                                patches times the kernel
 
-Winograd's two layouts take eight times the kernel's memory. A large kernel on a small map goes
-without them: they would be two thirds of a ResNet-18's frozen tensors, and save it no time.
+A convolution ties three arrays together: the inputs x [N, H, W, I], the kernel [h, w, I, O] and the
+outputs y [N, H', W', O]. The primitive takes any two and gives the third, which for x or the kernel
+means its gradient when y is the cotangent. Every derivative is then the same primitive again, and
+the form is chosen last of all, when `vmap` has settled the size of the batch.
 """
 
 import functools
-import itertools
-from typing import TypeVar
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.extend import core
+from jax.interpreters import ad, batching, mlir
 
 from fedjax_dp.models import winograd
-from fedjax_dp.models.products import (
-    BACKWARD,
-    PLAIN,
-    PREPARED,
-    KernelLayer,
-    Linear,
-    product,
-    with_own_gradient,
-)
+from fedjax_dp.models.products import product, written_transpose
+from fedjax_dp.models.windows import Window, patches
 
-_ArrayT = TypeVar("_ArrayT", np.ndarray, jax.Array)
+_ROLES = ("x", "kernel", "y")
 
 
-class Conv(KernelLayer):
-    """A square convolution without bias that pads `size // 2` on every side, as PyTorch does."""
+class Convolution(NamedTuple):
+    """All about a convolution but its batch. x and y are float32, whatever the kernel's `dtype`."""
 
-    features: int
-    size: int
-    stride: int = 1
-    on_cpu: bool = False
-    standardize_eps: float | None = None
+    down: Window
+    across: Window
+    pixels: tuple[int, int]  # H and W.
+    inputs: int
+    outputs: int
+    dtype: jnp.dtype
+    depthwise: bool = False  # The kernel is then [h, w, 1, O], with O = I.
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        shape = (self.size, self.size, x.shape[-1], self.features)
-        kernel = self.param("kernel", nn.initializers.he_normal(), shape)
-        if self.standardize_eps is not None:
-            wide = kernel.astype(jnp.float32)
-            kernel = standardized(wide, self.standardize_eps).astype(kernel.dtype)
-        if not self.on_cpu:
-            return native_conv(x.astype(kernel.dtype), kernel, self.stride)
-        if self.is_preparing():
-            self._prepare(kernel, *x.shape[1:3])
-        if self.has_variable(PREPARED, "dense"):
-            y = self.multiply(x.reshape(len(x), -1), self.get_variable(PREPARED, "dense"), True)
-            return y.reshape(len(x), *(_output_size(n, self.stride) for n in x.shape[1:3]), -1)
-        forms: dict[str, Linear] = {"winograd": winograd.convolve, "rows": row_conv}
-        if PLAIN.value:  # `row_conv` moves bits, of which JAX takes the derivative to be zero.
-            forms = {"winograd": winograd.plain_convolve}
-        for form, convolve in forms.items():
-            if self.has_variable(PREPARED, form):
-                layouts = self.variables[PREPARED]
-                return with_own_gradient(convolve, x, layouts[form], layouts.get(BACKWARD))
-        if self.has_variable(PREPARED, "native"):
-            return native_conv(x, kernel.astype(x.dtype), self.stride)
-        patches = jnp.concatenate(_windows(x, self.size, self.stride, 0.0), axis=-1)
-        return self.multiply(patches, kernel.reshape(-1, self.features), True)
+    @property
+    def output_pixels(self) -> tuple[int, int]:
+        return self.down.outputs(self.pixels[0]), self.across.outputs(self.pixels[1])
 
-    def _prepare(self, kernel: jax.Array, height: int, width: int) -> None:
-        is_float32 = kernel.dtype == jnp.float32
-        is_bulky = self.features >= 512 and height * width <= 7 * 7
-        if self.size > 1 and height * width <= 4:
-            self.put_variable(PREPARED, "dense", unroll(kernel, height, width, self.stride))
-        elif self.size == 3 and self.stride == 1 and not (is_float32 and is_bulky):
-            form, lay_out = ("winograd", winograd.transform) if is_float32 else ("rows", _by_rows)
-            self.put_variable(PREPARED, form, lay_out(kernel))
-            # The gradient is the same convolution, with the kernel mirrored and transposed.
-            self.put_variable(PREPARED, BACKWARD, lay_out(kernel[::-1, ::-1].swapaxes(2, 3)))
-        elif kernel.shape[2] <= 3:
-            self.put_variable(PREPARED, "native", ())
+    @property
+    def kernel_shape(self) -> tuple[int, ...]:
+        return self.down.size, self.across.size, 1 if self.depthwise else self.inputs, self.outputs
+
+    def mirrored(self) -> "Convolution":
+        """At stride 1, returns the convolution that gives the gradient of x."""
+        windows = self.down.mirrored(), self.across.mirrored()
+        return Convolution(*windows, self.output_pixels, self.outputs, self.inputs, self.dtype)
+
+    def form(self, batch: int | None) -> str:
+        """Chooses the form for so many images. None stands for a kernel that is laid out ahead."""
+        if self.depthwise:
+            return "depthwise"
+        if batch is None and math.prod(self.pixels) <= 4 < math.prod(self.kernel_shape[:2]):
+            return "dense"
+        is_3x3 = all(w._replace(padding=(0, 0)) == Window(3) for w in (self.down, self.across))
+        if not is_3x3 or min(self.inputs, self.outputs) < 16:
+            return "patches"
+        if self.dtype == jnp.bfloat16:
+            return "rows"
+        pixels = math.prod(self.output_pixels)
+        if batch is None:  # These would be two thirds of a ResNet-18's layouts, and save no time.
+            return "patches" if self.outputs >= 512 and pixels <= 7 * 7 else "winograd"
+        return "winograd" if batch * pixels >= 8 * max(self.inputs, self.outputs) else "patches"
 
 
-def standardized(kernel: _ArrayT, eps: float) -> _ArrayT:
-    """Gives each output channel of [K, K, I, O] zero mean and unit variance (Qiao et al. 2019)."""
-    centred = kernel - kernel.mean(axis=(0, 1, 2))
-    return centred / ((centred**2).mean(axis=(0, 1, 2)) + eps) ** 0.5
+def convolve(
+    conv: Convolution, x: jax.Array, kernel: jax.Array, layouts: Sequence[jax.Array] = ()
+) -> jax.Array:
+    """Computes y. `layouts` come from `lay_out`, and the gradient of x needs the second."""
+    return _solve("y", conv, {"x": x, "kernel": kernel}, layouts)
 
 
-def native_conv(x: jax.Array, kernel: jax.Array, stride: int) -> jax.Array:
-    """Convolves [N, H, W, I] with [K, K, I, O], to [N, ceil(H / stride), ceil(W / stride), O]."""
-    pad = len(kernel) // 2
-    return jax.lax.conv_general_dilated(
-        x, kernel, (stride, stride), [(pad, pad)] * 2, dimension_numbers=("NHWC", "HWIO", "NHWC")
-    )
+def lay_out(conv: Convolution, kernel: jax.Array) -> list[jax.Array]:
+    """Returns a frozen kernel's layouts for y and for the gradient of x, if its form has any."""
+    form = conv.form(None)
+    if form == "dense":
+        matrix = _unrolled(conv, kernel)
+        return [matrix, matrix.T]
+    if form in _LAYOUTS:
+        return [_LAYOUTS[form](kernel), _LAYOUTS[form](_mirrored(kernel))]
+    return []
 
 
-def row_conv(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """Convolves [N, H, W, I] at stride 1 with a 3x3 kernel that is laid out as [3 * I, 3 * O].
+# The forms.
 
-    One product applies all three rows of the kernel to every row of the map, and the results are
-    shifted and summed. That copies the input three times, where whole patches copy it nine times.
-    """
-    _, height, width, _ = x.shape
-    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))).astype(matrix.dtype)
+
+def _outputs(conv: Convolution, x: jax.Array, kernel: jax.Array, *layouts: jax.Array) -> jax.Array:
+    form = conv.form(None if layouts else len(x))
+    shape = (len(x), *conv.output_pixels, conv.outputs)
+    if form == "depthwise":
+        weights = kernel.reshape(-1, conv.outputs).astype(x.dtype)
+        return functools.reduce(jnp.add, map(jnp.multiply, _shifted(conv, x), weights))
+    if form == "dense":
+        return product(x.reshape(len(x), -1), layouts[0], on_cpu=True).reshape(shape)
+    if form in _LAYOUTS:
+        return _three_by_three(conv, form, x, layouts[0] if layouts else _LAYOUTS[form](kernel))
+    if _suits_xla(conv):
+        _, strides, padding, dilation = zip(conv.down, conv.across, strict=True)
+        order = "NHWC", "HWIO", "NHWC"
+        kernel = kernel.astype(x.dtype)
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, dilation, order)
+    matrix = kernel.reshape(-1, conv.outputs)
+    return product(patches(x, conv.down, conv.across), matrix, on_cpu=True)
+
+
+def _input_gradient(
+    conv: Convolution, kernel: jax.Array, y: jax.Array, *layouts: jax.Array
+) -> jax.Array:
+    layouts = layouts[1:]
+    form = conv.form(None if layouts else len(y))
+    x = jax.ShapeDtypeStruct((len(y), *conv.pixels, conv.inputs), y.dtype)
+    if form == "depthwise":
+        return jax.linear_transpose(lambda x: _outputs(conv, x, kernel), x)(y)[0]
+    if form == "dense":
+        return product(y.reshape(len(y), -1), layouts[0], on_cpu=True).reshape(x.shape)
+    if form in _LAYOUTS:
+        layout = layouts[0] if layouts else _LAYOUTS[form](_mirrored(kernel))
+        return _three_by_three(conv.mirrored(), form, y, layout)
+    matrix = kernel.reshape(-1, conv.outputs)
+    transposed = matrix.T if conv.dtype == jnp.float32 else written_transpose(matrix)
+    of_patches = product(y, transposed, on_cpu=True)
+    return jax.linear_transpose(lambda x: patches(x, conv.down, conv.across), x)(of_patches)[0]
+
+
+def _kernel_gradient(conv: Convolution, x: jax.Array, y: jax.Array) -> jax.Array:
+    form = conv.form(len(x))
+    if form == "winograd":
+        return winograd.kernel_gradient(x, y, conv.down, conv.across)
+    if form == "depthwise":
+        gradient = jnp.stack([(tap * y).sum(axis=(0, 1, 2)) for tap in _shifted(conv, x)])
+    else:
+        y = y.reshape(-1, conv.outputs)
+        x = patches(x, conv.down, conv.across).reshape(len(y), -1)
+        # Either the patches or the gradient must be transposed, so the smaller one is.
+        if len(y) <= conv.outputs or conv.dtype == jnp.bfloat16:
+            gradient = product(written_transpose(x), y.astype(conv.dtype), on_cpu=True)
+        else:
+            gradient = jax.lax.optimization_barrier(y.T @ x).T
+    return gradient.reshape(conv.kernel_shape).astype(conv.dtype)
+
+
+def _suits_xla(conv: Convolution) -> bool:
+    """Whether XLA's own convolution gives y at the machine's rate, and so saves the patches."""
+    taps = conv.down.size * conv.across.size
+    is_large = min(conv.output_pixels) >= max(8, conv.down.reach, conv.across.reach)
+    wants_bfloat16 = conv.dtype == jnp.bfloat16 and conv.inputs > 3
+    return taps > 1 and taps * conv.inputs >= 64 and is_large and not wants_bfloat16
+
+
+def _shifted(conv: Convolution, x: jax.Array) -> list[jax.Array]:
+    """Returns the pixel under each tap, at every output position."""
+    return [tap for row in conv.down.taps(x, axis=1) for tap in conv.across.taps(row, axis=2)]
+
+
+def _three_by_three(conv: Convolution, form: str, x: jax.Array, layout: jax.Array) -> jax.Array:
+    if form == "winograd":
+        return winograd.convolve(x, layout, conv.down, conv.across)
+    # One product applies all three rows of the kernel to every row of the map, and the results are
+    # shifted and summed. That copies the input three times, where patches copy it nine times.
+    (x,) = Window(padding=conv.down.padding).taps(x.astype(layout.dtype), axis=1)
     # As floats, XLA would widen the three copies to float32 before it joined them.
-    bits = [x[:, :, j : j + width].view(jnp.uint16) for j in range(3)]
-    y = product(jnp.concatenate(bits, axis=-1).view(matrix.dtype), matrix, on_cpu=True)
+    bits = [tap.view(jnp.uint16) for tap in conv.across.taps(x, axis=2)]
+    y = product(jnp.concatenate(bits, axis=-1).view(layout.dtype), layout, on_cpu=True)
     top, middle, bottom = jnp.split(y, 3, axis=-1)
-    return top[:, :height] + middle[:, 1:-1] + bottom[:, 2:]
+    return top[:, :-2] + middle[:, 1:-1] + bottom[:, 2:]
 
 
 def _by_rows(kernel: jax.Array) -> jax.Array:
-    """Lays out a kernel [3, 3, I, O] for `row_conv`."""
+    """Lays out a kernel [3, 3, I, O] as [3 * I, 3 * O]."""
     return kernel.transpose(1, 2, 0, 3).reshape(3 * kernel.shape[2], -1)
 
 
-def unroll(kernel: jax.Array, height: int, width: int, stride: int) -> jax.Array:
+def _mirrored(kernel: jax.Array) -> jax.Array:
+    return kernel[::-1, ::-1].swapaxes(2, 3)
+
+
+def _unrolled(conv: Convolution, kernel: jax.Array) -> jax.Array:
     """Returns the matrix [H * W * I, H' * W' * O] of the convolution on flattened maps."""
-    size = len(kernel)
-
-    def taps(n: int) -> np.ndarray:
-        """[n, n', size]: is input i under tap k of output o?"""
-        offset = np.arange(n)[:, None] - stride * np.arange(_output_size(n, stride)) + size // 2
-        return (offset[..., None] == np.arange(size)).astype(kernel.dtype)
-
-    matrix = jnp.einsum("hpa,wqb,abio->hwipqo", taps(height), taps(width), kernel)
-    return matrix.reshape(height * width * kernel.shape[2], -1)
+    count = math.prod(conv.pixels)
+    dots = jnp.eye(count, dtype=kernel.dtype).reshape(count, *conv.pixels, 1)
+    under = patches(dots, conv.down, conv.across)  # Is pixel p under tap t of output (h, w)?
+    matrix = jnp.einsum("phwt,tio->pihwo", under, kernel.reshape(-1, *kernel.shape[2:]))
+    return matrix.reshape(count * conv.inputs, -1)
 
 
-def max_pool(x: jax.Array, on_cpu: bool, fill: float = -np.inf) -> jax.Array:
-    """Takes the maximum over 3x3 windows at stride 2, with one pixel of `fill` around the map."""
-    if on_cpu:
-        return functools.reduce(jnp.maximum, _windows(x, 3, 2, fill))
-    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=fill)
-    return nn.max_pool(x, (3, 3), (2, 2))
+_LAYOUTS = {"winograd": winograd.transform, "rows": _by_rows}
 
 
-def _output_size(inputs: int, stride: int) -> int:
-    return -(-inputs // stride)
+# The primitive. Its operands are the two known arrays in the order of `_ROLES`, then any layouts.
 
 
-def _windows(x: jax.Array, size: int, stride: int, fill: float) -> list[jax.Array]:
-    """Returns, for each of the size x size taps, the pixel under it at every output position."""
-    _, height, width, _ = x.shape
-    pad = size // 2
-    x = jnp.pad(x, ((0, 0), (pad, pad), (pad, pad), (0, 0)), constant_values=fill)
-    return [
-        x[:, i : i + height : stride, j : j + width : stride]
-        for i, j in itertools.product(range(size), repeat=2)
+def _solve(
+    unknown: str, conv: Convolution, known: dict[str, jax.Array], layouts: Sequence[jax.Array] = ()
+) -> jax.Array:
+    operands = [known[role] for role in _known(unknown)]
+    return _primitive.bind(*operands, *layouts, unknown=unknown, conv=conv)
+
+
+def _known(unknown: str) -> list[str]:
+    return [role for role in _ROLES if role != unknown]
+
+
+def _compute(*operands: jax.Array, unknown: str, conv: Convolution) -> jax.Array:
+    forms = {"y": _outputs, "x": _input_gradient, "kernel": _kernel_gradient}
+    return forms[unknown](conv, *operands)  # type: ignore[operator]
+
+
+def _result_type(
+    first: jax.core.ShapedArray,
+    second: jax.core.ShapedArray,
+    *layouts: jax.core.ShapedArray,
+    unknown: str,
+    conv: Convolution,
+) -> jax.core.ShapedArray:
+    if unknown == "kernel":
+        return first.update(shape=conv.kernel_shape, dtype=conv.dtype)
+    if unknown == "x":
+        return second.update(shape=(second.shape[0], *conv.pixels, conv.inputs))
+    return first.update(shape=(first.shape[0], *conv.output_pixels, conv.outputs))
+
+
+def _jvp(
+    operands: Sequence[jax.Array], tangents: Sequence[jax.Array], *, unknown: str, conv: Convolution
+) -> tuple[jax.Array, jax.Array]:
+    """The result is linear in each of the known arrays. The layouts only repeat the kernel."""
+    known, layouts = dict(zip(_known(unknown), operands, strict=False)), operands[2:]
+    terms = [
+        _solve(unknown, conv, known | {role: tangent}, () if role == "kernel" else layouts)
+        for role, tangent in zip(known, tangents, strict=False)
+        if not isinstance(tangent, ad.Zero)
     ]
+    return _solve(unknown, conv, known, layouts), functools.reduce(jnp.add, terms)
+
+
+def _transpose(
+    cotangent: jax.Array, *operands: jax.Array, unknown: str, conv: Convolution
+) -> list[jax.Array | None]:
+    known = dict(zip(_known(unknown), operands, strict=False))
+    known[unknown] = ad.instantiate_zeros(cotangent)
+    results: list[jax.Array | None] = [None] * len(operands)
+    for i, role in enumerate(_known(unknown)):
+        if ad.is_undefined_primal(operands[i]):
+            results[i] = _solve(role, conv, known, operands[2:])
+    return results
+
+
+def _batch(
+    operands: Sequence[jax.Array], axes: Sequence[int | None], *, unknown: str, conv: Convolution
+) -> tuple[jax.Array, int]:
+    """Lanes that share the kernel form one batch of images. Lanes with their own take turns."""
+    known = dict(zip(_known(unknown), operands, strict=False))
+    lanes = {
+        role: jnp.moveaxis(known[role], axis, 0)
+        for role, axis in zip(known, axes, strict=False)
+        if axis is not None
+    }
+    if unknown != "kernel" and "kernel" not in lanes:
+        ((role, images),) = lanes.items()
+        merged = jax.lax.collapse(images, 0, 2)
+        result = _solve(unknown, conv, known | {role: merged}, operands[2:])
+        return result.reshape(*images.shape[:2], *result.shape[1:]), 0
+    if len(next(iter(lanes.values()))) == 1:  # Without the copies of a loop.
+        return _solve(unknown, conv, known | jax.tree.map(lambda a: a[0], lanes))[None], 0
+    return jax.lax.map(lambda lane: _solve(unknown, conv, known | lane), lanes), 0
+
+
+_primitive = core.Primitive("cpu_convolution")
+_primitive.def_impl(jax.jit(_compute, static_argnames=("unknown", "conv")))
+_primitive.def_abstract_eval(_result_type)
+mlir.register_lowering(_primitive, mlir.lower_fun(_compute, multiple_results=False))
+ad.primitive_jvps[_primitive] = _jvp
+ad.primitive_transposes[_primitive] = _transpose
+batching.primitive_batchers[_primitive] = _batch

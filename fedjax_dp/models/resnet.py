@@ -6,17 +6,19 @@ Reads the keys of timm and torchvision, which are the same, those of transformer
 import dataclasses
 import functools
 from pathlib import Path
+from typing import TypeVar
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from fedjax_dp.models import backbone, checkpoints
 from fedjax_dp.models.backbone import HALF, Backbone, Loaded, MixedPrecision, Options
-from fedjax_dp.models.conv import Conv, max_pool, standardized
 
 FILM = r"(.*/)?bn[123]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
 BIT_FILM = r"(.*/norm3|norm)/(scale|bias)"  # The norm after each 3x3 convolution, and the last one.
+_ArrayT = TypeVar("_ArrayT", np.ndarray, jax.Array)
 _GroupNorm = functools.partial(nn.GroupNorm, epsilon=1e-5, use_fast_variance=False)
 
 _TIMM = {r"_(\d)": r".\1"}
@@ -87,6 +89,39 @@ class BitArchitecture:
 R18, BIT_R50 = Architecture(), BitArchitecture()
 
 
+class Conv(nn.Module):
+    """A square convolution without bias that pads `size // 2` on every side, as PyTorch does."""
+
+    features: int
+    size: int
+    stride: int = 1
+    standardize_eps: float | None = None
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        shape = (self.size, self.size, x.shape[-1], self.features)
+        kernel = self.param("kernel", nn.initializers.he_normal(), shape)
+        if self.standardize_eps is not None:
+            wide = kernel.astype(jnp.float32)
+            kernel = standardized(wide, self.standardize_eps).astype(kernel.dtype)
+        strides, padding = (self.stride,) * 2, [(self.size // 2,) * 2] * 2
+        order = "NHWC", "HWIO", "NHWC"
+        x = x.astype(kernel.dtype)
+        return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=order)
+
+
+def standardized(kernel: _ArrayT, eps: float) -> _ArrayT:
+    """Gives each output channel of [K, K, I, O] zero mean and unit variance (Qiao et al. 2019)."""
+    centred = kernel - kernel.mean(axis=(0, 1, 2))
+    return centred / ((centred**2).mean(axis=(0, 1, 2)) + eps) ** 0.5
+
+
+def _max_pool(x: jax.Array, fill: float = -np.inf) -> jax.Array:
+    """Takes the maximum over 3x3 windows at stride 2, with one pixel of `fill` around the map."""
+    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=fill)
+    return nn.max_pool(x, (3, 3), (2, 2))
+
+
 class FrozenBatchNorm(nn.Module):
     """A per-channel affine map. Updating its statistics would release data that is not clipped."""
 
@@ -105,44 +140,41 @@ class FrozenBatchNorm(nn.Module):
 
 class Block(nn.Module):
     convolutions: tuple[tuple[int, int, int], ...]
-    on_cpu: bool
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        conv = functools.partial(Conv, on_cpu=self.on_cpu)
         y = x
         for i, (width, size, stride) in enumerate(self.convolutions, start=1):
-            y = conv(width, size, stride, name=f"conv{i}")(nn.relu(y) if i > 1 else y)
+            y = Conv(width, size, stride, name=f"conv{i}")(nn.relu(y) if i > 1 else y)
             y = FrozenBatchNorm(width, name=f"bn{i}")(y)
         stride = max(stride for _, _, stride in self.convolutions)
         if stride > 1 or x.shape[-1] != width:
-            x = conv(width, 1, stride, name="downsample_0")(x)
+            x = Conv(width, 1, stride, name="downsample_0")(x)
             x = FrozenBatchNorm(width, name="downsample_1")(x)
         return nn.relu(x + y)
 
 
 class ResNet(MixedPrecision):
-    """Maps images [N, S, S, 3] to features [N, D]. `on_cpu` selects the CPU forms of `conv`."""
+    """Maps images [N, S, S, 3] to features [N, D]."""
 
-    on_cpu: bool = False
     remat: bool = False
     arch: Architecture = R18
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         arch = self.arch
-        x = Conv(arch.stem, 7, 2, self.on_cpu, name="conv1")(x)
+        x = Conv(arch.stem, 7, 2, name="conv1")(x)
         norm = FrozenBatchNorm(arch.stem, name="bn1")
         # The norm and ReLU are monotone, so pooling can come first (as a minimum where the scale
         # is negative). FiLM then needs no gradient of the pool, which is slow on every device.
         sign = jnp.where(norm.scale < 0, -1, 1).astype(x.dtype)
-        x = nn.relu(norm(sign * max_pool(sign * x, self.on_cpu)))
+        x = nn.relu(norm(sign * _max_pool(sign * x)))
         block = nn.remat(Block) if self.remat else Block
         for stage, depth in enumerate(arch.depths):
             for unit in range(depth):
                 stride = 1 if unit else 2 if stage else arch.first_stride
                 name = f"layer{stage + 1}_{unit}"
-                x = block(arch.convolutions(stage, stride), self.on_cpu, name=name)(x)
+                x = block(arch.convolutions(stage, stride), name=name)(x)
         return x.mean(axis=(1, 2))
 
 
@@ -150,14 +182,13 @@ class Bottleneck(nn.Module):
     arch: BitArchitecture
     stage: int
     first: bool
-    on_cpu: bool
     eps: float | None
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         width, inner = self.arch.widths[self.stage], self.arch.inner[self.stage]
         stride = 2 if self.first and self.stage > 0 else 1
-        conv = functools.partial(Conv, on_cpu=self.on_cpu, standardize_eps=self.eps)
+        conv = functools.partial(Conv, standardize_eps=self.eps)
         norm = functools.partial(_GroupNorm, self.arch.groups)
         y = nn.relu(norm(name="norm1")(x))
         if self.first:
@@ -173,25 +204,24 @@ class BiT(MixedPrecision):
     Kernels are standardised with `eps` at each call. With None they must be standardised already.
     """
 
-    on_cpu: bool = False
     eps: float | None = None
     remat: bool = False
     arch: BitArchitecture = BIT_R50
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        x = Conv(self.arch.stem, 7, 2, self.on_cpu, self.eps, name="stem")(x)
-        x = max_pool(x, self.on_cpu, fill=0.0)
+        x = Conv(self.arch.stem, 7, 2, self.eps, name="stem")(x)
+        x = _max_pool(x, fill=0.0)
         block = nn.remat(Bottleneck) if self.remat else Bottleneck
         for stage, depth in enumerate(self.arch.depths):
             for unit in range(depth):
                 name = f"stage{stage}_{unit}"
-                x = block(self.arch, stage, unit == 0, self.on_cpu, self.eps, name=name)(x)
+                x = block(self.arch, stage, unit == 0, self.eps, name=name)(x)
         return nn.relu(_GroupNorm(self.arch.groups, name="norm")(x)).mean(axis=(1, 2))
 
 
 def load(file: Path, options: Options, arch: Architecture = R18) -> Loaded:
-    module, tensors = ResNet(options.on_cpu, options.remat, arch), checkpoints.read_tensors(file)
+    module, tensors = ResNet(options.remat, arch), checkpoints.read_tensors(file)
     keys = _TRANSFORMERS if any(k.startswith("encoder.") for k in tensors) else _TIMM
     shapes = backbone.variable_shapes(ResNet(arch=arch), options.image_size)
     variables = checkpoints.import_strictly(file, tensors, shapes, keys)
@@ -211,5 +241,5 @@ def load_bit(file: Path, options: Options, arch: BitArchitecture = BIT_R50) -> L
         flat = backbone.flatten(variables)
         folded = {p: standardized(v, eps) for p, v in flat.items() if p.endswith("kernel")}
         variables = backbone.unflatten(flat | folded)
-    module = BiT(options.on_cpu, None if frozen_kernels else eps, options.remat, arch)
+    module = BiT(None if frozen_kernels else eps, options.remat, arch)
     return Loaded(Backbone(module, variables, BIT_FILM, mean=HALF, std=HALF), digest)

@@ -1,5 +1,6 @@
 """Splits a backbone and a linear head into what is frozen and what is trained."""
 
+import functools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.models import whitening
+from fedjax_dp.models import rewriting, whitening
 from fedjax_dp.models.backbone import (
     LORA,
     Backbone,
@@ -103,6 +104,7 @@ def feature_extractor(
     image_size: int,
     dtype: str = "float32",
     trusted: bool = True,
+    on_cpu: bool = False,
 ) -> Model:
     """Builds the map from normalised images [N, S, S, 3] to features [N, D].
 
@@ -113,6 +115,9 @@ def feature_extractor(
 
     A module that is not `trusted` sees one image at a time. A batch has other users' images, or as
     much padding as their sizes call for, so mixing its rows would let one user move the others.
+    That costs no speed, since `vmap` makes one batch of the images again inside each operation.
+
+    `on_cpu` gives any module the CPU's forms of convolution and pooling.
     """
     names = {
         p: f"backbone/{n}" for p, n in _candidates(backbone).items() if re.fullmatch(trainable, n)
@@ -128,19 +133,26 @@ def feature_extractor(
         return tensors | jax.tree.map(lambda value: _cast(value, dtype), rounded)
 
     frozen = cast(frozen)
-    if is_mixed:
+    if is_mixed and on_cpu and dtype != "float32":
         trained = cast({path: params[name] for path, name in names.items()})
         frozen |= _prepared_kernels(backbone, frozen, trained, image_size)
 
-    def apply(frozen: Params, params: Params, images: jax.Array) -> jax.Array:
+    def plain(frozen: Params, params: Params, images: jax.Array) -> jax.Array:
         trained = {path: params[name] for path, name in names.items()}
         variables = unflatten(frozen | cast(trained))
+        x = images if is_mixed else images.astype(dtype)
+        return jnp.asarray(backbone.module.apply(variables, x), jnp.float32)
 
-        def features(images: jax.Array) -> jax.Array:
-            x = images if is_mixed else images.astype(dtype)
-            return jnp.asarray(backbone.module.apply(variables, x), jnp.float32)
+    features = functools.partial(rewriting.with_layouts, plain) if on_cpu else plain
+    if on_cpu:
+        lay_out = jax.jit(functools.partial(rewriting.kernel_layouts, plain, bool(params)))
+        layouts = lay_out(frozen, params, np.zeros((1, image_size, image_size, 3), np.float32))
+        frozen |= jax.device_get(layouts)  # Or each device gets a copy.
 
-        return features(images) if trusted else jax.vmap(features)(images[:, None])[:, 0]
+    def apply(frozen: Params, params: Params, images: jax.Array) -> jax.Array:
+        if trusted:
+            return features(frozen, params, images)
+        return jax.vmap(functools.partial(features, frozen, params))(images[:, None])[:, 0]
 
     return Model(frozen, params, apply)
 

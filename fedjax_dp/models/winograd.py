@@ -1,7 +1,7 @@
 """Winograd F(4x4, 3x3) convolution as matrix products (Lavin and Gray 2016).
 
 A 4x4 output tile is A'[(G k G') * (B' d B)]A for the 6x6 input tile d: 36 products where the
-direct form needs 144. Transforming the kernel k is costly, so this pays for frozen kernels only.
+direct form needs 144. The transformed kernel is four times as large, so it must serve many tiles.
 """
 
 import functools
@@ -9,6 +9,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from fedjax_dp.models.windows import Window
 
 _BT = np.array(
     [
@@ -30,17 +32,35 @@ def transform(kernel: jax.Array) -> jax.Array:
     return jnp.matmul(_KERNEL, kernel.reshape(9, -1)).reshape(36, *kernel.shape[2:])
 
 
-def plain_convolve(x: jax.Array, transformed: jax.Array) -> jax.Array:
-    """Convolves [N, H, W, I] to [N, H, W, O], at stride 1 with padding 1."""
-    n, height, width, channels = x.shape
-    rows, columns = -(-height // 4), -(-width // 4)
-    x = jnp.pad(x, ((0, 0), (1, 4 * rows + 1 - height), (1, 4 * columns + 1 - width), (0, 0)))
-    x = _combine(_BT, [x[:, i : i + 4 * rows - 3 : 4] for i in range(6)], axis=0)
-    x = _combine(_BT, [x[..., j : j + 4 * columns - 3 : 4, :] for j in range(6)], axis=1)
-    products = jax.lax.optimization_barrier(x.reshape(36, -1, channels) @ transformed)
+def convolve(x: jax.Array, transformed: jax.Array, down: Window, across: Window) -> jax.Array:
+    """Convolves [N, H, W, I] to [N, H', W', O], at stride 1."""
+    height, width = down.outputs(x.shape[1]), across.outputs(x.shape[2])
+    tiles = _tiles(_BT, x, down, across)
+    _, _, n, rows, columns, channels = tiles.shape
+    products = jax.lax.optimization_barrier(tiles.reshape(36, -1, channels) @ transformed)
     y = _combine(_AT, list(products.reshape(6, 6, n, rows, columns, -1)), axis=3)
     y = _combine(_AT, list(y), axis=4)  # [n, rows, 4, columns, 4, O]
     return y.reshape(n, 4 * rows, 4 * columns, -1)[:, :height, :width]
+
+
+def kernel_gradient(x: jax.Array, y: jax.Array, down: Window, across: Window) -> jax.Array:
+    """Returns the gradient [3, 3, I, O], for inputs `x` and the outputs' cotangent `y`."""
+    of_x = _tiles(_BT, x, down, across).reshape(36, -1, x.shape[-1])
+    of_y = _tiles(_AT.T, y, Window(), Window()).reshape(36, -1, y.shape[-1])
+    transformed = jax.lax.optimization_barrier(jnp.einsum("pti,pto->pio", of_x, of_y))
+    return jnp.matmul(_KERNEL.T, transformed.reshape(36, -1)).reshape(3, 3, *transformed.shape[1:])
+
+
+def _tiles(matrix: np.ndarray, x: jax.Array, down: Window, across: Window) -> jax.Array:
+    """Cuts a tile at every fourth output, and transforms each: [6, 6, N, rows, columns, C]."""
+
+    def tiling(window: Window, inputs: int) -> Window:
+        before, after = window.padding
+        return Window(matrix.shape[1], 4, (before, after + -window.outputs(inputs) % 4))
+
+    _, height, width, _ = x.shape
+    x = _combine(matrix, tiling(down, height).taps(x, axis=1), axis=0)
+    return _combine(matrix, tiling(across, width).taps(x, axis=3), axis=1)
 
 
 def _combine(matrix: np.ndarray, parts: list[jax.Array], axis: int) -> jax.Array:
@@ -51,17 +71,3 @@ def _combine(matrix: np.ndarray, parts: list[jax.Array], axis: int) -> jax.Array
     ]
     # Without the barrier, XLA would compute each sum again wherever the next step reads it.
     return jax.lax.optimization_barrier(jnp.stack(sums, axis))
-
-
-convolve = jax.custom_batching.custom_vmap(plain_convolve)  # JAX cannot derive its gradient.
-
-
-@convolve.def_vmap
-def _merge_users(
-    users: int, batched: list[bool], x: jax.Array, transformed: jax.Array
-) -> tuple[jax.Array, bool]:
-    """Users share the kernel, so their images form one batch, with no transposes."""
-    if batched[1]:
-        raise TypeError("A Winograd kernel is frozen and cannot differ between users.")
-    y = convolve(x.reshape(-1, *x.shape[2:]), transformed)
-    return y.reshape(users, -1, *y.shape[1:]), True

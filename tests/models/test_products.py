@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from fedjax_dp.models import attention, conv, products, resnet, transformer, tuning, vit
+from fedjax_dp.models import attention, products, resnet, transformer, tuning, vit
 from fedjax_dp.models.backbone import Backbone, unflatten, variable_shapes
 from fedjax_dp.models.products import Form
 
@@ -62,28 +62,11 @@ def test_the_low_rank_product():
     assert_same_with_gradients(products.low_rank_product, lambda x, a, b: x @ a @ b, arrays)
 
 
-@pytest.mark.parametrize(
-    ("size", "stride", "side"), [(3, 1, (5, 7)), (3, 2, (6, 5)), (1, 1, (3, 3)), (3, 1, (2, 2))]
-)
-def test_frozen_convolutions_in_bfloat16(size, stride, side):
-    x, kernel = normal((2, 2, *side, 6), (size, size, 6, 4))
-    module = conv.Conv(4, size, stride, on_cpu=True)
-    variables = {"params": {"kernel": jnp.bfloat16(kernel)}}
-    variables |= module.apply(variables, x[0], mutable=products.PREPARED)[1]
-    assert products.BACKWARD in variables[products.PREPARED]
-    assert_same_with_gradients(
-        lambda x: module.apply(variables, x),
-        lambda x: conv.native_conv(x, kernel, stride),
-        [x],
-        jnp.bfloat16,
-    )
-
-
 def small_model(kind, tune, dtype, on_cpu):
-    arch = resnet.Architecture(depths=(1, 1), widths=(8, 16), stem=8)
+    arch = resnet.Architecture(depths=(1, 1), widths=(16, 24), stem=16)
     module = {
         "vit": transformer.VisionTransformer(SMALL, on_cpu=on_cpu),
-        "resnet": resnet.ResNet(on_cpu, arch=arch),
+        "resnet": resnet.ResNet(arch=arch),
     }[kind]
     rng, variables = np.random.default_rng(0), {}
     for path, shape in variable_shapes(module, 16).items():
@@ -92,7 +75,7 @@ def small_model(kind, tune, dtype, on_cpu):
     lora = {"lora": vit._lora(SMALL, rank=2)} if tune == "lora" else {}
     backbone = Backbone(module, unflatten(variables) | lora, r".*(norm|bn)\d/.*")
     trainable = tuning.trainable_pattern(backbone, tune, r".*/(key|fc1)/kernel")
-    return tuning.feature_extractor(backbone, trainable, 16, dtype)
+    return tuning.feature_extractor(backbone, trainable, 16, dtype, on_cpu=on_cpu)
 
 
 def gradients_by_example(model):

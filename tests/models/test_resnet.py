@@ -14,7 +14,7 @@ from oracles import resnet as oracle
 
 @pytest.fixture(scope="module")
 def backbone(resnet_file):
-    return resnet.load(resnet_file, Options(32, on_cpu=True)).backbone
+    return resnet.load(resnet_file, Options(32)).backbone
 
 
 def images(side):
@@ -23,8 +23,7 @@ def images(side):
 
 @pytest.mark.parametrize(("fast", "side"), [(False, 45), (True, 45)])
 def test_features_match_numpy(backbone, resnet_file, fast, side):
-    backbone = dataclasses.replace(backbone, module=resnet.ResNet(fast))
-    model = tuning.feature_extractor(backbone, tuning.NOTHING, side)
+    model = tuning.feature_extractor(backbone, tuning.NOTHING, side, on_cpu=fast)
     found = jax.jit(model.apply)(model.frozen, model.params, images(side))
     expected = oracle.features(safetensors.numpy.load_file(resnet_file), images(side))
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()
@@ -48,9 +47,8 @@ def test_what_each_mode_trains(backbone, tune, adapter):
 @pytest.mark.parametrize("tune", ["film", pytest.param("all", marks=pytest.mark.slow)])
 def test_fast_gradients_equal_plain_ones(backbone, tune):
     def gradients(fast):
-        plain = dataclasses.replace(backbone, module=resnet.ResNet(fast))
         frozen, params, apply = tuning.feature_extractor(
-            plain, tuning.trainable_pattern(plain, tune), 24
+            backbone, tuning.trainable_pattern(backbone, tune), 24, on_cpu=fast
         )
         return jax.jit(jax.grad(lambda p, f: jnp.sin(apply(f, p, images(24))).sum()))(
             params, frozen
@@ -70,8 +68,10 @@ def test_remat_and_bfloat16_give_float32_gradients_near_the_usual(
     backbone, remat, dtype, low, high
 ):
     def gradients(remat, dtype):
-        variant = dataclasses.replace(backbone, module=resnet.ResNet(True, remat))
-        frozen, params, apply = tuning.feature_extractor(variant, backbone.film, 24, dtype)
+        variant = dataclasses.replace(backbone, module=resnet.ResNet(remat))
+        frozen, params, apply = tuning.feature_extractor(
+            variant, backbone.film, 24, dtype, on_cpu=True
+        )
         return jax.jit(jax.grad(lambda p, f: (apply(f, p, images(24)) ** 2).sum()))(params, frozen)
 
     found, usual = (helpers.flat(gradients(*how)) for how in ((remat, dtype), (False, "float32")))

@@ -92,7 +92,7 @@ def upstream(torch, model, x):
 def ours(source, x, tune="head"):
     backbone, _ = registry.load_backbone(str(source), "", Options(x.shape[1], tune, on_cpu=True))
     trainable = tuning.trainable_pattern(backbone, tune)
-    frozen, params, apply = tuning.feature_extractor(backbone, trainable, x.shape[1])
+    frozen, params, apply = tuning.feature_extractor(backbone, trainable, x.shape[1], on_cpu=True)
     return np.asarray(jax.jit(apply)(frozen, params, x))
 
 

@@ -52,7 +52,9 @@ def upstream(torch, model, side, **options):
 def assert_matches(name, weights, options, expected):
     backbone, _ = registry.load_backbone(name, str(weights), options)
     trainable = tuning.trainable_pattern(backbone, options.tune)
-    frozen, params, apply = tuning.feature_extractor(backbone, trainable, options.image_size)
+    frozen, params, apply = tuning.feature_extractor(
+        backbone, trainable, options.image_size, on_cpu=options.on_cpu
+    )
     found = jax.jit(apply)(frozen, params, images(options.image_size))
     expected = expected.numpy().reshape(found.shape)
     assert np.abs(found - expected).max() < 1e-4 * np.abs(expected).max()

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.slow
 def test_resnet_features_match_numpy_at_224():
     images = np.float32(np.random.default_rng(0).normal(size=(2, 224, 224, 3)))
     backbone, _ = registry.load_backbone("resnet18", "", Options(224, on_cpu=True))
-    model = tuning.feature_extractor(backbone, tuning.NOTHING, 224)
+    model = tuning.feature_extractor(backbone, tuning.NOTHING, 224, on_cpu=True)
     found = jax.jit(model.apply)(model.frozen, model.params, images)
     tensors = checkpoints.read_tensors(hub.locate("timm/resnet18.a1_in1k"))
     expected = resnet.features(tensors, images)

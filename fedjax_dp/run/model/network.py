@@ -26,6 +26,7 @@ class Network(NamedTuple):
         trainable: a regular expression for the paths of the parameters that are trained.
         dtype: what its products compute in.
         code: of a backbone of the user's own.
+        on_cpu: whether it takes the CPU's forms of convolution and pooling.
     """
 
     name: str
@@ -35,6 +36,7 @@ class Network(NamedTuple):
     preprocessing: Preprocessing
     dtype: str
     code: Code | None = None
+    on_cpu: bool = False
 
     @property
     def runs_once(self) -> bool:
@@ -54,7 +56,9 @@ class Network(NamedTuple):
     def body(self) -> tuning.Model:
         """Normalised images -> features."""
         size, trusted = self.preprocessing.size, self.code is None
-        return tuning.feature_extractor(self.backbone, self.trainable, size, self.dtype, trusted)
+        return tuning.feature_extractor(
+            self.backbone, self.trainable, size, self.dtype, trusted, self.on_cpu
+        )
 
 
 def portable(model: ModelConfig) -> ModelConfig:
@@ -116,4 +120,4 @@ def load_network(
     if dtype != "float32" and not hardware.has_bfloat16_units:
         log.info("This CPU has no bfloat16 units, so float32 is faster and is used instead.")
         dtype = "float32"
-    return Network(name, backbone, digest, trainable, preprocessing, dtype, code)
+    return Network(name, backbone, digest, trainable, preprocessing, dtype, code, hardware.is_cpu)

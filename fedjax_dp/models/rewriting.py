@@ -1,0 +1,181 @@
+"""Gives any JAX function the CPU's forms of convolution and pooling, by replaying its trace.
+
+Whatever has no rule here stays as it was written, and so do the derivatives that a function
+defines with `custom_jvp` or `custom_vjp`.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend import core
+
+from fedjax_dp import files
+from fedjax_dp.aliases import Json, Params, PyTree
+from fedjax_dp.models import conv, windows
+from fedjax_dp.models.conv import Convolution
+from fedjax_dp.models.windows import Window
+
+T = TypeVar("T")
+Convolve = Callable[[Convolution, jax.Array, jax.Array], jax.Array]  # Of x and the kernel.
+
+LAYOUTS = "layouts/"  # Among the frozen tensors, this begins the names of kernels' other layouts.
+_MOST_TAPS = 16  # Along one axis. Each is an operation to compile.
+_CONVOLUTION = "conv_general_dilated"
+_POOLS = {
+    "reduce_window_max": (windows.first_largest, -np.inf),
+    "reduce_window_sum": (jnp.add, 0.0),
+}
+_CONTROL_FLOW = ("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call")
+
+
+def for_cpu(function: Callable[..., T], convolve: Convolve = conv.convolve) -> Callable[..., T]:
+    """Returns a function of the same pytrees of arrays that gives the same, to rounding."""
+
+    def rewritten(*arguments: PyTree) -> T:
+        jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
+        results = _replay(convolve, jaxpr, *jax.tree.leaves(arguments))
+        return jax.tree.structure(shapes).unflatten(results)
+
+    return rewritten
+
+
+def with_layouts(function: Callable[..., T], frozen: Params, *arguments: PyTree) -> T:
+    """Calls `for_cpu(function)`, using the `kernel_layouts` that are among its `frozen` tensors."""
+
+    def convolve(convolution: Convolution, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        names = _layout_names(frozen, convolution, kernel)
+        return conv.convolve(convolution, x, kernel, [frozen[n] for n in names if n in frozen])
+
+    tensors = {name: value for name, value in frozen.items() if not name.startswith(LAYOUTS)}
+    return for_cpu(function, convolve)(tensors, *arguments)
+
+
+def kernel_layouts(
+    function: Callable[..., PyTree], gradients: bool, frozen: Params, *arguments: PyTree
+) -> Params:
+    """Lays out those `frozen` tensors that `function(frozen, *arguments)` takes as kernels."""
+    wanted: dict[tuple[str, ...], tuple[Convolution, jax.Array]] = {}
+
+    def convolve(convolution: Convolution, x: jax.Array, kernel: jax.Array) -> jax.Array:
+        if names := _layout_names(frozen, convolution, kernel):
+            wanted[names if gradients else names[:1]] = convolution, kernel
+        return conv.convolve(convolution, x, kernel)
+
+    for_cpu(function, convolve)(frozen, *arguments)
+    layouts: Params = {}
+    for names, (convolution, kernel) in wanted.items():
+        layouts.update(zip(names, conv.lay_out(convolution, kernel), strict=False))
+    return layouts
+
+
+def _layout_names(frozen: Params, convolution: Convolution, kernel: jax.Array) -> tuple[str, ...]:
+    """Names the two layouts of a kernel that is itself one of the frozen tensors."""
+    for path, tensor in frozen.items():
+        if tensor is kernel:
+            stem = f"{LAYOUTS}{path}/{files.digest(repr(convolution))[:8]}"
+            return f"{stem}/forward", f"{stem}/backward"
+    return ()
+
+
+def _replay(convolve: Convolve, jaxpr: core.ClosedJaxpr, *arguments: jax.Array) -> list[jax.Array]:
+    variables = (*jaxpr.jaxpr.constvars, *jaxpr.jaxpr.invars)
+    values = dict(zip(variables, (*jaxpr.consts, *arguments), strict=True))
+
+    def read(atom: core.Var | core.Literal) -> jax.Array:
+        return atom.val if isinstance(atom, core.Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        with equation.ctx.manager:
+            results = _apply(convolve, equation, list(map(read, equation.invars)))
+        values.update(zip(equation.outvars, results, strict=True))
+    return list(map(read, jaxpr.jaxpr.outvars))
+
+
+def _apply(
+    convolve: Convolve, equation: core.JaxprEqn, inputs: list[jax.Array]
+) -> Sequence[jax.Array]:
+    primitive, options = equation.primitive, equation.params
+    if _is_covered(equation):
+        if primitive.name == _CONVOLUTION:
+            y = _convolution(convolve, options, *inputs)
+        else:
+            pool, fill = _POOLS[primitive.name]
+            y = windows.pooled(jnp.float32(inputs[0]), _pool_windows(options), pool, fill)
+        return [y.astype(equation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
+    if _has_work(equation):
+        # These two are replayed in place, so that a frozen kernel is still known for what it is.
+        if primitive.name == "jit":
+            return _replay(convolve, options["jaxpr"], *inputs)
+        if primitive.name == "remat2":
+            body = core.ClosedJaxpr(options["jaxpr"], ())
+            how = {name: options[name] for name in ("prevent_cse", "policy")}
+            return jax.checkpoint(lambda: _replay(convolve, body, *inputs), **how)()
+        if primitive.name in _CONTROL_FLOW:
+            options = {name: _retraced(value) for name, value in options.items()}
+    results = primitive.bind(*inputs, **primitive.get_bind_params(options))
+    return results if primitive.multiple_results else [results]
+
+
+def _retraced(option: PyTree) -> PyTree:
+    """Rewrites an option that is a function, or a tuple of functions."""
+    if isinstance(option, core.ClosedJaxpr):
+        return jax.make_jaxpr(functools.partial(_replay, conv.convolve, option))(*option.in_avals)
+    return tuple(map(_retraced, option)) if type(option) is tuple else option
+
+
+def _has_work(equation: core.JaxprEqn) -> bool:
+    inner = (step for jaxpr in core.jaxprs_in_params(equation.params) for step in jaxpr.eqns)
+    return _is_covered(equation) or any(map(_has_work, inner))
+
+
+def _is_covered(equation: core.JaxprEqn) -> bool:
+    """Whether it is a pool, or a convolution along one or two axes, that the forms can take."""
+    name, options = equation.primitive.name, equation.params
+    if name != _CONVOLUTION and name not in _POOLS:
+        return False
+    arrays: list[PyTree] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
+    if not all(array.size and array.dtype in (jnp.float32, jnp.bfloat16) for array in arrays):
+        return False
+    if name in _POOLS:
+        return (
+            max(options["base_dilation"]) == 1 and max(options["window_dimensions"]) <= _MOST_TAPS
+        )
+    sizes = [arrays[1].shape[axis] for axis in options["dimension_numbers"].rhs_spec[2:]]
+    return len(sizes) in (1, 2) and max(sizes) <= _MOST_TAPS and options["batch_group_count"] == 1
+
+
+def _pool_windows(options: Json) -> list[Window]:
+    names = "window_dimensions", "window_strides", "padding", "window_dilation"
+    return list(map(Window, *(options[name] for name in names)))
+
+
+def _convolution(convolve: Convolve, options: Json, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Brings a convolution into the layout of `conv`, and takes its groups one at a time."""
+    (n, c, *pixels), (o, i, *taps), result_order = options["dimension_numbers"]
+    x, kernel = jnp.float32(x).transpose(n, *pixels, c), jax.lax.transpose(kernel, (*taps, i, o))
+    if max(options["lhs_dilation"]) > 1:  # As in a transposed convolution.
+        gaps = [(0, 0, dilation - 1) for dilation in (1, *options["lhs_dilation"], 1)]
+        x = jax.lax.pad(x, 0.0, gaps)
+    names = "window_strides", "padding", "rhs_dilation"
+    slides = list(map(Window, kernel.shape, *(options[name] for name in names)))
+    if len(taps) == 1:
+        x, kernel, slides = x[:, None], kernel[None], [Window(), *slides]
+
+    (inputs, outputs), groups = kernel.shape[2:], options["feature_group_count"]
+    whole = Convolution(slides[0], slides[1], x.shape[1:3], inputs, outputs, kernel.dtype)
+    if groups == 1:
+        y = convolve(whole, x, kernel)
+    elif inputs == 1:
+        x = jnp.repeat(x, outputs // groups, axis=-1)
+        y = convolve(whole._replace(inputs=outputs, depthwise=True), x, kernel)
+    else:
+        group = functools.partial(convolve, whole._replace(outputs=outputs // groups))
+        split = [array.reshape(*array.shape[:3], groups, -1) for array in (x, kernel)]
+        y = jax.lax.collapse(jax.vmap(group, 3, 3)(*split), 3)
+
+    n, c, *pixels = result_order
+    return (y[:, 0] if len(taps) == 1 else y).transpose(np.argsort([n, *pixels, c]))
