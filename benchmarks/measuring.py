@@ -1,10 +1,10 @@
 """What the benchmarks' processes share. It needs only the standard library, and Linux."""
 
 import json
+import multiprocessing
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -28,22 +28,11 @@ def flags(settings: dict[str, Any], name: str = "custom") -> list[str]:
 
 def report(**values: Any) -> None:
     """Answers the driver, and waits until it is this process's turn again."""
-    print(json.dumps(values | {"peak_mb": peak_megabytes()}), flush=True)
+    print(json.dumps({"peak_mb": peak_megabytes()} | values), flush=True)
     if not sys.stdin.readline():
-        os._exit(0)  # The driver has all that it needs.
-
-
-class Laps:
-    """Call it after each round. It reports the first, and then every `rounds` rounds."""
-
-    def __init__(self, rounds: int) -> None:
-        self._rounds, self._done, self._started = rounds, 0, time.perf_counter()
-
-    def __call__(self) -> None:
-        if self._done % self._rounds == 0:
-            report(seconds=time.perf_counter() - self._started)
-            self._started = time.perf_counter()
-        self._done += 1
+        for child in multiprocessing.active_children():  # The driver has all that it needs.
+            child.kill()
+        os._exit(0)
 
 
 if __name__ == "__main__":

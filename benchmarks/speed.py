@@ -2,17 +2,21 @@
 
     python benchmarks/speed.py [WORKLOAD ...] [--repeats 3]
 
-The extraction of features is timed against transformers. On first use, the script installs pfl,
-PyTorch and transformers into a virtual environment of their own.
+Each side first runs a whole command in a new process with an empty cache, which also gives its peak
+memory. One round without noise then checks that the two do the same work, and the timed rounds
+follow. The extraction of features is timed against transformers. On first use, the script installs
+pfl, PyTorch and transformers into a virtual environment of their own.
 """
 
 import argparse
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
+import time
 import timeit
 from pathlib import Path
 from typing import Any
@@ -35,8 +39,9 @@ MALLOC = {
 TOLERANCE = {"float32": 1e-2, "bfloat16": 0.25}
 FEATURE_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.1}
 TRAINING_COLUMNS = (
-    "| Work | Ours, ms a round | pfl, ms a round | Times faster | Our compile, s "
-    "| Peak MB, ours / pfl | Effective share of matmul GFLOP/s | Update error |"
+    "| Work | Ours, ms a round | pfl, ms a round | Times faster "
+    "| Whole command, s, ours / pfl (rounds) | Our compile, s | Peak MB, ours / pfl "
+    "| Effective share of matmul GFLOP/s | Update error |"
 )
 EXTRACTION_COLUMNS = (
     "| Work | Ours, ms an image | transformers, ms an image | Times faster "
@@ -66,37 +71,55 @@ def matmul_rate() -> float:
 
 
 class Side:
-    """A worker process that trains only between `turn` being called and returning."""
+    """Processes that work only between `turn` being called and returning. The first answers.
 
-    def __init__(self, command: list[Any], folder: Path) -> None:
+    Attributes:
+        command: the first answer, which follows the whole command, with the "seconds" since launch.
+    """
+
+    def __init__(self, command: list[Any], folder: Path, workers: int = 1) -> None:
         self._log = folder / f"{Path(command[1]).stem}.log"
         # An empty cache, so that the compile time is that of a first run.
         environment = os.environ | {"FEDJAX_DP_CACHE": str(folder / "cache")} | MALLOC
+        started = time.perf_counter()
         with self._log.open("w") as log:
-            self._process: Any = subprocess.Popen(
-                list(map(str, command)),
-                -1,
-                None,
-                subprocess.PIPE,
-                subprocess.PIPE,
-                log,
-                env=environment,
-                text=True,
-            )
-        self.check = self._answer()
+            self._processes: list[Any] = [
+                subprocess.Popen(
+                    list(map(str, command)),
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=log,
+                    env=environment | worker,
+                    text=True,
+                )
+                for worker in pfl_workers(workers)
+            ]
+        self.command = self._answer() | {"seconds": time.perf_counter() - started}
 
     def turn(self) -> dict[str, float]:
-        print(file=self._process.stdin, flush=True)
+        print(file=self._processes[0].stdin, flush=True)
         return self._answer()
 
     def close(self) -> None:
-        self._process.communicate()
+        for process in self._processes:
+            process.communicate()
 
     def _answer(self) -> Any:
-        line = self._process.stdout.readline()
-        if not line:
-            sys.exit(self._log.read_text())
-        return json.loads(line)
+        for line in self._processes[0].stdout:
+            if line.startswith("{"):  # pfl's workers also print their greetings.
+                return json.loads(line)
+        self.close()
+        sys.exit(self._log.read_text())
+
+
+def pfl_workers(count: int) -> list[dict[str, str]]:
+    """Returns each worker's environment. Several meet at a free port of this machine."""
+    if count == 1:
+        return [{}]
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        addresses = ",".join([f"127.0.0.1:{server.getsockname()[1]}"] * count)
+    common = {"PFL_WORKER_ADDRESSES": addresses, "GLOO_SOCKET_IFNAME": "lo"}
+    return [common | {"PFL_WORKER_RANK": str(rank)} for rank in range(count)]
 
 
 def disagreement(folder: Path) -> float:
@@ -114,12 +137,12 @@ def disagreement(folder: Path) -> float:
     return max(float(np.sqrt(error / size)) for error, size in errors.values())
 
 
-def take_turns(ours: Side, theirs: Side, repeats: int) -> list[tuple[dict[str, float], ...]]:
-    """Returns both sides' reports for each repetition, after one that warms up."""
-    laps = [tuple(side.turn() for side in (ours, theirs)) for _ in range(1 + repeats)]
-    ours.close()
-    theirs.close()
-    return laps[1:]
+def take_turns(sides: list[Side], repeats: int) -> np.ndarray:
+    """Returns the seconds [repeats, sides], and ends the sides."""
+    seconds = [[side.turn()["seconds"] for side in sides] for _ in range(repeats)]
+    for side in sides:
+        side.close()
+    return np.array(seconds)
 
 
 def spread(values: list[float]) -> str:
@@ -128,54 +151,58 @@ def spread(values: list[float]) -> str:
     return f"{middle} ({low} to {high})"
 
 
-def compare(name: str, repeats: int, python: str) -> str:
+def compare(name: str, options: argparse.Namespace) -> str:
     work = WORKLOADS[name]
+    workers = min(options.pfl_workers, work.cohort_size)
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_data(work, folder / "data.npz")
-        ours = Side([sys.executable, HERE / "side_ours.py", name, folder, repeats], folder)
-        theirs = Side([python, HERE / "side_pfl.py", name, folder], folder)
+        ours = Side([sys.executable, HERE / "side_ours.py", name, folder], folder)
+        ours.turn()  # The checked round.
+        theirs = Side([options.pfl_python, HERE / "side_pfl.py", name, folder], folder, workers)
+        flops = theirs.turn()["flops_per_example"]
         error = disagreement(folder)
-        laps = take_turns(ours, theirs, repeats)
+        theirs.turn()  # Its first round, as ours, is not timed.
+        seconds = take_turns([ours, theirs], options.repeats)
     # Measured for each row, since a shared machine's speed drifts.
     code = "import speed; print(speed.matmul_rate())"
     rate = float(subprocess.check_output([sys.executable, "-c", code], cwd=HERE))
     if not error < TOLERANCE[work.dtype]:
         sys.exit(f"{name}: the two updates differ by {error:.1e}, so the work is not the same.")
 
-    seconds = np.array([[side["seconds"] for side in lap] for lap in laps])  # [repeats, 2]
-    examples = sum(ours.check["examples"][1:-1])
-    shares = examples * work.epochs * theirs.check["flops_per_example"] / seconds.sum(axis=0) / rate
+    examples = work.cohort_size * work.sizes.mean() * work.epochs
+    shares = examples * flops / seconds.mean(axis=0) / rate
+    commands = ours.command, theirs.command
     cells = [
         name,
-        *(spread((1e3 * side / work.rounds).tolist()) for side in seconds.T),
+        *(spread((1e3 * side).tolist()) for side in seconds.T),
         spread((seconds[:, 1] / seconds[:, 0]).tolist()),
-        f"{ours.check['compile_seconds']:.0f}",
-        " / ".join(f"{side['peak_mb']:,.0f}" for side in laps[-1]),
+        " / ".join(f"{side['seconds']:.1f}" for side in commands) + f" ({work.command_rounds})",
+        f"{ours.command['compile_seconds']:.0f}",
+        " / ".join(f"{side['peak_mb']:,.0f}" for side in commands),
         " / ".join(f"{share:.0%}" for share in shares) + f" of {rate / 1e9:.0f}",
         f"{error:.0e}",
     ]
     return f"| {' | '.join(cells)} |"
 
 
-def compare_extraction(name: str, repeats: int, python: str) -> str:
+def compare_extraction(name: str, options: argparse.Namespace) -> str:
     work = EXTRACTIONS[name]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_data(work, folder / "data.npz")
         ours = Side([sys.executable, HERE / "side_ours.py", name, folder], folder)
-        theirs = Side([python, HERE / "side_transformers.py", name, folder], folder)
-        found, expected = np.load(folder / "ours.npy"), np.load(folder / "theirs.npy")
-        laps = take_turns(ours, theirs, repeats)
-    error = np.linalg.norm(found - expected) / np.linalg.norm(expected)
+        theirs = Side([options.pfl_python, HERE / "side_transformers.py", name, folder], folder)
+        features, expected = np.load(folder / "ours.npy"), np.load(folder / "theirs.npy")
+        seconds = take_turns([ours, theirs], 1 + options.repeats)[1:]
+    error = np.linalg.norm(features - expected) / np.linalg.norm(expected)
     if not error < FEATURE_TOLERANCE[work.dtype]:
         sys.exit(f"{name}: the features differ by {error:.1e}, so the work is not the same.")
-    seconds = np.array([[side["seconds"] for side in lap] for lap in laps])  # [repeats, 2]
     cells = [
         name,
-        *(spread((1e3 * side / len(found)).tolist()) for side in seconds.T),
+        *(spread((1e3 * side / len(features)).tolist()) for side in seconds.T),
         spread((seconds[:, 1] / seconds[:, 0]).tolist()),
-        " / ".join(f"{side['peak_mb']:,.0f}" for side in laps[-1]),
+        " / ".join(f"{side.command['peak_mb']:,.0f}" for side in (ours, theirs)),
         f"{error:.0e}",
     ]
     return f"| {' | '.join(cells)} |"
@@ -187,11 +214,13 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(known)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--pfl_python", help="a Python that has pfl and transformers already")
+    cores = len(os.sched_getaffinity(0))
+    parser.add_argument("--pfl_workers", type=int, default=cores, help="they share the cores")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(known):
         parser.error(f"unknown workloads: {', '.join(unknown)}")
-    python = arguments.pfl_python or pfl_python()
-    print(f"{len(os.sched_getaffinity(0))} cores")
+    arguments.pfl_python = arguments.pfl_python or pfl_python()
+    print(f"{cores} cores")
     tables = (
         (WORKLOADS, compare, TRAINING_COLUMNS),
         (EXTRACTIONS, compare_extraction, EXTRACTION_COLUMNS),
@@ -200,7 +229,7 @@ def main() -> None:
         if names := [name for name in arguments.workloads or known if name in works]:
             print(f"\n{columns}\n" + "|---" * columns.count(" |") + "|")
         for name in names:
-            print(row(name, arguments.repeats, python), flush=True)
+            print(row(name, arguments), flush=True)
 
 
 if __name__ == "__main__":

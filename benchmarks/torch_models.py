@@ -17,13 +17,9 @@ def to_torch_layout(array: np.ndarray, name: str) -> Any:
 
 def from_torch_layout(tensor: Any, name: str) -> np.ndarray:
     array = tensor.detach().numpy()
-    return (
-        array.transpose(2, 3, 1, 0)
-        if array.ndim == 4
-        else array.T
-        if name.endswith("kernel")
-        else array
-    )
+    if array.ndim == 4:
+        return array.transpose(2, 3, 1, 0)
+    return array.T if name.endswith("kernel") else array
 
 
 def dense(w: dict[str, Any], name: str, x: Any) -> Any:
@@ -65,6 +61,22 @@ def vit_b16(w: dict[str, Any], x: Any) -> Any:
     return norm("norm", x[:, 0])
 
 
+def cifar_cnn(w: dict[str, Any], x: Any) -> Any:
+    x = F.conv2d(x.permute(0, 3, 1, 2), w["conv1/kernel"], w["conv1/bias"]).relu_()
+    x = F.max_pool2d(F.conv2d(x, w["conv2/kernel"], w["conv2/bias"]).relu_(), 2)
+    return dense(w, "dense", x.permute(0, 2, 3, 1).flatten(1)).relu_()
+
+
+def separable_cnn(w: dict[str, Any], x: Any) -> Any:
+    x = x.permute(0, 3, 1, 2)
+    for i, stride in enumerate((1, 2, 1, 1, 2)):
+        kernel = w[f"conv{i}/kernel"]
+        groups = x.shape[1] // kernel.shape[1]
+        x = F.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2, groups=groups)
+        x = F.group_norm(x, 8, w[f"norm{i}/scale"], w[f"norm{i}/bias"]).relu_()
+    return x.mean(dim=(2, 3))
+
+
 class Classifier(torch.nn.Module):
     """`weights` are the backbone's variables, by their paths in fedjax_dp."""
 
@@ -73,6 +85,8 @@ class Classifier(torch.nn.Module):
         bodies = {
             "resnet18": (resnet18, 512),
             "vit_b16": (vit_b16, 768),
+            "cifar_cnn": (cifar_cnn, 128),
+            "separable_cnn": (separable_cnn, 128),
             "none": (None, work.inputs),
         }
         self.body, width = bodies[work.backbone]

@@ -1,4 +1,4 @@
-"""The work that the speed benchmark times. All data is synthetic; the weights are the real ones."""
+"""The work that the speed benchmark times. All data is synthetic; pretrained weights are real."""
 
 from pathlib import Path
 from statistics import NormalDist
@@ -6,11 +6,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+OWN_NETWORKS = ("cifar_cnn", "separable_cnn")  # In own_networks.py.
 CHECK_RATE = 100.0  # The server's in the checked round, so that the update is far above rounding.
 
 
 class Workload(NamedTuple):
-    """`rounds` make one timed repetition. `inputs` is the number of features, or the image side."""
+    """The work of one row.
+
+    Attributes:
+        sizes: the examples of each user.
+        rounds: in one timed repetition.
+        inputs: the number of features, or the side of an image.
+        command_rounds: in the whole command that is timed from an empty cache.
+        as_function: whether it goes through `dp_fedavg`, not `train`.
+    """
 
     sizes: np.ndarray
     cohort_size: int
@@ -23,6 +32,8 @@ class Workload(NamedTuple):
     backbone: str = "none"
     tune: str = "head"
     dtype: str = "float32"
+    command_rounds: int = 100
+    as_function: bool = False
 
     @property
     def our_factor(self) -> int:
@@ -37,17 +48,28 @@ def flair_sizes(users: int) -> np.ndarray:
     return np.random.default_rng(0).permutation(sizes)
 
 
+_RESNET = Workload(np.full(360, 4), 64, 2, 16, 1, 32, 10, False, "resnet18", "film", "float32", 5)
+_VIT = Workload(np.full(20, 2), 2, 2, 16, 1, 224, 10, False, "vit_b16", "film", "float32", 2)
+_CNN = Workload(np.full(1000, 50), 50, 1, 10, 1, 32, 10, False, "cifar_cnn", "all", "float32", 5)
 WORKLOADS = {
     "head_cifar": Workload(np.full(500, 100), 20, 5, 100, 30, 512, 100),
     "head_flair": Workload(flair_sizes(4000), 200, 2, 16, 15, 768, 17, True),
-    "film_32": Workload(np.full(360, 4), 64, 2, 16, 1, 32, 10, False, "resnet18", "film"),
-    "film_224": Workload(flair_sizes(16), 16, 2, 16, 1, 224, 17, True, "resnet18", "film"),
-    "vit_film": Workload(np.full(20, 2), 2, 2, 16, 1, 224, 10, False, "vit_b16", "film"),
-    "vit_lora": Workload(np.full(20, 2), 2, 2, 16, 1, 224, 10, False, "vit_b16", "lora"),
-    "vit_film_bf16": Workload(
-        np.full(20, 2), 2, 2, 16, 1, 224, 10, False, "vit_b16", "film", "bfloat16"
+    "film_32": _RESNET,
+    "film_224": _RESNET._replace(
+        sizes=flair_sizes(16),
+        cohort_size=16,
+        inputs=224,
+        classes=17,
+        multi_label=True,
+        command_rounds=2,
     ),
-    "all_64": Workload(np.full(40, 16), 4, 2, 16, 1, 64, 10, False, "resnet18", "all"),
+    "vit_film": _VIT,
+    "vit_lora": _VIT._replace(tune="lora"),
+    "vit_film_bf16": _VIT._replace(dtype="bfloat16"),
+    "all_64": _RESNET._replace(sizes=np.full(40, 16), cohort_size=4, inputs=64, tune="all"),
+    "cifar_cnn": _CNN,
+    "cifar_cnn_dp_fedavg": _CNN._replace(as_function=True),
+    "separable_cnn": _CNN._replace(backbone="separable_cnn"),
 }
 # Only the images and the backbone matter in these. One repetition takes each image once.
 _EXTRACTION = Workload(np.full(8, 4), 8, 1, 16, 1, 224, 10, backbone="dinov2_s")
@@ -72,10 +94,10 @@ def write_data(work: Workload, path: Path) -> None:
 
 
 def settings(work: Workload, data: Path) -> dict[str, Any]:
-    """Config keys. The pfl side reads its numbers from the same ones."""
-    model = {"model.image_size": work.inputs, "model.dtype": work.dtype}
-    return ({} if work.backbone == "none" else model) | {
+    """Config keys. The pfl side reads its numbers from the same ones, and has fixed cohorts."""
+    given: dict[str, Any] = {
         "data.path": str(data),
+        "data.classes": ",".join(map(str, range(work.classes))),
         "model.backbone": work.backbone,
         "model.tune": work.tune,
         "cohort_size": work.cohort_size,
@@ -88,3 +110,14 @@ def settings(work: Workload, data: Path) -> dict[str, Any]:
         "privacy.clip": 0.05,
         "privacy.clip_quantile": 0.0,
     }
+    if work.backbone != "none":
+        given |= {"model.image_size": work.inputs, "model.dtype": work.dtype}
+    if work.backbone in OWN_NETWORKS:  # As in pfl's own benchmark.
+        given |= {
+            "model.backbone": f"{Path(__file__).with_name('own_networks.py')}:{work.backbone}",
+            "client.learning_rate": 0.1,
+            "server.optimizer": "sgd",
+            "server.learning_rate": 1.0,
+            "privacy.clip": 0.4,
+        }
+    return given
