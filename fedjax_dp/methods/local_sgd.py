@@ -70,7 +70,8 @@ def train_locally(
 
     def step(carry: PyTree, batch: Batch) -> tuple[PyTree, jax.Array]:
         delta, state = carry
-        now = optax.apply_updates(params, delta)
+        # Written out once. XLA would otherwise add them for each use, from a copy of the delta.
+        now = jax.lax.optimization_barrier(optax.apply_updates(params, delta))
         loss_at = functools.partial(batch.mean_loss, losses, user)
         loss, gradient = differentiate(loss_at, now)
         # A line search refuses any extra argument that its `value_fn` does not take.
