@@ -123,9 +123,11 @@ def planned(
         if folder:
             folder.require_same("contents", contents)
         guarantee = claim.guarantee_of(config, plan, data, seed)
-    if record:  # It stays as it was checked when it began.
-        screened = record.get("privacy", {}).get("screened", False)
-        guarantee = dataclasses.replace(guarantee, screened=screened)
+    if record:  # It stays as it was checked when it began, and as a sweep has marked it since.
+        facts = {
+            fact: record.get("privacy", {}).get(fact, False) for fact in ("screened", "chosen")
+        }
+        guarantee = dataclasses.replace(guarantee, **facts)
     noise = files.digest([plan.noise_multipliers, plan.correlation])
     hosts.require_same(contents | {"the noise": noise})
     count = build.used_count(config, data)
