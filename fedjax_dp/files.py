@@ -8,8 +8,7 @@ import json
 import math
 import os
 import re
-import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,9 +22,7 @@ MAX_UNPACKED_BYTES = 16 * 2**30
 # One slash is enough, since pathlib merges the two. One letter would be a Windows drive.
 _URL = re.compile(r"[A-Za-z][A-Za-z0-9+.-]+:[/\\]")
 _PRIVATE_KINDS = ("data", "features", "pixels", "compiled")  # The rest of the cache is public.
-_CACHE_ENTRY = re.compile(
-    r"[0-9a-f]{32}|tmp|jit_|pmap_|\.lock"
-)  # How the names of its entries begin.
+_ENTRY_PREFIX = re.compile(r"[0-9a-f]{32}|tmp|jit_|pmap_|\.lock")  # Of what the cache writes.
 
 
 def check_unpacked(path: Path, size: int, fix: str) -> None:
@@ -72,7 +69,7 @@ def _close_cache(root: Path) -> None:
     """Makes a cache private that others can read. It may lie among a user's own folders."""
 
     def holds_only_entries(folder: Path) -> bool:
-        return all(_CACHE_ENTRY.match(path.name) for path in folder.iterdir())
+        return all(_ENTRY_PREFIX.match(path.name) for path in folder.iterdir())
 
     with contextlib.suppress(OSError):  # Another account's folder cannot be closed.
         folders = [root / kind for kind in _PRIVATE_KINDS if (root / kind).is_dir()]
@@ -169,11 +166,11 @@ class Outputs:
             refuse: if false, a user's file is left as it is, with a warning, and the rest written.
             mode: the files' permissions, before the umask.
         """
-        new = {n: hashlib.sha256(c).hexdigest() for n, c in contents.items() if c is not None}
+        written = {name: content for name, content in contents.items() if content is not None}
+        new = {name: hashlib.sha256(content).hexdigest() for name, content in written.items()}
         changing = [name for name in new if self._digest(name) != new[name]]
-        changing += [
-            n for n in contents if n not in new and (n in self.digests or self._unrecorded)
-        ]
+        deleted = [name for name in contents if name not in written]
+        changing += [name for name in deleted if name in self.digests or self._unrecorded]
         if refuse:
             self.check(changing)
         elif foreign := [name for name in changing if self._is_foreign(name)]:
@@ -189,11 +186,11 @@ class Outputs:
         digests = self.digests | {name: [digest] for name, digest in new.items()}
         self._save(digests | {n: [digest, new.get(n, "")] for n, digest in present.items()})
         for name in changing:
-            if (content := contents[name]) is None:
+            if name in written:
+                write_atomically(self.folder / name, written[name], mode)
+            else:
                 (self.folder / name).unlink(missing_ok=True)
                 digests.pop(name, None)
-            else:
-                write_atomically(self.folder / name, content, mode)
         self._save(digests)
 
     def _digest(self, name: str) -> str:
@@ -263,21 +260,3 @@ def locked(path: Path) -> Iterator[None]:
         held = lock.acquire()
     with held:
         yield
-
-
-def build_once(folder: Path, build: Callable[[Path], None]) -> Path:
-    """Creates `folder` unless it exists, by having `build` fill a scratch folder first."""
-    if folder.exists():
-        return folder
-    with locked(folder):
-        if not folder.exists():
-            partial = folder.with_name(folder.name + ".partial")
-            shutil.rmtree(partial, ignore_errors=True)
-            private_dir(partial)
-            try:
-                with writing(folder.parent):
-                    build(partial)
-                partial.rename(folder)
-            finally:
-                shutil.rmtree(partial, ignore_errors=True)
-    return folder

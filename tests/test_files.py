@@ -93,7 +93,7 @@ def test_a_folder_without_a_record_keeps_copies_once(tmp_path):
 def test_a_new_folder_is_private_and_a_users_keeps_its_mode(tmp_path, cache):
     assert mode(files.private_dir(tmp_path / "a/b")) == 0o700
     assert mode(files.private_dir(open_folder(tmp_path / "mine"))) == 0o755
-    entry = files.build_once(files.cache_dir("data") / "entry", lambda folder: None)
+    entry = files.private_dir(files.cache_dir("data") / "entry")
     assert mode(cache) == mode(cache / "data") == mode(entry) == 0o700
 
 

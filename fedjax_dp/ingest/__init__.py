@@ -4,10 +4,10 @@ detect              tells the format, and which files hold the data
 readers/, layout    turn a format, or folders of images, into a `table` of named columns
 examples            takes a table through the steps below
   image_files         finds each row's image
-  roles               says which column is the input, the label, the user and the split
-  splits, label_cells give those cells their meaning
+  roles               says which column is the input, the label and the user, and each row's split
+  labels              gives the label's cells their meaning
   checks              compares the result with the data, and asks where in doubt
 convert             writes the store
 
-The readers of TFF's and FLAIR's files give examples directly, since their schemas are fixed.
+`readers/paper` gives examples directly, since the schemas of TFF's and FLAIR's files are fixed.
 """

@@ -12,13 +12,12 @@ from typing import NamedTuple
 from fedjax_dp import placeholders
 from fedjax_dp.data import images
 from fedjax_dp.data.reading import flag
-from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import archives, layout, names, roles
 from fedjax_dp.ingest.examples import Source, from_tables
 from fedjax_dp.ingest.image_files import ImageIndex, is_image, stem
-from fedjax_dp.ingest.readers import arrays, flair, parquet, text_tables, tff
-from fedjax_dp.ingest.reading import COLUMN_SETTINGS, Reading
+from fedjax_dp.ingest.readers import arrays, paper, parquet, text_tables
+from fedjax_dp.ingest.reading import Reading
 from fedjax_dp.ingest.table import Table, joined, one_to_one
 
 # A reader is given a scratch folder, which lasts until the conversion ends.
@@ -81,28 +80,28 @@ def _container(
         return hits[0]
 
     def read_as(name: str, used: Iterable[object], read: Reader) -> Detected:
-        if name.startswith("FLAIR"):
-            reading.refuse_table_settings(root, *COLUMN_SETTINGS)
-        elif name.startswith("TFF"):
-            reading.refuse_table_settings(root)
         reading.note(format=name)
         return [*map(str, used)], read
 
-    for path in ending(*_CONTAINERS, flair.METADATA):
+    for path in ending(*_CONTAINERS, paper.FLAIR_LIST):
         placeholders.refuse(path)
     if hits := ending(*parquet.SUFFIXES):
         tables = functools.partial(parquet.read, root, hits)
         return read_as("Parquet", hits, lambda r, _: from_tables(str(root), tables(r), r))
-    if hits := ending(flair.METADATA):
-        return read_as("FLAIR", paths, lambda r, _: flair.read_raw(only(hits), paths, r))
-    if (hits := ending(*_HDF5)) and _hdf5_layout(hits[0]) == "TFF":
-        return read_as("TFF's HDF5", hits, lambda r, _: tff.read_hdf5(hits, r))
+    if hits := ending(paper.FLAIR_LIST):
+        return read_as("FLAIR", paths, lambda r, _: paper.read_flair(only(hits), paths, r))
+    if (hits := ending(*_HDF5)) and paper.is_tff_hdf5(hits[0]):
+        return read_as("TFF's HDF5", hits, lambda r, _: paper.read_tff_hdf5(hits, r))
     if hits:
-        return read_as("FLAIR's HDF5", hits, lambda r, _: flair.read_hdf5(only(hits), r))
+        return read_as("FLAIR's HDF5", hits, lambda r, _: paper.read_flair_hdf5(only(hits), r))
     if hits := ending(".sqlite") or ending(".sqlite.lzma"):
-        return read_as("TFF's SQLite", hits, lambda r, tmp: tff.read_sqlite(only(hits), tmp, r))
+        return read_as(
+            "TFF's SQLite", hits, lambda r, tmp: paper.read_tff_sqlite(only(hits), tmp, r)
+        )
     if hits := ending(".tar.bz2"):
-        return read_as("TFF's HDF5", hits, lambda r, tmp: tff.read_archive(only(hits), tmp, r))
+        return read_as(
+            "TFF's HDF5", hits, lambda r, tmp: paper.read_tff_archive(only(hits), tmp, r)
+        )
     if hits := ending(".npz"):
         return read_as("NumPy arrays", hits, lambda r, _: arrays.read_npz(only(hits), r))
     return None
@@ -240,22 +239,15 @@ def _is_stray(path: Path, reading: Reading) -> bool:
     """Models, logs and results come in the same containers as data. A quick look tells."""
     looks: dict[tuple[str, ...], Callable[[Path], object]] = {
         parquet.SUFFIXES: lambda file: parquet.holds_inputs(file, reading),
-        _HDF5: _hdf5_layout,
-        (".sqlite",): tff.is_database,
-        (".tar.bz2",): tff.is_archive,
+        _HDF5: paper.is_hdf5_of_examples,
+        (".sqlite",): paper.is_tff_database,
+        (".tar.bz2",): paper.is_tff_archive,
         (".npz",): arrays.holds_splits,
     }
     try:
         return not all(look(path) for suffixes, look in looks.items() if _ending([path], *suffixes))
     except InputError:  # It may well be the data, unless it is named like a model.
         return bool(re.search("model|weight|checkpoint", path.stem.lower()))
-
-
-def _hdf5_layout(path: Path) -> str | None:
-    """Tells by its groups whether a file is "TFF" or "FLAIR", or holds no examples."""
-    with archives.open_hdf5(path) as file:
-        is_flair = "metadata" in file and any(map(split_named, file))
-        return "TFF" if "examples" in file else "FLAIR" if is_flair else None
 
 
 def _is_coco(path: Path) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_dp.data import images
 from fedjax_dp.errors import InputError
-from fedjax_dp.ingest import checks, label_cells, layout, names, roles, splits
+from fedjax_dp.ingest import checks, labels, layout, names, roles
 from fedjax_dp.ingest.reading import SKIP, Reading
 from fedjax_dp.ingest.table import Cell, Column, Label, Table, joined, text_of
 
@@ -64,24 +64,24 @@ def from_tables(
         _add_list(table, listed, reading)
 
     given = roles.assign(table, input_column, reading)
-    row_splits = splits.assign(table, given.split, places, reading)
+    row_splits = roles.splits_of_rows(table, given.split, places, reading)
     if "split" not in reading.found:
         file_names = {os.path.split(file)[1] for file in files if parts[0].path}
         checks.check_places(table, file_names.union(*set(places)), reading)
-    row_splits = label_cells.kept_splits(table, given.labels, row_splits, reading)
+    row_splits = labels.kept_splits(table, given.labels, row_splits, reading)
     checks.check_roles(table, given, row_splits, reading)
     kept = [split != SKIP for split in row_splits]
-    labels, class_names = label_cells.read(table, given.labels, kept, reading)
-    examples = _examples(table, given, row_splits, iter(labels))
+    row_labels, class_names = labels.read(table, given.labels, kept, reading)
+    examples = _examples(table, given, row_splits, iter(row_labels))
     return Source(name, examples, class_names, sum(kept), table.images or ())
 
 
 def _labelled(name: str, parts: list[Table], reading: Reading) -> Table:
     """Joins the tables, without the held-out ones that have none of the label columns."""
     table = joined(name, parts)
-    labels = roles.candidates("label", table, reading) or roles.class_columns(table, [], reading)
-    held_out = [part for part in table.parts if labels and part.split in names.HELD_OUT]
-    bare = [part for part in held_out if part.columns.keys().isdisjoint(labels)]
+    keys = roles.candidates("label", table, reading) or roles.class_columns(table, [], reading)
+    held_out = [part for part in table.parts if keys and part.split in names.HELD_OUT]
+    bare = [part for part in held_out if part.columns.keys().isdisjoint(keys)]
     for part in bare:
         reading.leave_out(f"the {part.split} data in {part.name}", "it has no label column")
     return joined(name, [part for part in table.parts if part not in bare]) if bare else table
@@ -90,7 +90,7 @@ def _labelled(name: str, parts: list[Table], reading: Reading) -> Table:
 def _stated(table: Table, reading: Reading) -> list[str | None]:
     """Each row's split, as far as it is known before the folders and lists are columns."""
     with contextlib.suppress(InputError):
-        return splits.stated(table, roles.split_columns(table, [], reading), reading)
+        return roles.stated_splits(table, roles.split_columns(table, [], reading), reading)
     return table.file_splits()
 
 
@@ -106,7 +106,7 @@ def _add_list(table: Table, listed: Table, reading: Reading) -> None:
 
 
 def _examples(
-    table: Table, given: roles.Roles, row_splits: list[str], labels: Iterator[Label]
+    table: Table, given: roles.Roles, row_splits: list[str], row_labels: Iterator[Label]
 ) -> Iterator[Example]:
     def ids(name: str | None) -> Iterable[str | None]:
         cells = table.columns[name].cells() if name else [None] * table.rows
@@ -124,4 +124,4 @@ def _examples(
         if table.images:
             where += f" ({os.path.split(x)[1]})" if where != x else ""
             x = images.read_file(Path(x))
-        yield Example(split, x, next(labels), where, *identities)
+        yield Example(split, x, next(row_labels), where, *identities)

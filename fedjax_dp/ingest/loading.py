@@ -12,27 +12,20 @@ from fedjax_dp import files
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data.store import FORMAT_VERSION, Store, open_store, remove_unless_open, seal
 from fedjax_dp.errors import InputError, explained, log, strerror
-from fedjax_dp.ingest import convert, download
+from fedjax_dp.ingest import archives, convert
 from fedjax_dp.ingest.detect import Reader, detect
 from fedjax_dp.ingest.examples import Source
 from fedjax_dp.ingest.image_files import ImageIndex, visible_files
-from fedjax_dp.ingest.readers import arrays, flair, memory
+from fedjax_dp.ingest.readers import memory, paper
 from fedjax_dp.ingest.readers.memory import InMemory
 from fedjax_dp.ingest.reading import TABLE_SETTINGS, Reading
 
 _CONVERTER_VERSION = 6  # Raise it when the same files would convert to something else.
-_OTHER_SETTINGS: tuple[str, ...] = ("silo_column", "classes", "label_separators", "bit_depth")
-_OTHER_SETTINGS += ("multi_label", "mixed_sizes", "user_ids")
-_TFF = "https://storage.googleapis.com/tff-datasets-public"
-_FLAIR = "https://docs-assets.developer.apple.com/ml-research/datasets/flair"
-_CIFAR100_SHA256 = "23d3916c9caa33395737ee560cc7cb77bbd05fc7b73647ee7be3a7e764172939"
-# URL -> SHA-256, where one is published.
-DOWNLOADS = {
-    "cifar100": {f"{_TFF}/cifar100.sqlite.lzma": _CIFAR100_SHA256},
-    "emnist": {f"{_TFF}/emnist_all.sqlite.lzma": ""},
-    "flair": {f"{_FLAIR}/labels/{flair.METADATA}": ""}
-    | {f"{_FLAIR}/images/small/small_images-{i:02}.tar.gz": "" for i in range(43)},
-}
+_STORE_SETTINGS = (
+    *TABLE_SETTINGS,
+    *("silo_column", "classes", "label_separators", "bit_depth"),
+    *("multi_label", "mixed_sizes", "user_ids"),
+)
 
 
 def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
@@ -61,7 +54,7 @@ def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
 
 def reading_settings(config: DataConfig) -> tuple[object, ...]:
     """Gives the values of the settings that shape a store, as the partition's do not."""
-    return tuple(getattr(config, key) for key in (*TABLE_SETTINGS, *_OTHER_SETTINGS))
+    return tuple(getattr(config, key) for key in _STORE_SETTINGS)
 
 
 def _from_files(reading: Reading) -> Store:
@@ -126,10 +119,11 @@ def _cached(origin: object, version: object, build: Callable[[Path], object]) ->
 
 def _read_named(reading: Reading, scratch: Path) -> Source:
     if (name := reading.config.name) == "digits":
-        return arrays.digits(reading)
+        return paper.digits(reading)
     folder = files.cache_dir("downloads") / name
-    paths = [str(download.fetch(url, folder, sha256)) for url, sha256 in DOWNLOADS[name].items()]
-    return detect(folder, paths, reading)[1](reading, scratch)
+    paths = [archives.fetch(url, folder, sha256) for url, sha256 in paper.DOWNLOADS[name].items()]
+    _, read = detect(folder, [*map(str, paths)], reading)
+    return read(reading, scratch)
 
 
 def _stamp(paths: Iterable[str]) -> str:
@@ -155,5 +149,5 @@ def _at_path(path: str, reading: Reading) -> tuple[Path, list[str], Reader]:
         return root, visible_files(root), lambda converting, _: tfds.read(builder, converting)
     if not root.exists():
         raise InputError(f"data.path: {root} does not exist.")
-    root = root.parent if root.name == flair.METADATA else root
+    root = root.parent if root.name == paper.FLAIR_LIST else root
     return root, *detect(root, visible_files(root) if root.is_dir() else [str(root)], reading)

@@ -1,5 +1,9 @@
-"""Gives out the roles: a setting wins, then the layout or the format, then a well-known name."""
+"""Gives out the roles: a setting wins, then the layout or the format, then a well-known name.
 
+A row's split may come from its columns, its file's name, its image's folders, or lists.
+"""
+
+import functools
 import itertools
 import re
 from collections.abc import Mapping, Sequence
@@ -9,8 +13,8 @@ from fedjax_dp.data import spelling
 from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import layout, names
-from fedjax_dp.ingest.reading import Reading
-from fedjax_dp.ingest.table import Column, Table, joined, truth
+from fedjax_dp.ingest.reading import SKIP, Reading
+from fedjax_dp.ingest.table import Column, Place, Table, joined, truth
 
 LABEL_WORD = re.compile("(?i)label|class|categor|diagnos|dx|finding|species")
 _IMAGE_WORD = re.compile("(?i)image|img|photo|pic|file|frame")
@@ -110,26 +114,6 @@ def path_columns(table: Table, chosen: str, reading: Reading) -> list[str]:
     return [name for name, score in scores.items() if score == max(scores.values()) > 0]
 
 
-def split_columns(table: Table, taken: Sequence[str | None], reading: Reading) -> SplitColumns:
-    """Finds the columns that mark the splits: by their names, or else by what they hold."""
-    named = [name for name in candidates("split", table, reading) if name not in taken]
-    if _checked("split", named, table, reading):
-        flags = {name: _split_flagged(name, table.columns[name]) for name in named}
-        if all(flags.values()) and not reading.config.split_values:
-            return flags
-        if len(named) > 1:
-            raise InputError(f"data.split_column: not all of {some(named)} flag a split.")
-        return {named[0]: None}
-    training = [part for part in table.parts if part.split not in names.HELD_OUT]
-    spare = joined("", training).spare(taken) if training else {}
-    if named := [name for name, column in spare.items() if _holds_splits(column.few)]:
-        return dict.fromkeys(_checked("split", named, table, reading))
-    # Among columns for classes, a lone "train" is the vehicle.
-    lone = sum(bool(spelling.split_named(name)) for name in spare) == 1
-    vehicle = table.named("train") if lone and not candidates("label", table, reading) else []
-    return {n: s for n, c in spare.items() if n not in vehicle and (s := _split_flagged(n, c))}
-
-
 def class_columns(table: Table, taken: Sequence[str | None], reading: Reading) -> list[str]:
     """Lists the columns of 0 and 1, if there are several. A stray word in one is refused later."""
     meanings = reading.meanings("label_values")
@@ -186,6 +170,26 @@ def _asking(role: str, problem: str, answers: list[str], table: Table) -> InputE
     return InputError(table.question(f"{table.name}: {problem}. {fix}", answers))
 
 
+def split_columns(table: Table, taken: Sequence[str | None], reading: Reading) -> SplitColumns:
+    """Finds the columns that mark the splits: by their names, or else by what they hold."""
+    named = [name for name in candidates("split", table, reading) if name not in taken]
+    if _checked("split", named, table, reading):
+        flags = {name: _split_flagged(name, table.columns[name]) for name in named}
+        if all(flags.values()) and not reading.config.split_values:
+            return flags
+        if len(named) > 1:
+            raise InputError(f"data.split_column: not all of {some(named)} flag a split.")
+        return {named[0]: None}
+    training = [part for part in table.parts if part.split not in names.HELD_OUT]
+    spare = joined("", training).spare(taken) if training else {}
+    if named := [name for name, column in spare.items() if _holds_splits(column.few)]:
+        return dict.fromkeys(_checked("split", named, table, reading))
+    # Among columns for classes, a lone "train" is the vehicle.
+    lone = sum(bool(spelling.split_named(name)) for name in spare) == 1
+    vehicle = table.named("train") if lone and not candidates("label", table, reading) else []
+    return {n: s for n, c in spare.items() if n not in vehicle and (s := _split_flagged(n, c))}
+
+
 def _split_flagged(name: str, column: Column) -> str | None:
     """The split that a column such as is_valid flags, or that a list is named for."""
     is_flag = column.few and None not in map(truth, column.few)
@@ -198,3 +202,104 @@ def _holds_splits(rows: Mapping[str, int]) -> bool:
     training = sum(rows[text] for text, split in splits.items() if split == "train")
     only_splits = bool(splits) and rows.keys() <= {*splits, ""}
     return only_splits or len(set(splits.values())) > 1 or 2 * training > sum(rows.values())
+
+
+def splits_of_rows(
+    table: Table, columns: SplitColumns, places: list[Place], reading: Reading
+) -> list[str]:
+    """Gives each row, whose folders are in `places`, its split or `SKIP`, and notes how."""
+    if reading.config.split_values and not columns:
+        problem = f"{table.name}: data.split_values needs a column. Name it with data.split_column."
+        raise InputError(table.question(problem))
+    splits = stated_splits(table, columns, reading)
+    origins = [table.described(list(columns))] if columns else []
+    if any(part.split for part in table.parts):
+        origins.append("the names of the files or their folders")
+        if None in splits:
+            fix = "put train, val or test in the file's name, as in the others"
+            raise InputError(f"{table.where(splits.index(None))}: {fix}, or set data.split_column.")
+    if not origins and table.images:
+        in_folders = functools.cache(lambda place: names.split_in(map(names.unglued, place)))
+        if {"train"} < (named := set(map(in_folders, places))) and None not in named:
+            splits, origins = [*map(in_folders, places)], ["the folders of the images"]
+    # Where something else gives the splits, a list can only hold out more.
+    wanted = names.HELD_OUT if origins else spelling.SPLITS
+    lists = {name: c.split for name, c in table.columns.items() if c.split in wanted}
+    if lists and not reading.config.split_column:
+        training = [split in (None, "train") for split in splits]
+        splits = _marked(table, lists, splits, training, reading)
+        origins.insert(0, table.described(list(lists)))
+    if origins:
+        reading.note(split=", or else ".join(origins))
+    if skipped := splits.count(SKIP):
+        what = f"{skipped:,} rows, the first at {table.where(splits.index(SKIP))}"
+        reading.leave_out(what, "" if reading.config.split_values else "they are in no split")
+    return [split or "train" for split in splits]
+
+
+def stated_splits(table: Table, columns: SplitColumns, reading: Reading) -> list[str | None]:
+    """Gives the split that each row's own columns or file state, or None."""
+    named = bool(candidates("split", table, reading))  # Otherwise no row of a test file obeys them.
+    in_files = [name for name in columns if table.columns[name].origin == "table"]
+    rows = []
+    for part in table.parts:
+        obeys = named or part.split not in names.HELD_OUT
+        rows += [obeys and all(name in part.columns for name in in_files)] * part.rows
+    return _marked(table, columns, table.file_splits(), rows, reading)
+
+
+def _marked(
+    table: Table, flags: SplitColumns, splits: list[str | None], rows: list[bool], reading: Reading
+) -> list[str | None]:
+    """Replaces the `splits` of the rows for which `rows` is true with what the columns say."""
+    splits, known = list(splits), dict[tuple[str, ...], str]()
+    cells = zip(*(table.columns[name].texts() for name in flags), strict=True)
+    for row, texts in itertools.compress(enumerate(cells), rows):
+        if texts not in known:
+            by_name = None in flags.values() and _split_of_cell(
+                table, min(flags), texts[0], row, reading
+            )
+            known[texts] = by_name or _split_of_flags(table, flags, texts, row)
+        splits[row] = known[texts]
+    return splits
+
+
+def _split_of_cell(table: Table, name: str, text: str, row: int, reading: Reading) -> str:
+    """The split that a cell of the column `name` stands for."""
+    meanings, column = reading.meanings("split_values"), table.columns[name]
+
+    def meaning(text: str) -> str | None:
+        if (given := meanings.get(spelling.canonical(text))) is not None:
+            return SKIP if given == SKIP else names.require_split(given, "data.split_values")
+        if column.origin != "place":
+            return names.split_meant(text)
+        unlabelled = SKIP if names.says_unlabelled(text) else None
+        return names.split_in([text, names.unglued(text)]) or unlabelled
+
+    if split := meaning(text):
+        return split
+    unknown = [value for value in column.few or [text] if not meaning(value)]
+    # Codes are offered in their usual order, and a stray word beside proper names as skipped.
+    usual = spelling.SPLITS if len(unknown) == len(column.few) else ()
+    offers = zip(sorted(unknown), itertools.chain(usual, itertools.repeat(SKIP)), strict=False)
+    pairs = meanings | {value: names.split_in([value]) or offer for value, offer in offers}
+    problem = (
+        f"{table.where(row)}: the split {text!r} is not train, val or test. Say with "
+        f"data.split_values whether each value in {table.described([name])} is one of those or "
+        f"{SKIP}, or name another column with data.split_column."
+    )
+    answer = flag("split_values", ",".join(f"{value}={split}" for value, split in pairs.items()))
+    raise InputError(table.question(problem, [answer]))
+
+
+def _split_of_flags(table: Table, flags: SplitColumns, texts: Sequence[str], row: int) -> str:
+    """The split of a row whose columns, such as is_valid and is_test, hold these `texts`."""
+    raised = {split for split, text in zip(flags.values(), texts, strict=True) if truth(text)}
+    others = [split for split in ("train", "test", "val") if split not in flags.values()]
+    if "train" not in others and table.columns[next(iter(flags))].origin == "list":
+        others = [SKIP]
+    if len(raised) > 1 or not (raised or others):
+        problem = f"{table.where(row)}: exactly one of {some(map(repr, flags))} must be true."
+        one_each = ",".join({split: name for name, split in flags.items()}.values())
+        raise InputError(table.question(problem, [flag("split_column", one_each)]))
+    return str(raised.pop()) if raised else others[0]

@@ -11,7 +11,8 @@ import layouts
 from fedjax_dp import InputError
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.data.dataset import federate, require_releasable
-from fedjax_dp.ingest import download, loading
+from fedjax_dp.ingest import archives, loading
+from fedjax_dp.ingest.readers import paper
 
 
 @pytest.mark.parametrize("name", ["cifar100", "emnist"])
@@ -107,7 +108,7 @@ def test_a_broken_download_carries_on(tmp_path, ranges, starts):
     with helpers.serving(host) as url:
         sha256 = hashlib.sha256(host.content).hexdigest()
         for _ in range(2):
-            assert download.fetch(f"{url}/a.bin", tmp_path, sha256).read_bytes() == host.content
+            assert archives.fetch(f"{url}/a.bin", tmp_path, sha256).read_bytes() == host.content
     assert host.starts == starts
 
 
@@ -116,16 +117,16 @@ def test_a_failed_download_resumes_unless_the_file_changed(tmp_path, later, star
     host = Host(b"a" * 1000, cuts=[400, 0, 0, 0])
     with helpers.serving(host) as url:
         with pytest.raises(InputError, match=r"a\.bin: it ended after 400 of 1,000.*data\.path"):
-            download.fetch(f"{url}/a.bin", tmp_path)
+            archives.fetch(f"{url}/a.bin", tmp_path)
         assert not (tmp_path / "a.bin").exists()
         host.content = later
-        assert download.fetch(f"{url}/a.bin", tmp_path).read_bytes() == later
+        assert archives.fetch(f"{url}/a.bin", tmp_path).read_bytes() == later
     assert host.starts[-1] == start
 
 
 def test_a_wrong_checksum_keeps_nothing(tmp_path):
     with helpers.serving(Host(b"other")) as url, pytest.raises(InputError, match="SHA-256"):
-        download.fetch(f"{url}/a.bin", tmp_path, "0" * 64)
+        archives.fetch(f"{url}/a.bin", tmp_path, "0" * 64)
     assert not [path for path in tmp_path.glob("a.bin*") if path.suffix != ".lock"]
 
 
@@ -142,7 +143,7 @@ def test_named_data_sets_download_on_first_use(tmp_path, monkeypatch, name, clas
         return 200, {}, (root / request.path[1:]).read_bytes()
 
     with helpers.serving(respond) as url:
-        monkeypatch.setitem(loading.DOWNLOADS, name, {f"{url}/{path.name}": "" for path in served})
+        monkeypatch.setitem(paper.DOWNLOADS, name, {f"{url}/{path.name}": "" for path in served})
         config = fedjax_dp.load_config(name, {"data.num_clients": 6})
         for _ in range(2):
             found = fedjax_dp.describe_data(config)

@@ -1,4 +1,4 @@
-"""Arrays of inputs, labels and ids: an .npz, a dict like one, scikit-learn's digits, and LEAF.
+"""Arrays of inputs, labels and ids: an .npz, a dict like one, and LEAF.
 
 An .npz has SPLIT_x and SPLIT_y, and optionally SPLIT_client and SPLIT_coarse. LEAF's JSON files
 (Caldas et al. 2018) have "users", and "user_data" with each one's x and y.
@@ -19,9 +19,9 @@ from fedjax_dp.data import images
 from fedjax_dp.data.spelling import SPLITS, split_named
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import checks, names
-from fedjax_dp.ingest.examples import Example, Source, from_tables
+from fedjax_dp.ingest.examples import Source, from_tables
 from fedjax_dp.ingest.readers.text_tables import MAX_BYTES
-from fedjax_dp.ingest.reading import COLUMN_SETTINGS, Reading
+from fedjax_dp.ingest.reading import Reading
 from fedjax_dp.ingest.table import Column, Table, is_missing, rows_of
 
 _FEMNIST_SIDE = 28
@@ -74,18 +74,6 @@ def in_memory(name: str, arrays: Mapping[str, object], reading: Reading) -> Sour
             return np.array(["" if is_missing(cell) else cell for cell in cells])
 
     return _source(name, _chosen(name, list(arrays), reading), array, reading)
-
-
-def digits(reading: Reading) -> Source:
-    """Reads scikit-learn's 1,797 digits (Alpaydin and Kaynak 1998). Every fifth is for testing."""
-    from sklearn.datasets import load_digits  # Slow to import, and needed only once.
-
-    reading.refuse_table_settings("digits", *COLUMN_SETTINGS)
-    reading.note(format="scikit-learn's images", label="the digit", split="every fifth for testing")
-    loaded = load_digits()
-    x, y = images.to_uint8(loaded.images[..., None], 255 / 16), loaded.target.tolist()
-    splits = ("train" if row % 5 else "test" for row in range(len(y)))
-    return Source("digits", map(Example, splits, x, y, map(rows_of("digits"), range(len(y)))))
 
 
 def split_and_field(name: str, *columns: str) -> tuple[str, str] | None:
