@@ -115,7 +115,7 @@ def _loose_files(root: Path, others: list[Path], reading: Reading) -> Detected |
     if not tables:
         if leaf := arrays.find_leaf(root, _ending(others, ".json")):
             reading.note(format="LEAF's JSON")
-            return [*map(str, leaf)], lambda r, _: arrays.read_leaf(root, leaf, r)
+            return [*map(str, leaf)], lambda r, tmp: arrays.read_leaf(root, leaf, tmp, r)
         if not (root.is_dir() and reading.index.images):
             return None
         if not reading.config.layout and (coco := next(filter(_is_coco, others), None)):

@@ -7,6 +7,7 @@ import re
 import urllib.parse
 from collections.abc import Callable
 
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import spelling
 from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
@@ -28,8 +29,13 @@ Places = dict[str, Place]  # For each image.
 def folders_as_table(reading: Reading) -> Table:
     """Gives a row for each image that is no mask, and a column for each KEY of KEY=VALUE."""
     index = reading.index
-    places, wrappers = _without_masks({p: index.folders_of(p) for p in index.images}, reading)
-    paths, columns = list(places), _key_columns(list(places.values()))
+    places = {path: index.folders_of(path) for path in index.images}
+    masks, wrappers = _masks_of_each_user(places, reading.config)
+    if masks:
+        shown = some(map(repr, sorted(set(masks.values()))), 3)
+        reading.leave_out(shown, "they look like the images' masks or copies")
+    paths = [path for path in places if path not in masks]
+    columns = _key_columns([places[path] for path in paths])
     columns["{file}"] = Column(lambda: paths, origin="place")
     table = Table(str(index.root), len(paths), columns, paths.__getitem__, images=paths)
     table.roles, table.wrappers = {"input": "{file}"}, wrappers
@@ -59,7 +65,7 @@ def add_levels(table: Table, places: list[Place], reading: Reading) -> None:
     depth, text = max(map(len, places)), reading.config.layout
     for level in range(depth):
         table.columns.setdefault(f"folder_{level + 1}", _column(places, _at(level)))
-    levels = text.replace("\\", "/").strip("/").split("/") if text else []
+    levels = _levels_in(text)
     named = [level for level in levels if level != "*"]
     if len(named) > len({*named} & {*_LEVELS}):
         raise InputError(f"Each level of data.layout is *, or once one of {some(_LEVELS)}: {text}")
@@ -95,8 +101,8 @@ def guess(table: Table, places: list[Place], reading: Reading) -> None:
     # Rows without a label are refused later, unless their whole split has none.
     labelled = {p for p in usual if not usual[p] or label(p) is not None}
     depths = collections.Counter((usual[p][:1], len(usual[p])) for p in places if p in labelled)
-    for place in (place for place in usual if place in labelled):
-        if len(usual[place]) != max((2, 3), key=lambda n: depths[usual[place][:1], n]):
+    for place, inner in usual.items():
+        if place in labelled and len(inner) != max((2, 3), key=lambda n: depths[inner[:1], n]):
             where, rule = table.where(places.index(place)), "[SPLIT/][USER/]CLASS/file"
             problem = f"{where} is out of place for {rule}. Move it, or set data.layout."
             raise InputError(table.question(problem, answers(table)))
@@ -111,8 +117,10 @@ def answers(table: Table, with_users: bool = True) -> list[str]:
     texts = [[text for text in level if text] for level in levels]
     splits = [i for i, seen in enumerate(texts) if seen and all(map(names.splits_mentioned, seen))]
     free = [i for i, seen in enumerate(texts) if i not in splits and len(seen) != 1]
-    pairs = itertools.permutations(free[-3:] if with_users else (), 2)
-    options = [{a: "{label}", b: "{user}"} for a, b in pairs] + [{a: "{label}"} for a in free[::-1]]
+    options = [{level: "{label}"} for level in reversed(free)]
+    if with_users:
+        pairs = itertools.permutations(free[-3:], 2)
+        options = [{label: "{label}", user: "{user}"} for label, user in pairs] + options
     options = [dict.fromkeys(splits[:1], "{split}") | option for option in options]
     return [flag("layout", "/".join(o.get(i, "*") for i in range(len(levels)))) for o in options]
 
@@ -120,6 +128,10 @@ def answers(table: Table, with_users: bool = True) -> list[str]:
 def no_roles(depth: int) -> str:
     """Suggests the layout which confirms that folders of this depth mean nothing."""
     return flag("layout", "/".join(["*"] * max(1, depth)))
+
+
+def _levels_in(layout: str) -> list[str]:
+    return layout.replace("\\", "/").strip("/").split("/") if layout else []
 
 
 def _at(level: int) -> Callable[[Place], str | None]:
@@ -171,46 +183,89 @@ def _begins_with_splits(places: list[Place]) -> bool:
     return whole or nested or all(names.split_in([top]) for top in tops)
 
 
-def _without_masks(places: Places, reading: Reading) -> tuple[Places, set[Place]]:
-    """Drops masks and copies. Also gives the folders that only wrap, as CLASS/images/ does."""
+def _masks_of_each_user(places: Places, how: DataConfig) -> tuple[dict[str, str], set[Place]]:
+    """Finds masks and copies. Where the settings give the layout, each user is judged alone.
+
+    Otherwise one user's odd folder could decide whether everyone's masks are trained on. Where the
+    layout is guessed, masks that are kept put the files out of place, which is refused.
+
+    Returns:
+        The name to show for each mask's path, and the folders that only wrap the images.
+    """
+    stated = {name: level for level, name in enumerate(_levels_in(how.layout)) if name != "*"}
+    for name, column in (("{user}", how.client_column), ("{label}", how.label_column)):
+        if match := re.fullmatch(r"folder_(\d+)", names.plain(column)):
+            stated[name] = int(match[1]) - 1
+
+    @functools.cache
+    def user_of(place: Place) -> str | None:
+        if "{user}" in stated:
+            return _at(stated["{user}"])(place)
+        pairs = _pairs(place) if stated else {}
+        usual = (value for key, value in pairs.items() if names.role_of(key) == "user")
+        return pairs.get(how.client_column) or next(usual, None)
+
+    by_user: dict[str | None, Places] = collections.defaultdict(dict)
+    for path, place in places.items():
+        by_user[user_of(place)][path] = place
+    masks, wrappers = dict[str, str](), set[Place]()
+    for user, images in by_user.items():
+        mask_folders, wrapping = _mask_folders(images, {*stated.values()}, user is not None)
+        masks |= _masks(images, mask_folders)
+        wrappers |= wrapping
+    return masks, wrappers
+
+
+def _mask_folders(places: Places, roles: set[int], one_user: bool) -> tuple[set[Place], set[Place]]:
+    """Finds the folders of masks or copies, and those that only wrap, as CLASS/images/ does.
+
+    No folder wraps at the levels that have `roles`.
+    """
     stems: dict[Place, set[str]] = collections.defaultdict(set)  # Of all in or below.
-    children: dict[Place, set[str]] = collections.defaultdict(set)
+    children: dict[Place, set[Place]] = collections.defaultdict(set)
     direct = {(place, stem(path)) for path, place in places.items()}
     for place, image in direct:
-        for depth, name in enumerate(place):
-            children[place[:depth]].add(name)
+        for depth in range(len(place)):
+            children[place[:depth]].add(place[: depth + 1])
             stems[place[: depth + 1]].add(image)
 
-    def accompanies(folder: Place, main: Place) -> bool:
-        is_copy = stems[folder] == stems[main]
-        return folder != main and (is_copy or names.is_annotation(folder[-1]))
-
-    wrappers = [folder for folder in stems if folder[-1].lower() in _IMAGE_FOLDERS]
-    if not wrappers and (views := parallel_folders(places)):
+    free = [folder for folder in stems if len(folder) - 1 not in roles]
+    wrappers = {folder for folder in free if folder[-1].lower() in _IMAGE_FOLDERS}
+    if not wrappers:
+        views = _views(places) if one_user else parallel_folders(places)
         # One person's photos with and without a "mask" may have the same name.
         mains = [n for n in views if not names.is_annotation(n) or n.lower().endswith("mask")]
-        wrappers = [folder for folder in stems if [folder[-1]] == mains]
-    beside = {w: {(*w[:-1], name) for name in children[w[:-1]]} - {w} for w in wrappers}
-    if not all(accompanies(other, main) for main in wrappers for other in beside[main]):
-        beside = {}  # Then "images" is one class or user among others.
-    dropped = {other for others in beside.values() for other in others} - set(beside)
-    for folder in (folder for folder in stems if names.is_annotation(folder[-1])):
-        if all((folder[:-1], _masked(image) or image) in direct for image in stems[folder]):
+        wrappers = {folder for folder in free if [folder[-1]] == mains}
+    pairs = [(main, other) for main in wrappers for other in children[main[:-1]] - {main}]
+    if not all(stems[a] == stems[b] or names.is_annotation(b[-1]) for a, b in pairs):
+        wrappers, pairs = set(), []  # Then "images" is one class or user among others.
+    dropped = {other for _, other in pairs} - wrappers
+    for folder, images in stems.items():
+        originals = ((folder[:-1], _masked(image) or image) for image in images)
+        if names.is_annotation(folder[-1]) and direct.issuperset(originals):
             dropped.add(folder)  # As CLASS/masks/1.png is beside CLASS/1.png.
-    gone = {p for p in {*places.values()} if any(p[: n + 1] in dropped for n in range(len(p)))}
-    kept, masks = {}, []
-    originals = direct | {(place, _IMAGE_WORD.sub("", image)) for place, image in direct}
-    for path, place in ((path, place) for path, place in places.items() if place not in gone):
+    return dropped, wrappers
+
+
+def _masks(places: Places, mask_folders: set[Place]) -> dict[str, str]:
+    """Names the files in `mask_folders`, and those such as 12_mask.png beside 12.png."""
+    originals = {(place, stem(path)) for path, place in places.items()}
+    originals |= {(place, _IMAGE_WORD.sub("", image)) for place, image in originals}
+    folder_of = {
+        place: place[depth]
+        for place in set(places.values())
+        for depth in range(len(place))
+        if place[: depth + 1] in mask_folders
+    }
+    masks = {}
+    for path, place in places.items():
         # In a class such as "with_mask", any image may well be called "mask_1".
         first = None if "mask" in "/".join(place).lower() else _MASK_FIRST.fullmatch(stem(path))
-        if (place, first[1] if first else _masked(stem(path))) in originals:
-            masks.append(path.rpartition("/")[2])
-        else:
-            kept[path] = place
-    if dropped_names := [*sorted({f"{folder[-1]}/" for folder in dropped}), *masks]:
-        why = "they look like the images' masks or copies"
-        reading.leave_out(some(map(repr, dropped_names), 3), why)
-    return kept, set(beside)
+        if place in folder_of:
+            masks[path] = f"{folder_of[place]}/"
+        elif (place, first[1] if first else _masked(stem(path))) in originals:
+            masks[path] = path.rpartition("/")[2]
+    return masks
 
 
 def parallel_folders(places: Places) -> list[str]:
@@ -218,16 +273,19 @@ def parallel_folders(places: Places) -> list[str]:
 
     Classes may each count their files from 1, but then the names recur in other folders too.
     """
-    views = {place[-1] for place in places.values() if place}
     parents = {place[:-1] for place in places.values()}
     at_the_top = any(not parent or spelling.split_named(parent[-1]) for parent in parents)
-    if len(views) < 2 or len(parents) < 2 or at_the_top:
-        return []
+    return [] if len(parents) < 2 or at_the_top else _views(places)
+
+
+def _views(places: Places) -> list[str]:
+    """Gives the innermost folders' names, if each image is in every one below a single parent."""
+    views = {place[-1] for place in places.values() if place}
     homes: dict[str, set[Place]] = collections.defaultdict(set)
     for path, place in places.items():
         homes[stem(path)].add(place)
     alike = (len(at) == len(views) and len({p[:-1] for p in at}) == 1 for at in homes.values())
-    return sorted(views) if all(alike) else []
+    return sorted(views) if len(views) > 1 and all(alike) else []
 
 
 def _masked(name: str) -> str | None:

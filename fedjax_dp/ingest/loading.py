@@ -20,7 +20,7 @@ from fedjax_dp.ingest.readers import memory, paper
 from fedjax_dp.ingest.readers.memory import InMemory
 from fedjax_dp.ingest.reading import TABLE_SETTINGS, Reading
 
-_CONVERTER_VERSION = 6  # Raise it when the same files would convert to something else.
+_CONVERTER_VERSION = 7  # Raise it when the same files would convert to something else.
 _STORE_SETTINGS = (
     *TABLE_SETTINGS,
     *("silo_column", "classes", "label_separators", "bit_depth"),

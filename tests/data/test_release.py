@@ -208,6 +208,39 @@ def test_folders_that_may_be_held_out_or_masks(tmp_path):
     assert released(tmp_path / "d", layout="{user}/{label}").class_names == ["cat", "dog"]
 
 
+@pytest.mark.parametrize("main", ["images", "scans"])
+@pytest.mark.parametrize(
+    ("user", "settings"),
+    [
+        ("{}", {"layout": "{user}/{label}/*"}),
+        ("{}", {"client_column": "folder_1", "label_column": "folder_2"}),
+        ("who={}", {"layout": "*/{label}/*", "client_column": "who"}),
+        ("user={}", {"layout": "*/{label}/*"}),
+    ],
+)
+def test_one_user_does_not_put_the_others_masks_into_training(tmp_path, main, user, settings):
+    def put(name, label, folder, i, pixels):
+        path = tmp_path / "d" / user.format(name) / label / folder / f"{i}.png"
+        layouts.put(path, helpers.encoded(pixels))
+
+    for i in ROWS:
+        name = USERS[i] if i else "has_one_class"
+        put(name, LABELS[i], main, i, PIXELS[i])
+        put(name, LABELS[i], "masks", i, 255 - PIXELS[i])
+    put("zoe", "cat", main, 24, PIXELS[24])
+    put("zoe", "cat", "drawn", 25, PIXELS[24])
+    train = released(tmp_path / "d", **settings).splits["train"]
+    trained = sorted(pixels.tobytes() for pixels in train.x[train.rows])
+    assert trained == sorted(pixels.tobytes() for pixels in (*PIXELS, PIXELS[24]))
+
+
+def test_a_level_with_a_role_holds_no_copies(tmp_path):
+    for i in ROWS:
+        path = tmp_path / "d" / USERS[i] / ("image", "text")[i % 2] / "1.png"
+        layouts.put(path, helpers.encoded(PIXELS[i]))
+    assert released(tmp_path / "d", layout="{user}/{label}").class_names == ["image", "text"]
+
+
 def test_the_quickstart_and_the_tutorial_need_no_flag(tmp_path):
     how = resolve(fedjax_dp.load_config("quickstart")).data
     digits = federate(load_store(how), how)

@@ -3,6 +3,7 @@
 import json
 import sqlite3
 import struct
+import tracemalloc
 import zlib
 
 import h5py
@@ -643,6 +644,21 @@ def test_leaf(tmp_path):
     shard.write_bytes(shard.read_bytes()[:30])
     with pytest.raises(InputError, match=r"all_data_1_niid\.json is not a complete"):
         helpers.store_at(tmp_path / "d")
+
+
+def test_only_one_of_leaf_s_files_is_in_memory_at_a_time(tmp_path):
+    def peak_bytes(count):
+        for i in range(count):
+            data = {f"u{i}": {"x": [[0] * 2000] * 20, "y": [0, 1] * 10}}
+            put(tmp_path / f"{count}/train/{i}.json", json.dumps({"user_data": data}).encode())
+        tracemalloc.start()
+        try:
+            helpers.store_at(tmp_path / str(count))
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    assert peak_bytes(20) < 2 * peak_bytes(2)
 
 
 def test_an_archive_with_a_file_too_many(tmp_path):

@@ -9,7 +9,7 @@ import json
 import mmap
 import re
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -189,9 +189,11 @@ def has_keys(path: Path, *keys: str) -> bool:
     return False
 
 
-def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
+def read_leaf(root: Path, paths: list[Path], scratch: Path, reading: Reading) -> Source:
+    """Parses each file once. Its inputs wait in `scratch`, so that memory holds only one file."""
     reading.refuse_table_settings(root, "label_values", "layout")
-    tables = [_leaf_table(p, split, reading) for p, split in names.splits_of(paths, root).items()]
+    splits = names.splits_of(paths, root)
+    tables = [_leaf_table(p, splits[p], scratch / f"{i}.npy", reading) for i, p in enumerate(paths)]
     homes: dict[str, Table] = {}
     training = [table for table in tables if table.split not in names.HELD_OUT]
     users = ((user, table) for table in training for user in table.columns["user"].cells())
@@ -202,13 +204,14 @@ def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
             "of LEAF's scripts, keep one run's, or test rows may train. If not, join the files."
         )
     source = from_tables(str(root), [table for table in tables if table.rows] or tables, reading)
-    is_femnist = any(x.shape[:2] == (_FEMNIST_SIDE,) * 2 for x in tables[0].columns["x"].cells())
-    reading.note(input="x, as images of 28 x 28" if is_femnist else "x", label="y")
-    reading.note(user="the keys of user_data")
+    first = next(iter(tables[0].columns["x"].cells()), None)
+    is_femnist = np.shape(first)[:2] == (_FEMNIST_SIDE, _FEMNIST_SIDE)
+    inputs = "x, as images of 28 x 28" if is_femnist else "x"
+    reading.note(input=inputs, label="y", user="the keys of user_data")
     return source
 
 
-def _leaf_table(path: Path, split: str | None, reading: Reading) -> Table:
+def _leaf_table(path: Path, split: str | None, spill: Path, reading: Reading) -> Table:
     placeholders.refuse(path)
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Share its users among more files.")
@@ -218,22 +221,29 @@ def _leaf_table(path: Path, split: str | None, reading: Reading) -> Table:
         data = content["user_data"]
         if len(listed := content.get("users", ())) > len(data):
             raise InputError(f"{path} lists {len(listed)} users, and has the data of {len(data)}.")
-        held = [(user, np.array(rows["x"]), list(rows["y"])) for user, rows in data.items()]
-    inputs = [row for user, x, y in held for row in _leaf_inputs(path, user, x, y, reading)]
-    labels = [label for _, _, y in held for label in y]
-    users = [user for user, _, y in held for _ in y]
+        held = {user: (np.array(rows["x"]), list(rows["y"])) for user, rows in data.items()}
+    labels = [label for _, y in held.values() for label in y]
+    users = [user for user, (_, y) in held.items() for _ in y]
+    starts = {user: row for row, user in reversed([*enumerate(users)])}
+    with spill.open("wb") as file:
+        for user, (x, y) in held.items():
+            np.save(file, _leaf_inputs(f"{path}, user {user!r}", x, y, reading.config.bit_depth))
+
+    def inputs() -> Iterator[np.ndarray]:
+        with spill.open("rb") as file:
+            while file.peek(1):
+                yield from np.load(file)
 
     def where(row: int) -> str:
         return f"{path}, user {users[row]!r}, row {row - starts[users[row]]}"
 
-    starts = {user: row for row, user in reversed([*enumerate(users)])}
-    columns = {"x": Column(inputs.__iter__, "vectors", inputs.__iter__)}
+    columns = {"x": Column(inputs, "vectors", inputs)}
     columns |= {"y": Column(labels.__iter__), "user": Column(users.__iter__)}
     return Table(str(path), len(labels), columns, where, split, path)
 
 
-def _leaf_inputs(path: Path, user: str, x: np.ndarray, y: list, how: Reading) -> list[np.ndarray]:
-    name = f"{path}, user {user!r}"
+def _leaf_inputs(name: str, x: np.ndarray, y: list, bit_depth: int) -> np.ndarray:
+    """Gives one user's images [N, H, W, C] or features [N, D]."""
     if x.shape[:1] != (len(y),):
         raise InputError(f"{name}: x and y differ in length.")
     if not all(label is None or isinstance(label, str | int | float) for label in y):
@@ -242,4 +252,4 @@ def _leaf_inputs(path: Path, user: str, x: np.ndarray, y: list, how: Reading) ->
         x = x.reshape(-1, _FEMNIST_SIDE, _FEMNIST_SIDE)
     if x.ndim > 2 and x.size and x.dtype.kind in "iu" and x.max() <= 1:
         x = x.astype(float)  # JSON does not tell 1.0 from 1.
-    return list(images.array_inputs(x, f"{name}: x", how.config.bit_depth)) if y else []
+    return np.array([*images.array_inputs(x, f"{name}: x", bit_depth)]) if y else np.empty(0)
