@@ -62,7 +62,7 @@ def federate(store: Store, how: DataConfig) -> Dataset:
     if how.test_clients and "test" in store.splits:
         raise InputError("The data has a test split of its own. Set data.test_clients=0.")
     everyone = users.grouped(with_users(store, how))
-    splits = {name: _as_stored(split) for name, split in store.splits.items() if name != "train"}
+    splits = {name: users.grouped(store.splits[name]) for name in store.splits if name != "train"}
     splits = {"train": everyone} | splits | hold_out(everyone, how)
     digests = {f"the {name} data": split.digest for name, split in store.splits.items()}
     digests["the classes"] = files.digest([store.labels.names, store.labels.multi_label])
@@ -83,7 +83,7 @@ def require_releasable(dataset: Dataset, how: DataConfig) -> None:
     or how the others are read. The message has each reason, with the flags that settle it.
     """
     objections = list(dataset.objections)
-    if not (dataset.classes_declared or how.classes) and (rare := rare_classes(dataset)):
+    if not (dataset.classes_declared or how.classes) and (rare := _rare_classes(dataset)):
         common = sorted(set(dataset.class_names) - set(rare), key=dataset.class_names.index)
         problem = (
             f"Fewer than {FEW_USERS} training users hold the class {some(map(repr, rare))}. The "
@@ -109,14 +109,6 @@ def _about_ignored_ids(store: Store, how: DataConfig) -> list[str]:
     return [objection(problem, flag("partition", "natural"), flag("user_ids", "as_given"))]
 
 
-def with_users(store: Store, how: DataConfig) -> Split:
-    """Gives the training split with the data's own users, or with simulated ones."""
-    train, owners = store.splits["train"], _owners(store, how)
-    if how.partition == "natural":
-        return train
-    return train._replace(client=owners, user_ids=None, row_keys=None)
-
-
 def hold_out(everyone: ClientData, how: DataConfig) -> dict[str, ClientData]:
     """Divides the users into "train", and "test" and "val" where `how` asks for any."""
     held = how.test_clients + how.val_clients
@@ -134,8 +126,8 @@ def hold_out(everyone: ClientData, how: DataConfig) -> dict[str, ClientData]:
     return {name: everyone.select(mask) for name, mask in masks.items() if mask.any()}
 
 
-def rare_classes(dataset: Dataset, fewer_than: int = FEW_USERS) -> list[str]:
-    """Lists the classes that fewer than `fewer_than` training users hold."""
+def _rare_classes(dataset: Dataset) -> list[str]:
+    """Lists the classes that fewer than `FEW_USERS` training users hold."""
     train, holders = dataset.splits["train"], np.zeros(len(dataset.class_names), np.int64)
     owners = np.repeat(np.arange(train.num_clients), train.sizes)
     # In parts that end between users, since 0/1 rows for many labels are large.
@@ -145,7 +137,7 @@ def rare_classes(dataset: Dataset, fewer_than: int = FEW_USERS) -> list[str]:
         examples, labels = np.nonzero(y) if y.ndim == 2 else (np.arange(len(y)), y)
         held = np.unique(owner[examples] * len(holders) + labels) % len(holders)
         holders += np.bincount(held, minlength=len(holders))
-    return [dataset.class_names[label] for label in np.flatnonzero(holders < fewer_than)]
+    return [dataset.class_names[label] for label in np.flatnonzero(holders < FEW_USERS)]
 
 
 def for_scoring(store: Store, split: str, class_names: list[str], multi_label: bool) -> Dataset:
@@ -156,7 +148,7 @@ def for_scoring(store: Store, split: str, class_names: list[str], multi_label: b
         raise InputError(f"The data has the splits {some(store.splits)}. Name one with --split.")
     if store.labels.multi_label and not multi_label:
         raise InputError("The data is multi-label, and the model predicts one label per example.")
-    data, stored = _as_stored(store.splits[name]), store.labels.names
+    data, stored = users.grouped(store.splits[name]), store.labels.names
     y = data.y[np.arange(len(data.rows))]
     rows, labels = np.nonzero(y) if y.ndim == 2 else (np.arange(len(y)), y)
     # An older model may have a class "7.0", which is now read as "7".
@@ -210,7 +202,7 @@ def _check_trainable(store: Store) -> None:
     if len(names) < 2:
         raise InputError(f"The data has {len(names)} class ({some(names)}); it needs two.")
     if untrained and not declared:
-        train = _as_stored(store.splits["train"])
+        train = users.grouped(store.splits["train"])
         trained = [names[label] for label in np.flatnonzero(_class_counts(train, len(names)))]
         problem = (
             f"No training example has the label {some(untrained)}. Correct the label, add "
@@ -221,17 +213,9 @@ def _check_trainable(store: Store) -> None:
         log.warning("No training example has the label %s.", some(untrained))
 
 
-def _as_stored(split: Split) -> ClientData:
-    """With the split's own users, or with none if it has no ids."""
-    if split.client is not None:
-        return users.grouped(split)
-    rows, offsets, ids = np.arange(split.x.shape[0]), np.zeros(1, np.int64), np.zeros(0, np.uint64)
-    return ClientData(split.x, split.y, rows, offsets, ids, split.x_digest, split.silos)
-
-
-def _owners(store: Store, how: DataConfig) -> np.ndarray:
+def with_users(store: Store, how: DataConfig) -> Split:
+    """Gives the training split with the data's own users, or with simulated ones."""
     train = store.splits["train"]
-    rows = train.x.shape[0]
     if how.partition == "natural":
         if train.client is None:
             read = sentences(store.account) if store.account else []
@@ -243,7 +227,13 @@ def _owners(store: Store, how: DataConfig) -> np.ndarray:
             )
         if how.size_skew:
             raise InputError("data.size_skew is for simulated users, not data.partition=natural.")
-        return train.client
+        return train
+    return train._replace(client=_simulated_owners(store, how), user_ids=None, row_keys=None)
+
+
+def _simulated_owners(store: Store, how: DataConfig) -> np.ndarray:
+    train = store.splits["train"]
+    rows = train.x.shape[0]
     if not 1 <= how.num_clients <= rows:
         raise InputError(
             f"data.partition={how.partition} needs data.num_clients between 1 and the {rows:,} "

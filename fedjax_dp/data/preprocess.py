@@ -34,7 +34,9 @@ class Preprocessing:
 
     def fit(self, training: bool = False) -> Fit:
         """The resizing that comes before any window is cut."""
-        share = _WINDOW if training and self.crop else self.crop_share if self.center_crop else 1
+        share = self.crop_share if self.center_crop else 1
+        if training and self.crop:
+            share = _WINDOW
         return Fit(round(self.size / share), self.interpolation, square=self.center_crop)
 
     def plain(self, images: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from fedjax_dp.aliases import Json
 
 FEW_USERS = 5  # In a run for release, it takes this many to decide anything for all users.
-# What the account says of each role unless the reading found something.
+# What the account says of each role until the reading says more.
 ROLES = {"input": "", "label": "", "user": "none", "split": "none, so all is training data"}
 
 

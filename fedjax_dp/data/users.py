@@ -19,9 +19,13 @@ def hashed(values: Iterable[bytes], key: bytes = b"") -> np.ndarray:
 
 
 def grouped(split: Split) -> ClientData:
-    """Groups a split's rows by user, in the order of their ids or, without ids, of the file."""
-    assert split.client is not None
-    if split.user_ids is None or split.row_keys is None:
+    """Groups a split's rows by user, in the order of their ids or, without ids, of the file.
+
+    A split that has no users keeps its rows, which nobody owns.
+    """
+    if split.client is None:
+        ids, owner, rows = np.zeros(0, np.uint64), np.zeros(0, int), np.arange(split.x.shape[0])
+    elif split.user_ids is None or split.row_keys is None:
         ids = np.arange(split.client.max() + 1, dtype=np.uint64)
         owner, rows = split.client, np.argsort(split.client, kind="stable")
     else:

@@ -13,7 +13,8 @@ from fedjax_dp import placeholders
 from fedjax_dp.data import images
 from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.ingest import archives, layout, names, roles
+from fedjax_dp.ingest import layout, names, roles
+from fedjax_dp.ingest.archives import HDF5_SUFFIXES
 from fedjax_dp.ingest.examples import Source, from_tables
 from fedjax_dp.ingest.image_files import ImageIndex, is_image, stem
 from fedjax_dp.ingest.readers import arrays, paper, parquet, text_tables
@@ -24,9 +25,8 @@ from fedjax_dp.ingest.table import Table, joined, one_to_one
 Reader = Callable[[Reading, Path], Source]
 Detected = tuple[list[str], Reader]  # The files that hold the data, and their reader.
 
-_HDF5 = archives.HDF5_SUFFIXES
 _FOLDERS = "image folders"
-_CONTAINERS = (*parquet.SUFFIXES, *_HDF5, ".sqlite", ".sqlite.lzma", ".tar.bz2", ".npz")
+_CONTAINERS = (*parquet.SUFFIXES, *HDF5_SUFFIXES, ".sqlite", ".sqlite.lzma", ".tar.bz2", ".npz")
 _KNOWN = "an .npz, Parquet, a CSV manifest, image folders, the files of LEAF, TFF or FLAIR"
 _COCO = "COCO JSON, which is not read. List each file_name with its categories in a CSV file"
 _WEBDATASET = "a tar file. WebDataset is not read: run `tar -xf`, and list the images in a CSV file"
@@ -90,7 +90,7 @@ def _container(
         return read_as("Parquet", hits, lambda r, _: from_tables(str(root), tables(r), r))
     if hits := ending(paper.FLAIR_LIST):
         return read_as("FLAIR", paths, lambda r, _: paper.read_flair(only(hits), paths, r))
-    if (hits := ending(*_HDF5)) and paper.is_tff_hdf5(hits[0]):
+    if (hits := ending(*HDF5_SUFFIXES)) and paper.is_tff_hdf5(hits[0]):
         return read_as("TFF's HDF5", hits, lambda r, _: paper.read_tff_hdf5(hits, r))
     if hits:
         return read_as("FLAIR's HDF5", hits, lambda r, _: paper.read_flair_hdf5(only(hits), r))
@@ -132,11 +132,11 @@ def _manifests(root: Path, paths: list[Path], reading: Reading) -> tuple[list[Ta
         split = "train" if candidates[0].split == "train" else None
         return [_whole(candidates[0]._replace(split=split), reading)], []
     candidates = _by_their_names(candidates)
-    texts = [c for c in candidates if c.trust == LIST and c.labelled and c.column]
-    only_list = texts if texts and _repeat_the_folders(texts, reading) else []
-    chosen = _chosen(
-        [c for c in candidates if c not in only_list and _gives_a_role(c.sample, reading)]
-    )
+    labelled_lists = [c for c in candidates if c.trust == LIST and c.labelled and c.column]
+    useful = [c for c in candidates if _gives_a_role(c.sample, reading)]
+    if labelled_lists and _repeat_the_folders(labelled_lists, reading):
+        useful = [c for c in useful if c not in labelled_lists]
+    chosen = _chosen(useful)
     config, taken = reading.config, {c.split for c in chosen}
     told = config.layout or "source_file" in (config.client_column, config.split_column)
     shards = all(c.path.suffix in parquet.SUFFIXES for c in chosen)
@@ -169,10 +169,14 @@ def _candidates(root: Path, paths: list[Path], reading: Reading) -> list[Candida
             if path == root or (is_csv and (on_top or split)) or path.stem == "metadata":
                 raise
             continue  # It may well be about something else.
-        named = {*map(names.plain, sample.columns)} & {*([chosen] if chosen else names.PATHS)}
-        known = columns and (on_top or split) and (chosen or names.role_of(columns[0]) == "input")
-        trust = SURE if named and is_csv and on_top else LIKELY if known else POSSIBLE
-        trust = LIST if is_list else trust
+        has_path_name = sample.named(*([chosen] if chosen else names.PATHS))
+        is_known = columns and (chosen or names.role_of(columns[0]) == "input")
+        if is_list:
+            trust = LIST
+        elif has_path_name and is_csv and on_top:
+            trust = SURE
+        else:
+            trust = LIKELY if is_known and (on_top or split) else POSSIBLE
         if columns or trust == SURE or path == root:
             labels = roles.candidates("label", sample, reading)
             labelled = bool(labels or roles.class_columns(sample, columns, reading))
@@ -239,7 +243,7 @@ def _is_stray(path: Path, reading: Reading) -> bool:
     """Models, logs and results come in the same containers as data. A quick look tells."""
     looks: dict[tuple[str, ...], Callable[[Path], object]] = {
         parquet.SUFFIXES: lambda file: parquet.holds_inputs(file, reading),
-        _HDF5: paper.is_hdf5_of_examples,
+        HDF5_SUFFIXES: paper.is_hdf5_of_examples,
         (".sqlite",): paper.is_tff_database,
         (".tar.bz2",): paper.is_tff_archive,
         (".npz",): arrays.holds_splits,
@@ -258,15 +262,17 @@ def _is_coco(path: Path) -> bool:
 def _refuse_by_name(path: Path, root: Path) -> None:
     if path == root or path.suffix.lower() not in (".html", ".htm"):
         placeholders.refuse(path)
+    if _is_coco(path):
+        raise InputError(f"{path} is {_COCO}.")
     with contextlib.suppress(OSError), path.open("rb") as file:
-        known = _COCO if _is_coco(path) else _WEBDATASET if path.suffix == ".tar" else None
-        if known := known or images.unread_format(file.read(images.MAGIC_BYTES)):
-            raise InputError(f"{path} is {known}.")
+        is_tar = path.suffix == ".tar"
+        if kind := _WEBDATASET if is_tar else images.unread_format(file.read(images.MAGIC_BYTES)):
+            raise InputError(f"{path} is {kind}.")
 
 
 def _note_unused(root: Path, paths: list[str], used: list[str], reading: Reading) -> None:
     """Warns of all that is not used in image folders, and elsewhere of what could be data."""
-    known, in_folders = set(map(os.path.normpath, used)), reading.found["format"] == _FOLDERS
+    known, in_folders = set(map(os.path.normpath, used)), reading.described["format"] == _FOLDERS
     unused = [path for path in paths if os.path.normpath(path) not in known]
     kinds = (*_CONTAINERS, *_TABLES, *images.SUFFIXES, Path(used[0]).suffix)
     hinted = {p for p in unused if not is_image(p) and names.hints_held_out(Path(p).stem)}

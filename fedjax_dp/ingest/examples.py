@@ -65,7 +65,7 @@ def from_tables(
 
     given = roles.assign(table, input_column, reading)
     row_splits = roles.splits_of_rows(table, given.split, places, reading)
-    if "split" not in reading.found:
+    if "split" not in reading.described:
         file_names = {os.path.split(file)[1] for file in files if parts[0].path}
         checks.check_places(table, file_names.union(*set(places)), reading)
     row_splits = labels.kept_splits(table, given.labels, row_splits, reading)

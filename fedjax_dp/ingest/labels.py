@@ -68,11 +68,11 @@ def read(table: Table, keys: list[str], kept: list[bool], reading: Reading) -> _
         return cells(), column.classes or None
     wheres = map(table.where, rows)
     if typed and column.kind in ("lists", "vectors"):
-        if width := _vector_width((cell for cell in cells() if cell is not None), {0, 1}):
-            vectors = map(_vector, cells(), itertools.repeat(width), wheres)
-            return vectors, [*map(str, range(width))]
-        is_flair = "fine_grained_labels" in table.columns  # Its classes are those of all splits.
-        seen = {name for cell in cells() for name in cell or ()} - {None} if is_flair else set()
+        if width := _vector_width(cells(), {0, 1}):
+            return _vectors(cells(), width, wheres)
+        if "fine_grained_labels" not in table.columns:
+            return cells(), None
+        seen = {name for cell in cells() for name in cell or ()} - {None}  # FLAIR's, of all splits.
         return cells(), sorted(seen) if seen and all(isinstance(n, str) for n in seen) else None
     values = [*cells()] if typed else [*map(text_of, cells())]
     distinct = [cell for cell in dict.fromkeys(values) if cell is not None]
@@ -82,9 +82,8 @@ def read(table: Table, keys: list[str], kept: list[bool], reading: Reading) -> _
     if typed and separators == DataConfig.label_separators:
         separators = ""  # A list would have a type of its own, so a comma is part of a name.
     lists = {cell: _labels_in(cell.strip(), separators) for cell in distinct}
-    if width := _vector_width((lists[cell] for cell in values if cell is not None), {"0", "1"}):
-        vectors = map(_vector, map(lists.get, values), itertools.repeat(width), wheres)
-        return vectors, [*map(str, range(width))]
+    if width := _vector_width(map(lists.get, values), {"0", "1"}):
+        return _vectors(map(lists.get, values), width, wheres)
     return map(_one_or_several(lists, reading).get, values), None
 
 
@@ -106,7 +105,7 @@ def _flags(table: Table, keys: list[str], row: int, texts: list[str]) -> np.ndar
     return np.array(flags)
 
 
-def _vector_width(lists: Iterable[list], bits: set) -> int:
+def _vector_width(lists: Iterable[list | None], bits: set) -> int:
     """Gives the width of the 0/1 vectors that the cells are, or 0 if they list classes.
 
     Most cells decide, and the others are then refused. So one odd cell cannot turn all the
@@ -115,6 +114,8 @@ def _vector_width(lists: Iterable[list], bits: set) -> int:
     widths: collections.Counter[int] = collections.Counter()
     telling = False  # [0, 1] may be either.
     for cell in lists:
+        if cell is None:
+            continue
         is_vector = len(cell) > 1 and {*cell} <= bits
         widths[len(cell) if is_vector else 0] += 1
         telling = telling or (is_vector and cell != sorted(bits))
@@ -122,19 +123,22 @@ def _vector_width(lists: Iterable[list], bits: set) -> int:
     return width if len(widths) == 1 or (telling and 2 * widths[width] > widths.total()) else 0
 
 
-def _vector(cell: object, width: int, where: str) -> np.ndarray | None:
-    if cell is None:
-        return None
-    if not isinstance(cell, list) or len(cell) != width or not {*cell} <= {0, 1, "0", "1"}:
+def _vectors(cells: Iterable[object], width: int, wheres: Iterable[str]) -> _Labels:
+    def vector(cell: object, where: str) -> np.ndarray | None:
+        if cell is None:
+            return None
+        if isinstance(cell, list) and len(cell) == width and {*cell} <= {0, 1, "0", "1"}:
+            return np.array(cell, float)
         raise InputError(f"{where}: the label is not {width} values of 0 or 1, as the others are.")
-    return np.array(cell, float)
+
+    return map(vector, cells, wheres), [*map(str, range(width))]
 
 
 def _one_or_several(lists: dict[str, list[str]], reading: Reading) -> dict[str, Label]:
     """Gives each cell its class, or its list. Beside lists, an empty cell means no class."""
     if several := next((cell for cell, names in lists.items() if len(names) > 1), None):
         how = f"with several in a cell such as {several[:60]!r} (see data.label_separators)"
-        reading.note(label=f"{reading.found['label']}, {how}")
+        reading.note(label=f"{reading.described['label']}, {how}")
     else:
         _check_combinations(lists, reading)
     if several or reading.config.multi_label is not None:
@@ -228,6 +232,10 @@ def is_blank(cell: object) -> bool:
     return cell == b"" or not text_of(cell).rstrip("\0")
 
 
+def _is_no_label(value: object) -> bool:
+    return is_blank(value) or (isinstance(value, int | float) and value < 0)
+
+
 class LabelCollector:
     """Gathers the labels of all splits, since the classes are known only at the end.
 
@@ -253,9 +261,9 @@ class LabelCollector:
 
     def add(self, split: str, y: Label, where: str, user: object) -> bool:
         """Takes a row's label. Returns False if a setting leaves the row out."""
-        values: list = y.tolist() if isinstance(y, np.ndarray) else y if type(y) is list else [y]
-        lacking = (is_blank(v) or (isinstance(v, int | float) and v < 0) for v in values)
-        if split != "train" and not isinstance(y, list) and all(lacking):
+        listed = y.tolist() if isinstance(y, np.ndarray) else y
+        values: list = listed if isinstance(listed, list) else [listed]
+        if split != "train" and not isinstance(y, list) and all(map(_is_no_label, values)):
             self._blank_rows[split].append(where)
             return True
         if isinstance(y, np.ndarray):

@@ -17,8 +17,10 @@ KNOWN = {
 }
 # The columns that name image files, in order of preference.
 PATHS = ("path", "file", "filename", "file_name", "filepath", "file_path", "image_path", "image")
-IMAGE_IDS: tuple[str, ...] = ("img_path", "image_file", "image_name", "img_name", "fname", "img")
-IMAGE_IDS += ("image_id", "imageid", "img_id", "name", "id")
+IMAGE_IDS = (
+    *("img_path", "image_file", "image_name", "img_name", "fname", "img"),
+    *("image_id", "imageid", "img_id", "name", "id"),
+)
 HELD_OUT = ("val", "test")
 _GLUED_ON = re.compile("^(is|my)(?=.)|(?<=.)(set|data|split|labels|images)$")
 _FILLERS = {"is", "in", "for", "set", "split", "data", "img", "image", "flag", "public", "private"}

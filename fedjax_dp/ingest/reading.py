@@ -13,6 +13,7 @@ SKIP = "skip"  # In data.split_values and data.label_values, it leaves the rows 
 COLUMN_SETTINGS = ("input_column", "label_column", "client_column")
 # The settings that only a table with named columns can use.
 TABLE_SETTINGS = (*COLUMN_SETTINGS, "split_column", "split_values", "label_values", "layout")
+_LISTS = ("left_out", "warnings", "objections")
 
 
 @dataclasses.dataclass
@@ -26,7 +27,7 @@ class Reading:
 
     config: DataConfig
     index: ImageIndex
-    found: dict[str, str] = dataclasses.field(default_factory=dict)
+    described: dict[str, str] = dataclasses.field(default_factory=dict)
     left_out: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     objections: list[str] = dataclasses.field(default_factory=list)
@@ -45,9 +46,9 @@ class Reading:
             if getattr(self.config, key) and key not in allowed:
                 raise InputError(f"{name} has no columns to choose from. Leave data.{key} empty.")
 
-    def note(self, **found: str) -> None:
+    def note(self, **descriptions: str) -> None:
         """Says what the `source` and its `format` are, or where one of `ROLES` came from."""
-        self.found |= found
+        self.described |= descriptions
 
     def warn(self, text: str) -> None:
         self.warnings.append(text)
@@ -71,13 +72,13 @@ class Reading:
             self.warn(f"Left out, since {why}: {what}.")
 
     def notes(self) -> Json:
-        return {key: getattr(self, key) for key in ("found", "left_out", "warnings", "objections")}
+        """Gives what a store keeps of its conversion."""
+        return {"found": self.described} | {key: getattr(self, key) for key in _LISTS}
 
     def account(self, notes: Json) -> Json:
         """Adds a conversion's `notes`. Returns the account that `fedjax-dp data` shows."""
-        self.found |= notes["found"]
-        self.left_out = list(dict.fromkeys(self.left_out + notes["left_out"]))
-        self.warnings = list(dict.fromkeys(self.warnings + notes["warnings"]))
-        self.objections = list(dict.fromkeys(self.objections + notes["objections"]))
+        self.described |= notes["found"]
+        for key in _LISTS:
+            setattr(self, key, list(dict.fromkeys(getattr(self, key) + notes[key])))
         lists = {"left_out": self.left_out, "warnings": self.warnings}
-        return {"source": "", "format": ""} | ROLES | self.found | lists
+        return {"source": "", "format": ""} | ROLES | self.described | lists

@@ -72,10 +72,9 @@ def candidates(role: str, table: Table, reading: Reading) -> list[str]:
         return exact if exact == chosen else table.named(*map(names.plain, chosen))
     if role in table.roles:
         return [table.roles[role]]
-    declaring = [
-        name for name, column in table.columns.items() if column.classes and role == "label"
-    ]
-    return table.named(*names.KNOWN[role]) or declaring
+    if (known := table.named(*names.KNOWN[role])) or role != "label":
+        return known
+    return [name for name, column in table.columns.items() if column.classes]
 
 
 def input_column(table: Table, reading: Reading) -> str:
@@ -100,7 +99,8 @@ def input_column(table: Table, reading: Reading) -> str:
 
 def path_columns(table: Table, chosen: str, reading: Reading) -> list[str]:
     """Lists the column, `chosen` or not, whose first cells name images. Several are a tie."""
-    for name in table.named(chosen) if chosen else table.named(*names.PATHS, *names.IMAGE_IDS):
+    wanted = [chosen] if chosen else [*names.PATHS, *names.IMAGE_IDS]
+    for name in table.named(*wanted):
         if reading.index.way_for(table, name):
             return [name]
     if chosen:
@@ -133,14 +133,17 @@ def label_answers(table: Table, roles: Roles) -> list[str]:
     sizes = {name: len(column.counts) for name, column in table.spare(roles.taken()).items()}
     keys = [name for name, size in sizes.items() if 1 < size < table.rows]
     keys.sort(key=lambda name: (not LABEL_WORD.search(name), sizes[name]))
-    return [flag("label_column", name) for name in keys[:3]] + layout.answers(table, False)
+    return [flag("label_column", name) for name in keys[:3]] + layout.answers(
+        table, with_users=False
+    )
 
 
 def _chosen(role: str, table: Table, reading: Reading) -> list[str]:
     """The columns in a role's setting. Those for labels and splits may list several."""
     text = getattr(reading.config, _SETTINGS.get(role, ""), "")
-    several = role in ("label", "split") and text not in table.columns
-    return [name.strip() for name in text.split(",") if name] if several or not text else [text]
+    if role in ("label", "split") and text not in table.columns:
+        return [name.strip() for name in text.split(",") if name]
+    return [text] if text else []
 
 
 def _checked(role: str, keys: list[str], table: Table, reading: Reading) -> list[str]:
@@ -151,9 +154,11 @@ def _checked(role: str, keys: list[str], table: Table, reading: Reading) -> list
     if len(keys) > max(1, len(chosen)):
         answers = [flag(_SETTINGS[role], name) for name in keys if role in _SETTINGS]
         raise _asking(role, f"{some(map(repr, keys))} could each be the {role}", answers, table)
-    for part, name in ((part, n) for part in table.parts for n in keys if n in part.columns):
-        kind, inputs = part.columns[name].kind, role == "input" and part.columns[name].inputs
-        if not inputs and kind not in _KINDS.get(role, ("values", "bytes")):
+    for part, name in itertools.product(table.parts, keys):
+        column = part.columns.get(name)
+        if not column or (role == "input" and column.inputs):
+            continue
+        if (kind := column.kind) not in _KINDS.get(role, ("values", "bytes")):
             raise InputError(f"{part.name}: {name!r} cannot be the {role}, since it holds {kind}.")
     return keys
 
@@ -255,11 +260,10 @@ def _marked(
     splits, known = list(splits), dict[tuple[str, ...], str]()
     cells = zip(*(table.columns[name].texts() for name in flags), strict=True)
     for row, texts in itertools.compress(enumerate(cells), rows):
-        if texts not in known:
-            by_name = None in flags.values() and _split_of_cell(
-                table, min(flags), texts[0], row, reading
-            )
-            known[texts] = by_name or _split_of_flags(table, flags, texts, row)
+        if texts not in known and None in flags.values():
+            known[texts] = _split_of_cell(table, min(flags), texts[0], row, reading)
+        elif texts not in known:
+            known[texts] = _split_of_flags(table, flags, texts, row)
         splits[row] = known[texts]
     return splits
 

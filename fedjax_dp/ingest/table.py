@@ -122,7 +122,9 @@ def is_missing(cell: object) -> bool:
 
 def text_of(cell: object) -> str:
     """Writes a cell as a CSV file would hold it."""
-    return cell.strip() if isinstance(cell, str) else "" if is_missing(cell) else str(cell)
+    if isinstance(cell, str):
+        return cell.strip()
+    return "" if is_missing(cell) else str(cell)
 
 
 def rows_of(name: object) -> Where:
@@ -160,8 +162,9 @@ def joined(name: str, parts: list[Table]) -> Table:
             cells = functools.partial(stream, key, "cells")
             columns[key] = dataclasses.replace(column, cells=cells, inputs=inputs)
     columns = {key: columns[key] for key in main.columns} | columns
-    whole = dataclasses.replace(main, name=name, rows=starts[-1], where=where)
-    return dataclasses.replace(whole, columns=columns, parts=parts)
+    return dataclasses.replace(
+        main, name=name, rows=starts[-1], columns=columns, where=where, parts=parts
+    )
 
 
 def _named_like(main: Table, part: Table) -> dict[str, Column]:

@@ -19,20 +19,24 @@ _ONE_INPUT = (str, os.PathLike, Image.Image)
 
 def read_inputs(inputs: object, bit_depth: int = 0) -> tuple[Sequence[str | int], Any]:
     """Gives each input's path or index, and images, uint8 [N, H, W, C] or float32 [N, D]."""
-    if not hasattr(inputs, "shape"):
-        given = [inputs] if isinstance(inputs, _ONE_INPUT) else inputs
-        if not isinstance(given, Sequence) or not all(isinstance(i, _ONE_INPUT) for i in given):
-            raise InputError("The inputs must be paths, PIL images, or one NumPy array of a batch.")
-        items = [i if isinstance(i, Image.Image) else files.user_path(i) for i in given]
-        if len(items) != 1 or not isinstance(path := items[0], Path) or path.suffix != ".npy":
-            pictures = [image for item in items for image in _images_in(item)]
-            if not pictures:
-                raise InputError("There are no images to label.")
-            return [str(f) if isinstance(f, Path) else i for i, f in enumerate(pictures)], pictures
+    if hasattr(inputs, "shape"):
+        return _batch(np.asarray(inputs), bit_depth)
+    given = [inputs] if isinstance(inputs, _ONE_INPUT) else inputs
+    if not isinstance(given, Sequence) or not all(isinstance(i, _ONE_INPUT) for i in given):
+        raise InputError("The inputs must be paths, PIL images, or one NumPy array of a batch.")
+    items = [i if isinstance(i, Image.Image) else files.user_path(i) for i in given]
+    if len(items) == 1 and isinstance(path := items[0], Path) and path.suffix == ".npy":
         placeholders.refuse(path)
         with explained(f"{path} is not a complete .npy file", OSError, ValueError):
-            inputs = np.lib.format.open_memmap(path, "r")
-    x = np.asarray(inputs)
+            mapped = np.lib.format.open_memmap(path, "r")
+        return _batch(np.asarray(mapped), bit_depth)
+    pictures = [image for item in items for image in _images_in(item)]
+    if not pictures:
+        raise InputError("There are no images to label.")
+    return [str(f) if isinstance(f, Path) else i for i, f in enumerate(pictures)], pictures
+
+
+def _batch(x: np.ndarray, bit_depth: int) -> tuple[list[int], np.ndarray]:
     if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
         raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
     if x.ndim == 3 and x.shape[2] in (1, 3, 4):

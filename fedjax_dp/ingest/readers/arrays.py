@@ -9,7 +9,7 @@ import json
 import mmap
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -32,6 +32,8 @@ _FIELDS = {
     "client": tuple(who + end for who in ("client", "user") for end in ("", "s", "_id", "_ids")),
     "coarse_label": ("coarse",),
 }
+_Arrays = dict[str, np.ndarray]
+_Chosen = dict[tuple[str, str], str]  # The name of the array for each split and field.
 
 
 def read_npz(path: Path, reading: Reading) -> Source:
@@ -49,7 +51,7 @@ def read_npz(path: Path, reading: Reading) -> Source:
         entries = {name.removesuffix(".npy"): name for name in file.namelist()}
         chosen = _chosen(str(path), list(entries), reading)
         arrays = {name: array(name) for name in chosen.values()}
-    return _source(str(path), chosen, arrays.__getitem__, reading)
+    return _source(str(path), chosen, arrays, reading)
 
 
 def holds_splits(path: Path) -> bool:
@@ -73,7 +75,8 @@ def in_memory(name: str, arrays: Mapping[str, object], reading: Reading) -> Sour
                 return cells
             return np.array(["" if is_missing(cell) else cell for cell in cells])
 
-    return _source(name, _chosen(name, list(arrays), reading), array, reading)
+    chosen = _chosen(name, list(arrays), reading)
+    return _source(name, chosen, {key: array(key) for key in chosen.values()}, reading)
 
 
 def split_and_field(name: str, *columns: str) -> tuple[str, str] | None:
@@ -94,8 +97,7 @@ def _words(name: str) -> list[str]:
     return re.split(r"[_-]", re.sub("(?<=[a-z])(?=[A-Z])", "_", name).lower())
 
 
-def _chosen(path: str, keys: list[str], reading: Reading) -> dict[tuple[str, str], str]:
-    """Gives the name of the array for each split and field."""
+def _chosen(path: str, keys: list[str], reading: Reading) -> _Chosen:
     reading.refuse_table_settings(path, "client_column", "label_values")
     columns = reading.config.client_column, reading.config.silo_column
     meanings = {key: meaning for key in keys if (meaning := split_and_field(key, *columns))}
@@ -104,7 +106,7 @@ def _chosen(path: str, keys: list[str], reading: Reading) -> dict[tuple[str, str
     plain = [key for key, (_, field) in meanings.items() if field in _words(key)[:2]]
     plain = [key for key in plain if len(_words(key)) == 2]
     synonyms = [key for key in meanings if meanings[key] not in map(meanings.get, plain)]
-    chosen: dict[tuple[str, str], str] = {}
+    chosen: _Chosen = {}
     for key in plain + synonyms:
         if chosen.setdefault(meanings[key], key) != key:
             raise InputError(f"{path} has two arrays for {'_'.join(meanings[key])}. Remove one.")
@@ -120,33 +122,32 @@ def _chosen(path: str, keys: list[str], reading: Reading) -> dict[tuple[str, str
     return chosen
 
 
-def _source(
-    path: str, chosen: dict[tuple[str, str], str], load: Callable[[str], np.ndarray], how: Reading
-) -> Source:
-    splits = {s: {f: load(key) for (at, f), key in chosen.items() if at == s} for s in SPLITS}
+def _source(path: str, chosen: _Chosen, loaded: _Arrays, reading: Reading) -> Source:
+    splits = {s: {f: loaded[key] for (at, f), key in chosen.items() if at == s} for s in SPLITS}
     splits = {split: arrays for split, arrays in splits.items() if arrays}
     every_x = [arrays["x"] for arrays in splits.values() if {"x", "y"} <= arrays.keys()]
-    tables = [_table(path, split, arrays, every_x, how) for split, arrays in splits.items()]
-    source = from_tables(path, tables, how)
-    fields = {"input": "x", "label": "y", "user": how.config.client_column or "client"}
-    for role, field in (fields | {"silo": how.config.silo_column}).items():
+    how = reading.config
+    tables = [_table(path, s, arrays, every_x, how.bit_depth) for s, arrays in splits.items()]
+    source = from_tables(path, tables, reading)
+    fields = {"input": "x", "label": "y", "user": how.client_column or "client"}
+    for role, field in (fields | {"silo": how.silo_column}).items():
         if keys := [key for meaning, key in chosen.items() if meaning[1] == field]:
-            how.note(**{role: some(keys)}, split="the names of the arrays")
+            reading.note(**{role: some(keys)}, split="the names of the arrays")
     return source
 
 
 def _table(
-    path: str, split: str, arrays: dict[str, np.ndarray], every_x: list[np.ndarray], how: Reading
+    path: str, split: str, arrays: _Arrays, every_x: list[np.ndarray], bit_depth: int
 ) -> Table:
-    for field in ("x", "y") if split == "train" else ("x",):
-        if field not in arrays:
-            raise InputError(f"{path} lacks the array {split}_{field}.")
+    needed = ("x", "y") if split == "train" else ("x",)
+    if lacking := [field for field in needed if field not in arrays]:
+        raise InputError(f"{path} lacks the array {split}_{lacking[0]}.")
     columns = {field: _column(path, split, field, array) for field, array in arrays.items()}
     if len({*map(len, arrays.values())}) > 1:
         lengths = ", ".join(f"{split}_{field} has {len(array)}" for field, array in arrays.items())
         raise InputError(f"{path}: the numbers of rows differ: {lengths}.")
     x, name = arrays["x"], f"{path}: {split}_x"
-    columns["x"].inputs = lambda: images.array_inputs(x, name, how.config.bit_depth, every_x)
+    columns["x"].inputs = lambda: images.array_inputs(x, name, bit_depth, every_x)
     return Table(name, len(x), columns, rows_of(f"{path}, split {split}"), split)
 
 
@@ -204,8 +205,8 @@ def read_leaf(root: Path, paths: list[Path], scratch: Path, reading: Reading) ->
             "of LEAF's scripts, keep one run's, or test rows may train. If not, join the files."
         )
     source = from_tables(str(root), [table for table in tables if table.rows] or tables, reading)
-    first = next(iter(tables[0].columns["x"].cells()), None)
-    is_femnist = np.shape(first)[:2] == (_FEMNIST_SIDE, _FEMNIST_SIDE)
+    first = next(iter(tables[0].columns["x"].cells()), np.empty(0))
+    is_femnist = first.shape[:2] == (_FEMNIST_SIDE, _FEMNIST_SIDE)
     inputs = "x, as images of 28 x 28" if is_femnist else "x"
     reading.note(input=inputs, label="y", user="the keys of user_data")
     return source

@@ -121,7 +121,9 @@ def _kind(cell: object) -> Kind:
         return "images"
     if _is_array(cell):
         kinds = set(map(type, _plain(cell)))
-        return "nested cells" if list in kinds else "vectors" if kinds <= {int, float} else "lists"
+        if list in kinds:
+            return "nested cells"
+        return "vectors" if kinds <= {int, float} else "lists"
     return "bytes" if isinstance(cell, bytes) else "values"
 
 
@@ -136,7 +138,9 @@ def _plain(cell: object) -> Any:
     cell = cell.tolist() if hasattr(cell, "tolist") else cell
     if isinstance(cell, list | tuple | set):
         return [*map(_plain, cell)]
-    return None if is_missing(cell) else cell if isinstance(cell, Cell) else str(cell)
+    if is_missing(cell):
+        return None
+    return cell if isinstance(cell, Cell) else str(cell)
 
 
 def _inputs(table: str, key: str, cells: _Cells, how: DataConfig) -> Iterable[np.ndarray | bytes]:
@@ -145,9 +149,7 @@ def _inputs(table: str, key: str, cells: _Cells, how: DataConfig) -> Iterable[np
     if isinstance(cells, pa.ChunkedArray) and isinstance(cells.type, pa.FixedShapeTensorType):
         cells = cells.to_pylist() if cells.null_count else cells.combine_chunks().to_numpy_ndarray()
     elif isinstance(cells, pa.ChunkedArray):
-        cells = [
-            cell for chunk in cells.chunks for cell in parquet.inputs_in(chunk, keeps_paths=True)
-        ]
+        cells = [cell for chunk in cells.chunks for cell in parquet.inputs_in(chunk)]
     if isinstance(cells, list) and all(_is_array(cell) for cell in cells):
         with explained(f"{name} holds a cell that is not an array", ValueError, TypeError):
             rows = [np.asarray(cell) for cell in cells]

@@ -60,9 +60,9 @@ def table_at(path: Path, split: str | None = None) -> Table:
                 yield from cells(batch)
 
     def column(name: str, kind: Kind) -> Column:
-        cells, inputs = (functools.partial(stream, name, how) for how in (_cells, inputs_in))
-        holds = kind in ("images", "bytes", "vectors")
-        return Column(cells, kind, inputs if holds else None, declared.get(name, ()))
+        reader = {"images": _embedded, "bytes": inputs_in, "vectors": inputs_in}.get(kind)
+        inputs = functools.partial(stream, name, reader) if reader else None
+        return Column(functools.partial(stream, name, _cells), kind, inputs, declared.get(name, ()))
 
     with _opened(path) as file:
         rows, schema = file.metadata.num_rows, file.schema_arrow
@@ -99,10 +99,13 @@ def _cells(column: pa.Array) -> list[object]:
     return (column.cast(pa.string()) if as_text else column).to_pylist()
 
 
-def inputs_in(column: pa.Array, keeps_paths: bool = False) -> list:
-    """Gives a column's cells, with vectors as arrays and embedded images as bytes."""
-    if _kind(column.type) == "images" and not keeps_paths:
-        column = pc.struct_field(column, "bytes")
+def _embedded(column: pa.Array) -> list[bytes | None]:
+    """Gives the files in a column of images. A file's paths are not followed."""
+    return pc.struct_field(column, "bytes").to_pylist()
+
+
+def inputs_in(column: pa.Array) -> list:
+    """Gives a column's cells, with vectors as arrays."""
     if _kind(column.type) != "vectors":
         return getattr(column, "storage", column).to_pylist()
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
@@ -140,8 +143,10 @@ def _check_one_data_set(root: Path, splits: dict[Path, str | None]) -> None:
 def _check_versions(root: Path, splits: dict[Path, str | None], reading: Reading) -> None:
     """The parts of a split have names that differ only in a number or a hash."""
     kinds: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for name, split in ((p.relative_to(root).as_posix(), s) for p, s in splits.items() if s):
-        kinds[split].setdefault(_PART_NUMBER.sub(r"\1", name), repr(name))
+    for path, split in splits.items():
+        if split:
+            name = path.relative_to(root).as_posix()
+            kinds[split].setdefault(_PART_NUMBER.sub(r"\1", name), repr(name))
     depth = max(len(path.relative_to(root).parts) for path in splits) - 1
     for split, versions in kinds.items():
         if len(versions) > 1:

@@ -36,7 +36,8 @@ def read(path: Path, input_column: str, sample: bool) -> Table | None:
 
     `input_column` marks the header. A `sample` has the first rows, and overlooks their faults.
     """
-    suffix, unit = path.suffix.lower(), "item" if path.suffix.lower() == ".json" else "line"
+    suffix = path.suffix.lower()
+    unit = "item" if suffix == ".json" else "line"
     with explained(f"Cannot read {path}", OSError, end=".", cause=strerror), path.open("rb") as f:
         if suffix == ".json" and b"[" not in f.read(64).partition(b"{")[0]:
             return None
@@ -84,8 +85,9 @@ def _listed(path: Path, text: str, limit: int | None) -> tuple[list[str], _Rows]
     rows = [(n, [match[1], *(match[2] or "").split()]) for n, match in matches if match]
     width = max((len(cells) for _, cells in rows), default=0)
     # In a file such as scores.txt, the second cell may be anything.
-    labelled = width == 2 and re.search("(?i)train|val|test|label|annotation", path.stem)
-    return ["path", "label"] if labelled else ["path", *[""] * width][:width], rows
+    if width == 2 and re.search("(?i)train|val|test|label|annotation", path.stem):
+        return ["path", "label"], rows
+    return ["" if i else "path" for i in range(width)], rows
 
 
 def _lines(text: str, limit: int | None) -> Iterator[tuple[int, str]]:

@@ -77,8 +77,9 @@ def _table(builder: DatasetBuilder, split: str) -> Table:
 def _kind(feature: tfds.features.FeatureConnector) -> Kind:
     if isinstance(feature, tfds.features.Image):
         return "images"
-    rank = None if isinstance(feature.shape, dict) else len(feature.shape)
-    return "values" if rank == 0 else "vectors" if rank == 1 else "nested cells"
+    if isinstance(feature.shape, dict) or len(feature.shape) > 1:
+        return "nested cells"
+    return "vectors" if feature.shape else "values"
 
 
 def _input(x: np.ndarray | bytes, where: str) -> np.ndarray | bytes:
