@@ -79,11 +79,13 @@ class Batching(NamedTuple):
         batch_size: the examples in one of its steps. None: all of them.
         epochs: how often it goes through the examples.
         reads_gram: whether it reads `User.gram`, where a user has no more slots than features.
+        reads_lazily: whether a user of several batches had best get its x as `packing.Lazy`.
     """
 
     batch_size: int | None = None
     epochs: int = 1
     reads_gram: bool = False
+    reads_lazily: bool = False
 
 
 class LocalSteps(NamedTuple):

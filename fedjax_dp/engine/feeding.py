@@ -5,7 +5,6 @@ what is computed from it.
 """
 
 import collections
-import dataclasses
 import functools
 import math
 import os
@@ -30,7 +29,7 @@ Result = TypeVar("Result")
 _THREADS = min(8, os.cpu_count() or 1)
 MOST_LOADED = _THREADS + 2  # Results that exist at once, with the one that the caller has.
 _UPLOAD_SIZES = 8  # Uploads are padded to one of so many sizes, since each size is compiled.
-_TABLE_SHARE = 1 / 3  # Of a device's memory.
+_TABLE_SHARE = 1 / 2  # Of a device's memory.
 
 
 def prefetch(
@@ -145,27 +144,10 @@ def _programs(devices: tuple[jax.Device, ...]) -> tuple[jax.stages.Wrapped, ...]
 # Tables from which a compiled program reads rows by itself.
 
 
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False)
-class OnHost:
-    column: Column
-
-
-Table = Array | OnHost
-
-
 def table_room(hardware: Hardware) -> int:
-    """Counts the bytes of the largest table that is kept on a device."""
+    """Counts the bytes that all tables together may take on a device."""
     sharing = len(hardware.devices) if hardware.is_cpu else 1  # A CPU's devices read one copy.
     return int(sharing * hardware.capacity * _TABLE_SHARE)
-
-
-def placed(column: Column, hardware: Hardware, room: int) -> Table:
-    """Puts `column` on each device if it has at most `room` bytes, or else leaves it behind."""
-    if column.shape[0] * row_bytes(column) > room:
-        return OnHost(column)
-    whole = column if isinstance(column, np.ndarray) else column[np.arange(column.shape[0])]
-    return hardware.replicate(whole)
 
 
 def computed(rows_at: Callable[[np.ndarray], Array], count: int, step: int, room: int) -> Column:
@@ -187,15 +169,3 @@ def _empty(shape: tuple[int, ...], dtype: np.dtype, room: int) -> np.ndarray:
         return arrays.aligned_empty(shape, dtype)
     with tempfile.TemporaryFile(dir=files.cache_dir("features")) as file:
         return np.memmap(file, dtype, "w+", shape=shape)
-
-
-def read(table: Table, rows: jax.Array) -> jax.Array:
-    """Returns `table[rows]`, inside a compiled program."""
-    if isinstance(table, OnHost):
-        column = table.column
-        dtype = jax.dtypes.canonicalize_dtype(column[np.zeros(1, int)].dtype)
-        shape = jax.ShapeDtypeStruct((*rows.shape, *column.shape[1:]), dtype)
-        return jax.pure_callback(lambda rows: column[np.asarray(rows)].astype(dtype), shape, rows)
-    taken = jnp.asarray(table).at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-    # Or XLA would fuse the gather into what follows, which it cannot do with a callback.
-    return jax.lax.optimization_barrier(taken)

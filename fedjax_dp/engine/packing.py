@@ -7,9 +7,10 @@ hardware. The others' sizes decide only which rungs of this ladder are compiled,
 runs.
 """
 
+import dataclasses
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -95,6 +96,25 @@ def lay_out(
     return tuple(Shape(lanes_for(n, batch_size, cohort_size, limits), n) for n in sorted(rungs))
 
 
+def short_ladder(
+    sizes: np.ndarray, batching: Batching, max_examples: int, cohort_size: int, limits: Limits
+) -> Layout:
+    """Does what `lay_out` does with fewer rungs, where users of several batches are `Lazy`.
+
+    Those pay only for their real steps, so a rung holds up to 32 times the one below. Their lanes
+    share no arithmetic, and are only as many as make up for the fixed cost of a step.
+    """
+    batch = batching.batch_size or max_examples
+    tops = np.append(np.minimum(4 ** np.arange(16), batch), batch * 32 ** np.arange(7))
+    layout = lay_out(
+        tops[np.searchsorted(tops, sizes)], batching, max_examples, cohort_size, limits
+    )
+    return tuple(
+        Shape(math.ceil(min(lanes, limits.overhead / batch)) if slots > batch else lanes, slots)
+        for lanes, slots in layout
+    )
+
+
 def pack(
     cohort: np.ndarray, sizes: np.ndarray, layout: Layout, devices: int
 ) -> Iterator[tuple[Shape, np.ndarray]]:
@@ -128,6 +148,15 @@ class Block(NamedTuple):
     id: Array
     gram: Array | None = None
     state: PyTree = None
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Lazy:
+    """Stands for the examples `read(rows)`. A step takes its own `rows`, and reads only those."""
+
+    rows: jax.Array
+    read: Callable[[jax.Array], jax.Array] = dataclasses.field(metadata={"static": True})
 
 
 def gather(data: ClientData, users: np.ndarray, slots: int, cap: int, seed: int, t: int) -> Block:

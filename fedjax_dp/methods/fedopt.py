@@ -11,7 +11,7 @@ from fedjax_dp.aliases import Params, PyTree
 from fedjax_dp.config.schema import ClientConfig, keys_of
 from fedjax_dp.engine.computation import Batching, Computation, Hyper, LocalSteps, User
 from fedjax_dp.methods import method, server
-from fedjax_dp.methods.linear_sgd import linear_sgd
+from fedjax_dp.methods.linear_sgd import kernel_steps_are_cheap, linear_sgd
 from fedjax_dp.methods.local_sgd import cross_entropy, local_sgd, sgd, sgd_step
 from fedjax_dp.methods.method import Method, MethodConfig, VectorAndLoss, Workload
 from fedjax_dp.models import tuning, whitening
@@ -34,7 +34,10 @@ def computation(settings: ClientConfig, workload: Workload) -> Computation:
             user = user._replace(x=whitening.whitened(frozen, user.x)) if whitens else user
             return linear_sgd(params, hyper.client, user, clips, offset)
 
-        return Computation(head, update, init, batching=batching._replace(reads_gram=not whitens))
+        classes = len(workload.model.params["head/bias"])
+        lazily = not (whitens or prompted) and kernel_steps_are_cheap(settings, classes)
+        batching = batching._replace(reads_gram=not whitens, reads_lazily=lazily)
+        return Computation(head, update, init, batching=batching)
 
     def client(frozen: Params, params: Params, hyper: Hyper, user: User) -> VectorAndLoss:
         logits = functools.partial(workload.logits, frozen | tuning.held(params))

@@ -11,11 +11,21 @@ import jax.numpy as jnp
 from fedjax_dp.aliases import Params
 from fedjax_dp.config.schema import ClientConfig
 from fedjax_dp.engine.computation import User, gram_matrix
+from fedjax_dp.engine.packing import Lazy
 from fedjax_dp.methods.local_sgd import Batch, local_sgd, over_batches, sgd, sgd_step, step_size
 from fedjax_dp.methods.method import VectorAndLoss
 from fedjax_dp.privacy.vectors import LowRank
 
 _Delta = tuple[jax.Array, jax.Array]  # A [slots, K], and the change of the bias [K].
+
+
+def kernel_steps_are_cheap(client: ClientConfig, classes: int) -> bool:
+    """Says whether steps on the kernel itself, which suit users of any size, are about as fast.
+
+    They pass over an example twice in each epoch, where steps on A do so twice in all but are
+    padded. They also write the whole kernel, which must not be much larger than a batch.
+    """
+    return client.epochs <= 2 and classes <= 2 * client.batch_size
 
 
 @jax.default_matmul_precision("highest")  # An accelerator would round the Gram matrix again.
@@ -24,7 +34,7 @@ def linear_sgd(
 ) -> VectorAndLoss:
     """Trains as `local_sgd` does with `sgd`. `offset` [slots, K] is added to the logits."""
     x = user.x
-    if len(x) > x.shape[1]:
+    if isinstance(x, Lazy) or len(x) > x.shape[1]:
         return _plain_sgd(params, client, user, clips, offset)
     gram = gram_matrix(x) if user.gram is None else user.gram
     first_logits = x @ params["head/kernel"] + params["head/bias"]
@@ -55,9 +65,10 @@ def _plain_sgd(
     params: Params, client: ClientConfig, user: User, clips: bool, offset: jax.Array | None
 ) -> VectorAndLoss:
     """Holds the kernel as [K, d]: products that end in the long axis are three times as fast."""
-    width = user.x.shape[1]
+    width = len(params["head/kernel"])
 
-    def logits(params: Params, x: jax.Array, keys: jax.Array) -> jax.Array:
+    def logits(params: Params, x: jax.Array | Lazy, keys: jax.Array) -> jax.Array:
+        x = x.read(x.rows) if isinstance(x, Lazy) else x
         head = jnp.einsum("kd,nd->kn", params["head/kernel"], x[:, :width]).T + params["head/bias"]
         return head if offset is None else head + x[:, width:]
 

@@ -5,7 +5,6 @@ import shlex
 
 import numpy as np
 import pytest
-from numbered_images import write_table
 
 import fedjax_dp
 import helpers
@@ -14,6 +13,7 @@ from fedjax_dp import InputError
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.data.dataset import federate, require_releasable
 from fedjax_dp.ingest.loading import load_store
+from numbered_images import write_table
 
 ROWS = range(24)
 USERS = [f"u{i // 2}" for i in ROWS]

@@ -5,6 +5,11 @@ import re
 import shlex
 
 import pytest
+
+import helpers
+from fedjax_dp import InputError
+from fedjax_dp.cli import main
+from layouts import put
 from numbered_images import (
     ALL,
     BIRDS,
@@ -23,11 +28,6 @@ from numbered_images import (
     warnings,
     write_table,
 )
-
-import helpers
-from fedjax_dp import InputError
-from fedjax_dp.cli import main
-from layouts import put
 
 SPLITS = marked("train", "test")
 KEEPERS = [f"k{i // 6}{i % 3}" for i in ROWS]  # Each keeps one kind of bird.

@@ -10,6 +10,20 @@ import h5py
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
+
+import fedjax_dp
+import helpers
+import layouts
+import tiny
+from fedjax_dp import InputError
+from fedjax_dp.cli import main
+from fedjax_dp.config.schema import DataConfig
+from fedjax_dp.data import images
+from fedjax_dp.data.dataset import federate, for_scoring
+from fedjax_dp.ingest import convert
+from fedjax_dp.ingest.unlabelled import read_inputs
+from layouts import put
 from numbered_images import (
     ALL,
     BIRDS,
@@ -29,20 +43,6 @@ from numbered_images import (
     warnings,
     write_table,
 )
-from PIL import Image
-
-import fedjax_dp
-import helpers
-import layouts
-import tiny
-from fedjax_dp import InputError
-from fedjax_dp.cli import main
-from fedjax_dp.config.schema import DataConfig
-from fedjax_dp.data import images
-from fedjax_dp.data.dataset import federate, for_scoring
-from fedjax_dp.ingest import convert
-from fedjax_dp.ingest.unlabelled import read_inputs
-from layouts import put
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:ab\nsize 9\n"
 

@@ -3,13 +3,16 @@
 The features, the labels and the users' Gram matrices are tables on each device. The host sends
 only indices, for many rounds at a time, and one program loops over those rounds and their blocks.
 While it runs, the host packs the next call's indices.
+
+A device's indices are its blocks end to end, with a 0 after each round. A block is its rung,
+counted from 1, and then each lane's rows, size, id and place in the rung's table of Gram matrices.
 """
 
 import dataclasses
 import functools
 import itertools
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -19,12 +22,12 @@ import numpy as np
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.data.columns import Column
 from fedjax_dp.data.store import ClientData
-from fedjax_dp.engine import feeding, packing
+from fedjax_dp.engine import feeding, memory, packing
 from fedjax_dp.engine.computation import gram_matrix
 from fedjax_dp.engine.executors.base import Executor, sum_block
-from fedjax_dp.engine.feeding import Table
+from fedjax_dp.engine.executors.vmapped import Call, VmappedUsers
 from fedjax_dp.engine.hardware import AXIS
-from fedjax_dp.engine.packing import Block, Layout
+from fedjax_dp.engine.packing import Block, Layout, Lazy, Shape
 from fedjax_dp.engine.round import (
     MemberSettings,
     Placement,
@@ -37,51 +40,63 @@ from fedjax_dp.engine.round import (
     Work,
     finish_round,
 )
+from fedjax_dp.privacy.randomness import SharedKey
 
 _MOST_ROUNDS = 64  # In one call.
 _CALL_SECONDS = 0.25  # Calls are kept about this short, for the progress bar and for Ctrl-C.
-_LEAST_INDICES = 2**16  # The room for one call's indices grows from this, in steps of 4.
+_LEAST_INDICES = 2**18  # The room for one call's indices grows from this, in steps of 4.
 _ROWS_AT_ONCE = 2048  # While the tables are made.
-_SIZE, _ID, _GRAM_ROW, _EXTRA_COLUMNS = -3, -2, -1, 3  # A lane's indices are its rows, then these.
 
 
 class _Tables(NamedTuple):
-    """x [rows, d], y [rows, ...], and for each shape its users' Gram matrices or None."""
+    """x [rows, d], y [rows, ...], and Gram matrices [users, slots, slots] by their slots."""
 
-    x: Table
-    y: Table
-    grams: tuple[Table | None, ...]
+    x: Column
+    y: Column
+    grams: dict[int, Column]
 
 
-class _Draws(NamedTuple):
-    """A round's draws on the device. In a call of many rounds, each leads with [_MOST_ROUNDS]."""
+class _Prepared(NamedTuple):
+    """A placement's tables. They are on the devices, unless its users must be `streamed`."""
 
-    blocks: Array  # [shapes]: how many blocks of each shape the round has.
-    user_key: Array
-    noise_keys: Array
+    tables: _Tables
+    places: np.ndarray  # [users]: each one's place among those of its rung.
+    streamed: Placement | None
 
 
 class _Packed(NamedTuple):
-    """One round. `indices` [devices, n] has its blocks [lanes, slots + 3], end to end."""
+    """One round, with each device's indices."""
 
     draws: RoundDraws
-    indices: np.ndarray
-    blocks: list[int]
+    indices: list[np.ndarray]
     work: Work
+
+    @property
+    def length(self) -> int:
+        return max(map(len, self.indices))
 
 
 @dataclasses.dataclass(eq=False)
 class ResidentFeatures(Executor):
     """Trains heads on features kept on the devices of one process, many rounds a call."""
 
-    _kept: tuple[ClientData, Layout, _Tables] | None = None
+    _kept: tuple[Placement, _Prepared] | None = None
     _index_capacity: int = _LEAST_INDICES
+
+    def lay_out(self, users: ClientData, cohort_size: int) -> Layout:
+        if not self.batching.reads_lazily:
+            return super().lay_out(users, cohort_size)
+        settings = self.batching, self.max_examples, self.share_of(cohort_size), self.limits
+        layout = packing.short_ladder(self.sizes(users), *settings)
+        return memory.with_room_for_inputs(layout, users, self.hardware)
 
     def _sum_cohort(
         self, placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
     ) -> Sums:
-        tables, pack = self._prepare(placement.users, placement.layout, state.params)
-        packed = pack(draws)
+        tables, places, streamed = self._prepare(placement, state.params)
+        if streamed:
+            return streamed.executor._sum_cohort(streamed, state, settings, draws)
+        packed = self._pack(placement, self.sizes(placement.users), places, draws)
         self._make_room(placement.layout, packed)
         inputs = self.frozen_on_devices, tables, *self.hardware.replicate((state, settings))
         return self._program(placement.layout, *inputs, *self._inputs([packed]), None)
@@ -93,17 +108,21 @@ class ResidentFeatures(Executor):
         settings: MemberSettings,
         rounds: Iterable[RoundDraws],
     ) -> Rounds:
+        tables, places, streamed = self._prepare(placement, state.params)
+        if streamed:
+            yield from streamed.executor._run(streamed, state, settings, rounds)
+            return
         state, settings = self.hardware.replicate((state, settings))
-        tables, pack = self._prepare(placement.users, placement.layout, state.params)
-        packed = map(pack, rounds)
+        sizes = self.sizes(placement.users)
+        packed = (self._pack(placement, sizes, places, draws) for draws in rounds)
         upcoming, rounds_per_call = next(packed, None), 1
         capacities: set[int] = set()  # Each is a program.
         unread: Iterable[RoundResult] = ()
         while upcoming:
-            started, chunk, used = time.monotonic(), [upcoming], upcoming.indices.shape[1]
+            started, chunk, used = time.monotonic(), [upcoming], upcoming.length
             self._make_room(placement.layout, upcoming)
             while upcoming := next(packed, None):
-                used += upcoming.indices.shape[1]
+                used += upcoming.length
                 full = len(chunk) >= rounds_per_call or used > self._index_capacity
                 if full or chunk[-1].draws.pause:
                     break
@@ -121,44 +140,33 @@ class ResidentFeatures(Executor):
             in_time = int(_CALL_SECONDS / (time.monotonic() - started) * len(chunk))
             rounds_per_call = max(1, min(2 * rounds_per_call, in_time, _MOST_ROUNDS))
 
-    def _prepare(
-        self, users: ClientData, layout: Layout, params: Params
-    ) -> tuple[_Tables, Callable[[RoundDraws], _Packed]]:
-        """Returns the tables on the devices, and a function that packs a round's indices."""
-        sizes = self.sizes(users)
-        shape_of = np.searchsorted([shape.slots for shape in layout], sizes)
-        of_shape = [np.flatnonzero(shape_of == index) for index in range(len(layout))]
-        gram_rows = np.empty(len(sizes), np.int32)  # Each user's place among those of its shape.
-        for indices in of_shape:
-            gram_rows[indices] = np.arange(len(indices))
-        gram_rows[users.sizes > self.max_examples] = -1  # Their examples change in each round.
-        pack = functools.partial(self._pack, users, sizes, gram_rows, layout)
-        return self._tables(users, layout, of_shape, params), pack
-
-    def _make_room(self, layout: Layout, packed: _Packed) -> None:
-        largest_block = max(lanes * (slots + _EXTRA_COLUMNS) for lanes, slots in layout)
-        while self._index_capacity < max(2 * packed.indices.shape[1], largest_block):
-            self._index_capacity *= 4
-
-    def _tables(
-        self, users: ClientData, layout: Layout, of_shape: list[np.ndarray], params: Params
-    ) -> _Tables:
-        """Gram matrices are kept for a sweep's next run, unless they depend on its parameters."""
-        if self._kept and self._kept[:2] == (users, layout):
-            return self._kept[2]
-        self._kept, room = None, feeding.table_room(self.hardware)
-        x = self._features(users.x, params, room)
-        grams: list[Table | None] = []
-        for (_, slots), indices in zip(layout, of_shape, strict=True):
-            if not (self.batching.reads_gram and slots <= x.shape[1] and len(indices)):
-                grams.append(None)
-                continue
-            rows = packing.select(users, indices, slots, self.max_examples, 0, 0)[0]
-            grams.append(self._grams(x, rows, room // 2 // len(layout)))
-        x_table, y_table = (feeding.placed(column, self.hardware, room) for column in (x, users.y))
-        tables = _Tables(x_table, y_table, tuple(grams))
-        self._kept = None if self.computation.inputs else (users, layout, tables)
-        return tables
+    def _prepare(self, placement: Placement, params: Params) -> _Prepared:
+        """Makes the tables. They are kept for a sweep's next run, unless they depend on params."""
+        if self._kept and self._kept[0] == placement:
+            return self._kept[1]
+        self._kept, users, room = None, placement.users, feeding.table_room(self.hardware)
+        tables = _Tables(self._features(users.x, params, room), users.y, {})
+        rungs = np.searchsorted([shape.slots for shape in placement.layout], self.sizes(users))
+        places = np.empty(len(rungs), np.int32)
+        for rung, (_, slots) in enumerate(placement.layout):
+            indices = np.flatnonzero(rungs == rung)
+            places[indices] = np.arange(len(indices))
+            wanted = self.batching.reads_gram and not _is_lazy(self, slots)
+            if wanted and slots <= tables.x.shape[1] and len(indices):
+                share = room // 2 // len(placement.layout)
+                tables.grams[slots] = self._grams(tables.x, users, indices, slots, share)
+        streamed = None
+        if sum(t.shape[0] * feeding.row_bytes(t) for t in jax.tree.leaves(tables)) <= room:
+            tables = self.hardware.replicate(jax.tree.map(_whole, tables))
+        else:
+            parts = self.frozen, self.hardware, self.limits, self.max_examples, tables.grams, places
+            streamed = placement._replace(
+                executor=_Streamed(self.computation._replace(inputs=None), *parts),
+                users=dataclasses.replace(users, x=tables.x),
+            )
+        prepared = _Prepared(tables, places, streamed)
+        self._kept = None if self.computation.inputs else (placement, prepared)
+        return prepared
 
     def _features(self, x: Column, params: Params, room: int) -> Column:
         """Returns what the clients read, for every row."""
@@ -166,57 +174,73 @@ class ResidentFeatures(Executor):
             return x
         if len(jax.tree.leaves(params)[0]) > 1:
             raise ValueError("A computation with `inputs` needs a job of one member.")
-        params = jax.tree.map(lambda leaf: leaf[0], params)
-        inputs = functools.partial(jax.jit(self.computation.inputs), params)
+        params = jax.tree.map(lambda leaf: np.asarray(leaf)[0], params)
+        inputs = functools.partial(jax.jit(self.computation.inputs), jax.device_put(params))
         return feeding.computed(lambda rows: inputs(x[rows]), x.shape[0], _ROWS_AT_ONCE, room)
 
-    def _grams(self, x: Column, rows: np.ndarray, room: int) -> Table:
-        """Returns Gram matrices [users, slots, slots] for the `rows` [users, slots] of x."""
-        step = max(1, _ROWS_AT_ONCE // rows.shape[1])
+    def _grams(
+        self, x: Column, users: ClientData, indices: np.ndarray, slots: int, room: int
+    ) -> Column:
+        """Computes these users' Gram matrices. One who is sampled afresh in each round gets -1."""
+        step = max(1, _ROWS_AT_ONCE // slots)
         # In whole steps, so that data of nearly the same size shares a compiled program.
-        rows = np.resize(rows, (-(-len(rows) // step) * step, rows.shape[1]))
-        grams = feeding.computed(
-            lambda users: _gram_matrices(x[rows[users]]), len(rows), step, room
-        )
-        return feeding.placed(grams, self.hardware, room)
+        indices = np.resize(indices, -(-len(indices) // step) * step)
+        rows = packing.select(users, indices, slots, self.max_examples, 0, 0)[0]
+        resampled = users.sizes[indices, None, None] > self.max_examples
+
+        def grams(some: np.ndarray) -> np.ndarray:
+            return np.where(resampled[some], -1, _gram_matrices(x[rows[some]]))
+
+        return feeding.computed(grams, len(rows), step, room)
 
     def _pack(
-        self,
-        users: ClientData,
-        sizes: np.ndarray,
-        gram_rows: np.ndarray,
-        layout: Layout,
-        draws: RoundDraws,
+        self, placement: Placement, sizes: np.ndarray, places: np.ndarray, draws: RoundDraws
     ) -> _Packed:
-        parts, counts, sample = [], np.zeros(2, int), (self.max_examples, draws.seed, draws.number)
-        packed = list(packing.pack(draws.cohort, sizes, layout, self.device_count))
-        for shape, indices in packed:
-            if len(indices):
-                rows, size, ids = packing.select(users, indices, shape.slots, *sample)
-                extra = np.stack(
-                    [size, ids.view(np.int32), np.where(size, gram_rows[indices], 0)], -1
-                )
-                lanes = np.concatenate([rows, extra], axis=-1, dtype=np.int32)
-                parts.append(lanes.swapaxes(0, 1).reshape(self.device_count, -1))
-                counts += self.block_steps(size, shape.slots)
-        joined = np.hstack([np.zeros((self.device_count, 0), np.int32), *parts])
-        work = self.work(sizes[draws.cohort], counts, 1)
-        return _Packed(draws, joined, [len(indices) for _, indices in packed], work)
+        """Gives each block, the longest first, to the device that has the least to do so far."""
+        blocks, slots_computed = [], 0
+        sample, epochs = (self.max_examples, draws.seed, draws.number), self.batching.epochs
+        packed = packing.pack(draws.cohort, sizes, placement.layout, 1)
+        for rung, ((lanes, slots), users) in enumerate(packed, 1):
+            if len(users):
+                rows, size, ids = packing.select(placement.users, users, slots, *sample)
+                extra = np.stack([size, ids, np.where(size, places[users], 0)], axis=-1)
+                by_lane = np.concatenate([rows, extra], axis=-1).reshape(len(users), -1)
+                width = min(slots, self.batch_size)
+                steps = (epochs * -(-size.max(axis=(1, 2)) // width)).tolist()
+                slots_computed += sum(steps) * width * lanes
+                for count, indices in zip(steps, by_lane, strict=True):
+                    rows_read = lanes * (count * width if _is_lazy(self, slots) else slots)
+                    blocks.append((rows_read, count, ([rung], indices)))
+        queues: list[list[PyTree]] = [[] for _ in range(self.device_count)]
+        loads, steps = [0] * len(queues), [0] * len(queues)
+        for rows_read, count, indices in sorted(blocks, key=lambda block: -block[0]):
+            device = loads.index(min(loads))
+            queues[device] += indices
+            loads[device] += rows_read
+            steps[device] += count
+        work = self.work(sizes[draws.cohort], np.array([max(steps), slots_computed]), 1)
+        joined = [np.concatenate([*queue, [0]]).astype(np.int32) for queue in queues]
+        return _Packed(draws, joined, work)
 
-    def _inputs(self, chunk: list[_Packed]) -> tuple[np.ndarray, _Draws]:
+    def _make_room(self, layout: Layout, packed: _Packed) -> None:
+        while self._index_capacity < max(2 * packed.length, *map(_length, layout)):
+            self._index_capacity *= 4
+
+    def _inputs(self, chunk: list[_Packed]) -> tuple[np.ndarray, ...]:
+        """Returns the indices [devices, capacity], and both kinds of keys [_MOST_ROUNDS, ...]."""
         indices = np.zeros((self.device_count, self._index_capacity), np.int32)
-        joined = np.hstack([packed.indices for packed in chunk])
-        indices[:, : joined.shape[1]] = joined
-        rows = [(np.array(p.blocks, np.int32), p.draws.user_key, p.draws.noise_keys) for p in chunk]
-        padded = itertools.islice(itertools.cycle(rows), _MOST_ROUNDS)
-        return indices, _Draws(*map(np.array, zip(*padded, strict=True)))
+        for device, row in enumerate(indices):
+            joined = np.concatenate([packed.indices[device] for packed in chunk])
+            row[: len(joined)] = joined
+        keys = itertools.cycle((p.draws.user_key, p.draws.noise_keys) for p in chunk)
+        return indices, *map(np.array, zip(*itertools.islice(keys, _MOST_ROUNDS), strict=True))
 
     @functools.cached_property
     def _program(self) -> Callable[..., PyTree]:
         return jax.pmap(
             self._on_a_device,
             AXIS,
-            in_axes=(None, None, None, None, None, 0, None, None),
+            in_axes=(None, None, None, None, None, 0, None, None, None),
             out_axes=None,
             static_broadcasted_argnums=(0,),
             devices=self.hardware.devices,
@@ -230,7 +254,8 @@ class ResidentFeatures(Executor):
         state: State,
         settings: MemberSettings,
         indices: jax.Array,
-        draws: _Draws,
+        user_keys: jax.Array,
+        noise_keys: jax.Array,
         count: jax.Array | None,
     ) -> Sums | tuple[State, Report]:
         """Takes `count` rounds, whose reports lead with [_MOST_ROUNDS].
@@ -238,63 +263,108 @@ class ResidentFeatures(Executor):
         Without a count, it stops at the first round's sums.
         """
         computation = self.computation._replace(inputs=None)  # The tables have been through that.
-        widths = [lanes * (slots + _EXTRA_COLUMNS) for lanes, slots in layout]
 
         # Compiled in line. As a function of its own, the first shape's is traced once, not twice.
         @functools.partial(jax.jit, static_argnums=0)
-        def sum_at(index: int, offset: Array, user_key: Array, state: State) -> Sums:
-            """Sums the block of the shape `layout[index]` whose indices begin at `offset`."""
-            lanes = jax.lax.dynamic_slice_in_dim(indices, offset, widths[index])
-            block = self._block(tables, index, lanes.reshape(layout[index].lanes, -1))
+        def sum_at(shape: Shape, offset: Array, user_key: Array, state: State) -> Sums:
+            """Sums the block whose indices begin at `offset`."""
+            lanes = jax.lax.dynamic_slice_in_dim(indices, offset + 1, _length(shape) - 1)
+            lanes = lanes.reshape(shape.lanes, -1)
+            rows, (size, ids, places) = lanes[:, :-3], lanes[:, -3:].T
+            gram = _read(tables.grams[shape.slots], places) if shape.slots in tables.grams else None
+            block = Block(rows, _read(tables.y, rows), size, ids.view(jnp.uint32), gram)
+            block = _with_features(self, block, functools.partial(_read, tables.x))
             return sum_block(computation, frozen, block, user_key, state, settings)
 
-        start = jnp.int32(0)
-        shapes = jax.eval_shape(functools.partial(sum_at, 0), start, draws.user_key[0], state)
+        start, lengths = jnp.int32(0), jnp.array([1, *map(_length, layout)])
+        rungs = [functools.partial(sum_at, shape) for shape in layout]
+        nobody = jax.tree.map(jnp.zeros_like, jax.eval_shape(rungs[0], start, user_keys[0], state))
 
         def sum_cohort(t: Array | int, offset: Array, state: State) -> tuple[Sums, Array]:
             """Also returns where the next round's indices begin."""
-            carry = jax.tree.map(jnp.zeros_like, shapes), offset
-            for index in range(len(layout)):
 
-                def add(_: Array, carry: PyTree, index: int = index) -> PyTree:
-                    added = sum_at(index, carry[1], draws.user_key[t], state)
-                    return jax.tree.map(jnp.add, carry[0], added), carry[1] + widths[index]
+            def add(carry: tuple[Sums, Array]) -> tuple[Sums, Array]:
+                sums, offset = carry
+                # XLA moves nothing out of a branch, so a rung compiles alike whichever others there
+                # are. The branch for 0 is never taken, and keeps a single rung in a branch too.
+                branches = [lambda *_: nobody, *rungs]
+                added = jax.lax.switch(indices[offset], branches, offset, user_keys[t], state)
+                return jax.tree.map(jnp.add, sums, added), offset + lengths[indices[offset]]
 
-                carry = jax.lax.fori_loop(0, draws.blocks[t, index], add, carry)
-            return jax.lax.psum(carry[0], AXIS), carry[1]
+            sums, end = jax.lax.while_loop(lambda c: indices[c[1]] > 0, add, (nobody, offset))
+            return jax.lax.psum(sums, AXIS), end + 1
 
         def one_round(t: Array, carry: PyTree) -> PyTree:
             state, offset, reports = carry
             sums, offset = sum_cohort(t, offset, state)
-            state, report = finish_round(computation, state, settings, sums, draws.noise_keys[t])
-            return (
-                state,
-                offset,
-                jax.tree.map(lambda rows, row: rows.at[t].set(row), reports, report),
-            )
+            keys = SharedKey(noise_keys[t], AXIS)
+            state, report = finish_round(computation, state, settings, sums, keys)
+            reports = jax.tree.map(lambda rows, row: rows.at[t].set(row), reports, report)
+            return state, offset, reports
 
         if count is None:
             return sum_cohort(0, start, state)[0]
-        report = Report(shapes.tally, state.clip, state.clip > 0)
-        reports = jax.tree.map(
-            lambda leaf: jnp.zeros((_MOST_ROUNDS, *leaf.shape), leaf.dtype), report
-        )
+        report = Report(nobody.tally, state.clip, state.clip > 0)
+        reports = jax.tree.map(lambda x: jnp.zeros((_MOST_ROUNDS, *x.shape), x.dtype), report)
         state, _, reports = jax.lax.fori_loop(0, count, one_round, (state, start, reports))
         return state, reports
 
-    def _block(self, tables: _Tables, index: int, lanes: jax.Array) -> Block:
-        """Reads a block of the layout's shape `index`, from its indices [lanes, slots + 3]."""
-        rows, places = lanes[:, :-_EXTRA_COLUMNS], lanes[:, _GRAM_ROW]
-        x, y = feeding.read(tables.x, rows), feeding.read(tables.y, rows)
-        gram = None
-        if (table := tables.grams[index]) is not None:
-            gram = feeding.read(table, jnp.maximum(places, 0))
-            if rows.shape[1] >= self.max_examples:
-                gram = _with_fresh_grams(gram, x, places < 0)
-        return Block(x, y, lanes[:, _SIZE], lanes[:, _ID].view(jnp.uint32), gram)
+
+@dataclasses.dataclass(eq=False)
+class _Streamed(VmappedUsers):
+    """Sends the same blocks from the host. Whether tables fit depends on all users' sizes."""
+
+    grams: dict[int, Column]
+    places: np.ndarray
+
+    def calls(self, users: ClientData, layout: Layout, draws: RoundDraws) -> Iterator[Call]:
+        for call in super().calls(users, layout, draws):
+            if call.shape.slots in self.grams:
+                places = np.where(call.users >= 0, self.places[call.users], 0)
+                gram = self.grams[call.shape.slots][places]
+                call = call._replace(inputs=call.inputs._replace(gram=gram))
+            yield call
+
+    def add(self, scratch: PyTree, frozen: Params, block: Block, *rest: PyTree) -> PyTree:  # type: ignore[override]
+        block = _with_features(self, block, jax.lax.optimization_barrier)
+        return super().add(scratch, frozen, block, *rest)
 
 
 _gram_matrices = jax.jit(jax.vmap(gram_matrix))
+
+
+def _length(shape: Shape) -> int:
+    """Counts a block's indices."""
+    return 1 + shape.lanes * (shape.slots + 3)
+
+
+def _is_lazy(executor: Executor, slots: int) -> bool:
+    return executor.batching.reads_lazily and slots > executor.batch_size
+
+
+def _whole(column: Column) -> np.ndarray:
+    return column if isinstance(column, np.ndarray) else column[np.arange(column.shape[0])]
+
+
+def _read(table: PyTree, rows: jax.Array) -> jax.Array:
+    """Returns `table[rows]`, and keeps XLA from fusing that into what follows."""
+    taken = table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+    return jax.lax.optimization_barrier(taken)
+
+
+def _with_features(executor: Executor, block: Block, read: Callable[..., jax.Array]) -> Block:
+    """Gives a block the features `read(block.x)`, and any Gram matrices that it lacks."""
+    slots, kept = block.x.shape[1], block.gram
+    if _is_lazy(executor, slots):
+        return block._replace(x=Lazy(block.x, read))
+    x = read(block.x)
+    if kept is None or slots < executor.max_examples:
+        return block._replace(x=x)
+    lacks = kept[:, :1, :1] < 0  # The other lanes keep theirs, bit for bit.
+    gram = jax.lax.cond(
+        lacks.any(), lambda: jnp.where(lacks, _gram_matrices(x), kept), lambda: kept
+    )
+    return block._replace(x=x, gram=gram)
 
 
 def _results(
@@ -314,12 +384,3 @@ def _results(
 
         report = jax.tree.unflatten(structure, [leaf[i] for leaf in leaves])
         yield RoundResult(state, report, packed.work._replace(programs=programs), compiled)
-
-
-def _with_fresh_grams(kept: jax.Array, x: jax.Array, resampled: jax.Array) -> jax.Array:
-    """Computes the Gram matrices of the `resampled` lanes. The others keep theirs, bit for bit."""
-
-    def mixed() -> jax.Array:
-        return jnp.where(resampled[:, None, None], _gram_matrices(x), kept)
-
-    return jax.lax.cond(resampled.any(), mixed, lambda: kept)
