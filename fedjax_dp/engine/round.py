@@ -120,7 +120,7 @@ def settings_for(job: Job, stage: int) -> MemberSettings:
 
 
 def over_members(function: Callable[..., T], *trees: PyTree, in_turn: bool = False) -> T:
-    """Maps over the leading axis. A single member is called directly, which traces faster."""
+    """Maps over the leading axis. A single entry is called directly, which is quicker."""
     if len(jax.tree.leaves(trees)[0]) == 1:
         result = function(*jax.tree.map(lambda leaf: leaf[0], trees))
         return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], result)

@@ -23,7 +23,7 @@ from fedjax_dp.aliases import Array
 _CONSTANTS = np.frombuffer(b"expand 32-byte k", "<u4")
 _DRAWS_PER_BLOCK = 8  # A block has 16 words, and a normal draw takes two.
 # Blocks computed at once. A CPU's tile stays in its cache, and an accelerator's bounds the memory.
-_CPU_TILE, _ACCELERATOR_TILE = 2**10, 2**20
+_CPU_TILE, _ACCELERATOR_TILE = 2**9, 2**20
 
 
 def noise_key(seed: int, *context: object) -> np.ndarray:
@@ -119,15 +119,14 @@ def chacha20(key: Array, numbers: Array) -> jax.Array:
     shared = jnp.concatenate([_CONSTANTS, key, np.zeros(4, np.uint32)])
     start = jnp.where(jnp.arange(16)[:, None] == 12, numbers, shared[:, None])
 
-    def exchanged(rows: list[jax.Array]) -> list[jax.Array]:
-        """Turns the diagonals of the 4 x 4 state into its columns, and its columns into those."""
-        return [row[(i - np.arange(4)) % 4] for i, row in enumerate(rows)]
+    def shifted(rows: list[jax.Array], direction: int) -> list[jax.Array]:
+        """Turns the diagonals of the 4 x 4 state into its columns, or with -1 turns them back."""
+        return [row[(np.arange(4) + direction * i) % 4] if i else row for i, row in enumerate(rows)]
 
-    def one_round(_: int, rows: list[jax.Array]) -> list[jax.Array]:
-        return _quarter_rounds(*exchanged(rows))
+    def double_round(_: int, rows: list[jax.Array]) -> list[jax.Array]:
+        return shifted(_quarter_rounds(*shifted(_quarter_rounds(*rows), 1)), -1)
 
-    rows = jax.lax.fori_loop(0, 20, one_round, exchanged(jnp.split(start, 4)))
-    return start + jnp.concatenate(exchanged(rows))
+    return start + jnp.concatenate(jax.lax.fori_loop(0, 10, double_round, jnp.split(start, 4)))
 
 
 def _quarter_rounds(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> list[jax.Array]:

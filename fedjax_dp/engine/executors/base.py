@@ -195,7 +195,7 @@ def train_users(
 
     keys, ids = randomness.user_keys(user_key, block.id), jnp.int32(block.id & 0x7FFFFFFF)
     users = User(x, block.y, block.size, keys, block.gram, state=state.users, id=ids)  # type: ignore[arg-type]
-    return jax.vmap(client)(users)
+    return over_members(client, users)
 
 
 def sum_block(
