@@ -41,8 +41,8 @@ def shared_runs(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def without_pdfs(monkeypatch):
-    """Embedding fonts takes most of a report's time. test_paper.py checks a real report's PDFs."""
-    monkeypatch.setattr(figures, "pdf", lambda figure: b"%PDF")
+    """PDFs take a third of a report's time. test_paper.py checks a real report's PDFs."""
+    monkeypatch.setattr(figures, "pdfs", lambda drawn: [b"%PDF"] * len(drawn))
 
 
 class Page(html.parser.HTMLParser):

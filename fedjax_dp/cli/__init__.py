@@ -46,6 +46,8 @@ def _run(function: str, json: bool, dry_run: bool = False, **arguments: Any) -> 
     """Calls the public function of that name, or its dry run, and prints what it returns."""
     if dry_run:
         function = "dry_run" if function == "train" else "grid"
+    if function == "predict" and not json:  # The text shows only the labels' own probabilities.
+        arguments["top"] = arguments["top"] or 1
     result = _call(function, arguments)
     if json:
         print(to_json(result, indent=2))
@@ -170,6 +172,7 @@ def _parser() -> ArgumentParser:
         command.add_argument("--weights", default="", help="the pretrained weights, if they moved")
         command.add_argument("--backbone", help="FILE.py:FUNCTION, for a backbone of your own")
     predict.add_argument("inputs", nargs="+", help="image files, folders of them, or a .npy array")
+    predict.add_argument("--top", metavar="K", help="keep only the K likeliest classes")
     evaluate.add_argument("data", help="anything that data.path takes")
     evaluate.add_argument("--split", default="", help="by default the test split, or the only one")
     columns = ("input_column", "label_column", "client_column", "split_column")
@@ -177,7 +180,7 @@ def _parser() -> ArgumentParser:
         setting = SETTINGS[f"data.{name}"]
         evaluate.add_argument(f"--{name}", default=setting.default, help=setting.meaning)
     privacy = add("privacy", "Find the noise for an epsilon, or the reverse.", None, "plan_privacy")
-    privacy.add_argument("--population", required=True, help="the number of training users")
+    privacy.add_argument("--population", required=True, help="the declared number of users")
     for name in ("cohort_size", "rounds"):
         privacy.add_argument(f"--{name}", required=True, help=SETTINGS[name].meaning)
     budget = privacy.add_mutually_exclusive_group(required=True)

@@ -110,7 +110,7 @@ def describe_data(data: Json) -> None:
 def predict(results: list[Json]) -> None:
     for result in results:
         cells = [str(result["input"])]
-        for label in result["labels"] if "labels" in result else [result["label"]]:
+        for label in result.get("labels", result["probabilities"]):
             cells += [label, f"{result['probabilities'][label]:.4f}"]
         print("\t".join(cell if cell.isprintable() else repr(cell) for cell in cells))
 
@@ -130,10 +130,13 @@ def plan_privacy(answer: Json) -> None:
     if releases := answer.get("releases"):
         print(f"total of {releases:,} runs: {Guarantee.from_row(answer['total']).terms}")
         print("  That holds only for runs with this privacy.declared_population, this sampling,")
-        print("  these rounds and this delta, each with a seed of its own (which a sweep's members")
-        print("  lack). For `whitened` heads, plan with --sampling=full.")
+        print("  these rounds and this delta, that share no seed or secret (as a sweep's members")
+        print("  do). For `whitened` heads, plan with --sampling=full.")
         print("Each run has:")
     _print_guarantee(claim := Guarantee.from_json(answer))
+    if claim.label == "formal" and not claim.public_population and not releases:
+        print(f"  That is for privacy.declared_population={claim.population}. Without it, a run")
+        print("  also pays for a noisy count of its users, as `train --dry_run` shows.")
     if noise := claim.noise_on_mean:
         print(f"noise on each coordinate of a round's mean update: {noise:.3g} x the clip bound")
         print("  Adaptive clipping adds up to 16%.")

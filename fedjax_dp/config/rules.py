@@ -34,6 +34,17 @@ class Rule(NamedTuple):
 
     allows: Callable[[Any], bool]
     text: Callable[[], str]
+    kind: type = float
+
+    def check(self, value: object, name: str) -> Any:
+        """Converts `value`, which may be text from a flag, or raises an InputError on `name`."""
+        try:
+            result = _converted(value, self.kind)
+        except (ValueError, KeyError, OverflowError):
+            result = None
+        if result is None or not self.allows(result):
+            raise InputError(f"{name} must be {self.text()}, not {value!r}.")
+        return result
 
 
 class Setting(NamedTuple):
@@ -49,16 +60,10 @@ class Setting(NamedTuple):
         return not self.role & (Role.LOCATION | Role.INCIDENTAL)
 
     def checked(self, value: object, name: str) -> Any:
-        """Converts `value`, which may be text from a flag, or raises an InputError on `name`."""
+        """Checks a value by the rule. A setting that is unset by default may be unset again."""
         if self.default is None and str(value).lower() in ("none", "null", ""):
             return None
-        try:
-            result = _converted(value, self.kind)
-        except (ValueError, KeyError, OverflowError):
-            result = None
-        if result is None or not self.rule.allows(result):
-            raise InputError(f"{name} must be {self.rule.text()}, not {value!r}.")
-        return result
+        return self.rule._replace(kind=self.kind).check(value, name)
 
 
 def setting(default: T, rule: Rule, meaning: str, role: Role = Role.NONE) -> T:
@@ -93,7 +98,7 @@ def _rule(allows: Callable[[Any], bool], text: str) -> Rule:
 
 def integer(low: int, high: int = 10**12) -> Rule:
     text = f"an integer from {low}" + (f" to {high:,}" if high < 10**12 else "")
-    return _rule(lambda value: low <= value <= high, text)
+    return Rule(lambda value: low <= value <= high, lambda: text, int)
 
 
 def between(low: float, high: float) -> Rule:

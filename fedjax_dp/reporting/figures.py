@@ -1,8 +1,11 @@
 """A comparison's figures as SVG and PDF, drawn with Matplotlib but without its pyplot state."""
 
+import collections
 import contextlib
 import io
 import math
+import re
+import tempfile
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -10,8 +13,11 @@ from typing import NamedTuple
 
 import matplotlib
 import numpy as np
+from fontTools import subset
+from matplotlib import font_manager
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
 from fedjax_dp.aliases import Json
@@ -26,6 +32,7 @@ _MAX_BARS, _MAX_PANELS = 100, 4
 _COLOURS = [f"C{i}" for i in (0, 1, 2, 3, 4, 5, 6, 8, 9)]  # Matplotlib's own, without its grey.
 _MARKERS = "osD^vP<X>"  # They tell the lines apart in print.
 _GREY = "0.6"
+_UNSHAPED = re.compile("[\n -~\xa0-\xff\u03b1-\u03c9\u2212]+")  # Latin-1, small Greek and minus.
 
 
 class Drawing(NamedTuple):
@@ -61,14 +68,16 @@ def comparisons(groups: Sequence[SeedGroup], validated: Sequence[SeedGroup]) -> 
         "by_model": ("Side by side", lambda f: _by_model(f, reported)),
         "communication": ("Communication cost", lambda f: _communication(f, groups)),
     }
-    drawn = {}
+    shown = {}
     with style():
-        for name, (heading, draw) in drawings.items():
+        for name, (_, draw) in drawings.items():
             figure = Figure((_WIDTH, 2.7), layout="constrained")
             if groups and (notes := draw(figure)) is not None:
                 _add_legend_and_notes(figure, notes)
-                drawn[name] = Drawing(heading, svg(figure), pdf(figure))
-    return drawn
+                shown[name] = figure
+        svgs = [svg(figure) for figure in shown.values()]
+        saved = zip(shown, svgs, pdfs(list(shown.values())), strict=True)
+    return {name: Drawing(drawings[name][0], text, pdf) for name, text, pdf in saved}
 
 
 def _add_legend_and_notes(figure: Figure, notes: Sequence[str]) -> None:
@@ -301,9 +310,35 @@ def svg(figure: Figure) -> str:
     return "<svg" + out.getvalue().partition("<svg")[2]
 
 
-def pdf(figure: Figure) -> bytes:
-    """Saves a figure that `svg` has laid out, without a date, so that it is the same each time."""
-    out = io.BytesIO()
-    figure.set_layout_engine("none")
-    figure.savefig(out, format="pdf", metadata={"CreationDate": None})
-    return out.getvalue()
+def pdfs(figures: Sequence[Figure]) -> list[bytes]:
+    """Saves figures that `svg` has laid out, without a date, so that each is the same each time."""
+    saved = []
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        _use_small_fonts([text for figure in figures for text in figure.findobj(Text)], folder)
+        for figure in figures:
+            figure.set_layout_engine("none")
+            figure.savefig(out := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
+            saved.append(out.getvalue())
+    return saved
+
+
+def _use_small_fonts(texts: Sequence[Text], folder: str) -> None:
+    """Cuts each font down to these texts' letters, where they need none of its shaping rules.
+
+    Matplotlib goes through a font's thousands of glyphs and rules for each PDF that embeds it.
+    """
+    by_font = collections.defaultdict(list)
+    for text in texts:
+        path = font_manager.findfont(text.get_fontproperties())
+        if "DejaVu" in path and _UNSHAPED.fullmatch(text.get_text()):  # Another may lack letters.
+            by_font[path].append(text)
+    options = subset.Options(glyph_names=True, legacy_kern=True, name_IDs=["*"])
+    options.drop_tables += ["GDEF", "GPOS", "GSUB", "MATH", "FFTM"]
+    for index, (path, alike) in enumerate(by_font.items()):
+        subsetter, small = subset.Subsetter(options), f"{folder}/{index}.ttf"
+        subsetter.populate(text="".join(text.get_text() for text in alike))
+        with subset.load_font(path, options) as font:
+            subsetter.subset(font)
+            font.save(small)
+        for text in alike:
+            text.get_fontproperties().set_file(small)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy import special, stats
+from scipy import special
 
 from fedjax_dp.aliases import Json, Params
 from fedjax_dp.data.store import ClientData
@@ -67,7 +67,7 @@ def evaluate(forward: Forward, params: Params, data: ClientData, by_example: boo
 def breakdown(scores: Scores, data: ClientData, class_names: Sequence[str]) -> Json:
     """Breaks the scores down by class, user and silo. The last two average their examples'."""
     classes = zip(class_names, scores.of_classes.tolist(), scores.class_sizes.tolist(), strict=True)
-    found: Json = {
+    parts: Json = {
         "examples": len(data.rows),
         "classes": {name: {"score": s if n else None, "examples": n} for name, s, n in classes},
     }
@@ -75,28 +75,33 @@ def breakdown(scores: Scores, data: ClientData, class_names: Sequence[str]) -> J
         of_users = np.add.reduceat(scores.of_examples, data.offsets[:-1]) / data.sizes
         levels = np.quantile(of_users, [0, 0.1, 0.5, 0.9]).tolist()
         names = "worst", "p10", "median", "p90"
-        found["users"] = {"count": data.num_clients} | dict(zip(names, levels, strict=True))
+        parts["users"] = {"count": data.num_clients} | dict(zip(names, levels, strict=True))
     if data.silos:
-        of_examples = data.silos.of_rows[data.rows]
-        inside = ((name, of_examples == index) for index, name in enumerate(data.silos.names))
-        found["silos"] = {
-            name: {"score": float(scores.of_examples[own].mean()), "examples": int(own.sum())}
-            for name, own in inside
-            if own.any()
+        silo = data.silos.of_rows[data.rows]
+        sizes, sums = np.bincount(silo).tolist(), np.bincount(silo, scores.of_examples).tolist()
+        parts["silos"] = {
+            name: {"score": total / size, "examples": size}
+            for name, total, size in zip(data.silos.names, sums, sizes, strict=False)
+            if size
         }
     if scores.confusion is not None:
-        found["confusion"] = scores.confusion.tolist()
-    return found
+        parts["confusion"] = scores.confusion.tolist()
+    return parts
 
 
 def example_scores(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
     """Scores each example [n]: 1 or 0 for one label, or else the AP of its labels' ranking."""
     if y.ndim == 1:
         return ((logits.argmax(axis=1) == y) & ~np.isnan(logits).any(axis=1)).astype(float)
-    positive = y.astype(bool)
-    among_all = stats.rankdata(-logits, "max", axis=1)
-    among_true = stats.rankdata(np.where(positive, -logits, np.inf), "max", axis=1)
-    precisions = np.nan_to_num(np.where(positive, among_true / among_all, 0)).sum(axis=1)
+    # Only the few positive labels need a rank: how many labels, or true ones, score as high.
+    positive, precisions = y.astype(bool), np.zeros(len(y))
+    examples, labels = np.nonzero(positive)
+    for start in range(0, len(examples), len(y)):  # In parts no larger than the logits.
+        rows, columns = examples[start : start + len(y)], labels[start : start + len(y)]
+        as_high = logits[rows] >= logits[rows, columns][:, None]
+        precision = _ratio((as_high & positive[rows]).sum(axis=1), as_high.sum(axis=1))
+        precisions += np.bincount(rows, precision, len(y))
+    precisions[np.isnan(logits).any(axis=1)] = 0
     return np.where(positive.any(axis=1), _ratio(precisions, positive.sum(axis=1)), 1)
 
 
@@ -107,17 +112,18 @@ def single_label(batches: Batches) -> Scores:
         parts.append((y, logits.argmax(axis=1), example_scores(logits, y), losses))
     y, predicted, correct, losses = map(np.concatenate, zip(*parts, strict=True))
     sizes, hits = (np.bincount(y, weights, logits.shape[1]) for weights in (None, correct))
-    cells, counts = np.unique(np.stack([y, predicted], axis=1), axis=0, return_counts=True)
+    cells, counts = np.unique(y.astype(np.int64) * len(sizes) + predicted, return_counts=True)
+    confusion = np.column_stack([*np.divmod(cells, len(sizes)), counts])
     metrics = {"accuracy": float(correct.mean()), "loss": float(losses.mean(dtype=np.float64))}
     recalls = np.where(sizes > 0, _ratio(hits, sizes), np.nan)
-    return Scores(metrics, recalls, sizes, correct, np.column_stack([cells, counts]))
+    return Scores(metrics, recalls, sizes, correct, confusion)
 
 
 def multi_label(batches: Batches, by_example: bool = True) -> Scores:
     """Computes the multi-label metrics. Macro averages leave out labels with no positives.
 
     Such a label has no recall and no AP. In `macro_ap_200` it counts as 0, as in the paper.
-    Without `by_example`, which sorts every row, the examples' scores are NaN.
+    Without `by_example`, which ranks every row's labels, the examples' scores are NaN.
     """
     counts: _Numbers = 0
     histograms: _Numbers = 0
@@ -125,7 +131,7 @@ def multi_label(batches: Batches, by_example: bool = True) -> Scores:
     for logits, y in batches():
         true, guessed = y.astype(bool), logits > 0
         counts += np.stack([true & guessed, guessed, true]).sum(axis=1)
-        histograms += np.array([_histogram(*each) for each in zip(logits.T, true.T, strict=True)])
+        histograms += _histograms(logits, true)
         loss += np.logaddexp(0, np.where(true, -logits, logits)).sum(dtype=np.float64)
         positives.append((np.nonzero(true)[1], logits[true]))
         of_examples.append(example_scores(logits, y) if by_example else np.full(len(y), np.nan))
@@ -135,7 +141,7 @@ def multi_label(batches: Batches, by_example: bool = True) -> Scores:
     *precisions, micro_ap = _average_precisions(batches, [*of_labels, np.sort(values)])
 
     scored, of_classes, examples = truths > 0, np.array(precisions), np.concatenate(of_examples)
-    metrics = {}
+    metrics: Json = {}
     for average, precision, recall in (
         ("macro", _mean(_ratio(hits, guesses)[scored]), _mean(_ratio(hits, truths)[scored])),
         ("micro", _ratio(hits.sum(), guesses.sum()), _ratio(hits.sum(), truths.sum())),
@@ -146,13 +152,13 @@ def multi_label(batches: Batches, by_example: bool = True) -> Scores:
     metrics |= {
         "macro_ap": _mean(of_classes[scored]),
         "micro_ap": micro_ap,
-        "macro_ap_200": _mean([_binned_average_precision(each) for each in histograms]),
+        "macro_ap_200": _mean([_binned_average_precision(label) for label in histograms]),
         "micro_ap_200": _binned_average_precision(histograms.sum(axis=0)),
         "loss": loss / (len(examples) * len(truths)),
     }
-    found = {name: float(value) for name, value in metrics.items()}
-    found["labels_without_positives"] = int((~scored).sum())
-    return Scores(found, np.where(scored, of_classes, np.nan), truths, examples)
+    metrics = {name: float(value) for name, value in metrics.items()}
+    metrics["labels_without_positives"] = int((~scored).sum())
+    return Scores(metrics, np.where(scored, of_classes, np.nan), truths, examples)
 
 
 def _average_precisions(batches: Batches, positives: list[np.ndarray]) -> list[float]:
@@ -160,20 +166,21 @@ def _average_precisions(batches: Batches, positives: list[np.ndarray]) -> list[f
 
     `positives` has the sorted logits of each label's positive examples, and last those of all.
     """
-    guesses = [np.zeros(len(each), np.int64) for each in positives]
+    guesses = [np.zeros(len(values), np.int64) for values in positives]
     for logits, _ in batches():
         columns = [*np.sort(logits.T, axis=1), np.sort(logits, axis=None)]
-        for total, column, own in zip(guesses, columns, positives, strict=True):
-            total += len(column) - np.searchsorted(column, own)
-    pairs = zip(positives, guesses, strict=True)
-    return [_mean((len(own) - np.searchsorted(own, own)) / total) for own, total in pairs]
+        for total, column, values in zip(guesses, columns, positives, strict=True):
+            total += len(column) - np.searchsorted(column, values)
+    hits = (len(values) - np.searchsorted(values, values) for values in positives)
+    return [_mean(right / total) for right, total in zip(hits, guesses, strict=True)]
 
 
-def _histogram(logits: np.ndarray, positive: np.ndarray) -> np.ndarray:
-    """Counts [2, 201] how many positives, and how many examples, exceed exactly i thresholds."""
-    bins = np.searchsorted(_THRESHOLDS, special.expit(logits))
-    length = len(_THRESHOLDS) + 1
-    return np.array([np.bincount(each, minlength=length) for each in (bins[positive], bins)])
+def _histograms(logits: np.ndarray, positive: np.ndarray) -> np.ndarray:
+    """Counts [K, 2, 201] how many positives, and how many examples, exceed exactly i thresholds."""
+    labels, length = logits.shape[1], len(_THRESHOLDS) + 1
+    bins = np.searchsorted(_THRESHOLDS, special.expit(logits)) + length * np.arange(labels)
+    counts = [np.bincount(b, minlength=labels * length) for b in (bins[positive], bins.ravel())]
+    return np.reshape(counts, (2, labels, length)).swapaxes(0, 1)
 
 
 def _binned_average_precision(histogram: np.ndarray) -> float:

@@ -82,7 +82,8 @@ class SweepFolder:
 
     def store(self, config: Config) -> Store:
         """Returns a member's converted data."""
-        key = config.data if self._in_memory is None else reading_settings(config.data)
+        source = (config.data.name, config.data.path) if self._in_memory is None else None
+        key = source, reading_settings(config.data)
         if key not in self._stores:
             self._stores[key] = load_store(config.data, self._in_memory)
         return self._stores[key]
@@ -325,6 +326,9 @@ def _mark_as_chosen(run: RunDir) -> None:
     if (guarantee := Guarantee.from_json(summary["privacy"])).fit_for_release:
         guarantee = dataclasses.replace(guarantee, chosen=True)
         summary["privacy"] = guarantee.to_json()
+        record = files.read_json(run.path / "run.json")  # From which `train` restores a model.
+        record.get("privacy", {})["chosen"] = True
+        files.write_atomically(run.path / "run.json", files.json_bytes(record), 0o600)
         copy_model(run.path, run.path, guarantee)
         pages.write_run_page(run.path, summary)
         run.finish(summary)

@@ -10,7 +10,8 @@ from matplotlib.figure import Figure
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.loading import ConfigSource
-from fedjax_dp.config.schema import SETTINGS, Config
+from fedjax_dp.config.rules import EPSILON, POSITIVE, Rule, integer
+from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import federate
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.guarantee import Guarantee, rounded_up
@@ -60,10 +61,10 @@ def forecast(
     """
     path = files.user_path(workdir)
     base = as_begun(settings.checked_config(config, backbone, algorithm), path)
-    sizes = _values(_POPULATION, populations, "populations")
-    budgets = _values(_EPSILON, epsilons, "epsilons") or [base.privacy.epsilon]
+    sizes = _values(integer(0, 10**10), populations, "populations")
+    budgets = _values(EPSILON, epsilons, "epsilons") or [base.privacy.epsilon]
     target = _checked_target(target)
-    count = SETTINGS["rounds"].checked(seeds, "seeds")  # Any integer from 1.
+    count = integer(1).check(seeds, "seeds")
     repeats = range(base.seed or 0, (base.seed or 0) + count)
     _check(base, budgets, len(sizes) * len(budgets) * len(repeats))
     settings.warn_of_idle(base.changed({_EPSILON: budgets[0]}), replaced=[_POPULATION])
@@ -113,17 +114,17 @@ def forecast(
     return result
 
 
-def _values(key: str, given: Iterable[float] | str, name: str) -> list[float]:
+def _values(rule: Rule, given: Iterable[float] | str, name: str) -> list[float]:
     if isinstance(given, str):
         given = [text for text in given.split(",") if text.strip()]  # type: ignore[misc]
     if not isinstance(given, Iterable):
         raise InputError(f"{name} must be a list, such as [{given!r}].")
-    return sorted({SETTINGS[key].checked(value, f"Each of {name}") for value in given})
+    return sorted({rule.check(value, f"Each of {name}") for value in given})
 
 
 def _checked_target(target: float | None) -> float | None:
     if target is not None:
-        target = SETTINGS["head.step"].checked(target, "target")  # Any number above 0.
+        target = POSITIVE.check(target, "target")
         if target > 1:
             raise InputError(f"target is a fraction: give {target / 100:g} for {target:g}%.")
     return target
@@ -209,30 +210,33 @@ def table(forecast: Json) -> Table:
 
 def answer(forecast: Json) -> list[str]:
     """Says in sentences what the score is without noise, and how many users reach the target."""
-    limit, target = forecast["no_noise"], forecast["target"]
-    largest = max(row["population"] for row in forecast["rows"])
+    limit, largest = forecast["no_noise"], max(row["population"] for row in forecast["rows"])
     lines = [] if limit is None else [f"With no noise at all, the score is {limit:.1%}."]
-    for epsilon, users in forecast["needed"].items() if target else ():
-        if users and users != (tried := forecast["reached_at"][epsilon]):
-            outcome = (
-                f"about {users:,} users reach {target:.1%}. That is interpolated: the fewest that "
-                f"were tried and reach it are {tried:,}"
-            )
-        elif users:
-            outcome = f"{users:,} users reach {target:.1%}: the fewest of those tried"
-        elif limit is not None and limit < target:
-            outcome = f"no population reaches {target:.1%}, since even no noise does not"
-        else:
-            outcome = f"{largest:,} users do not reach {target:.1%}. Try more"
-            if any(row.get("cohort_size", largest) < row["population"] for row in forecast["rows"]):
-                outcome += ", and larger cohorts"
-        lines.append(f"At epsilon {epsilon}, {outcome}.")
+    if forecast["target"]:
+        lines += [f"At epsilon {e}, {_outcome(forecast, e, largest)}." for e in forecast["needed"]]
     if largest > _TRUSTED_FACTOR * forecast["users"]:
         lines.append(
             f"Past {_TRUSTED_FACTOR} times the users at hand, expect the forecast to be low: it "
             "leaves out what more data would teach."
         )
     return lines
+
+
+def _outcome(forecast: Json, epsilon: str, largest: int) -> str:
+    limit, target = forecast["no_noise"], forecast["target"]
+    users, tried = forecast["needed"][epsilon], forecast["reached_at"][epsilon]
+    if users and users != tried:
+        return (
+            f"about {users:,} users reach {target:.1%}. That is interpolated: the fewest that "
+            f"were tried and reach it are {tried:,}"
+        )
+    if users:
+        return f"{users:,} users reach {target:.1%}: the fewest of those tried"
+    if limit is not None and limit < target:
+        return f"no population reaches {target:.1%}, since even no noise does not"
+    if any(row.get("cohort_size", largest) < row["population"] for row in forecast["rows"]):
+        return f"{largest:,} users do not reach {target:.1%}. Try more, and larger cohorts"
+    return f"{largest:,} users do not reach {target:.1%}. Try more"
 
 
 def _write(forecast: Json, folder: Path) -> None:
@@ -242,7 +246,7 @@ def _write(forecast: Json, folder: Path) -> None:
     with figures.style():
         drawing = _figure(forecast)
         contents["forecast.svg"] = figures.svg(drawing).encode()
-        contents["forecast.pdf"] = figures.pdf(drawing)
+        contents["forecast.pdf"] = figures.pdfs([drawing])[0]
     contents["forecast.json"] = f"{files.to_json(forecast, indent=2)}\n".encode()
     _outputs(folder).write(contents, refuse=False)
 

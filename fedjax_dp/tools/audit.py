@@ -93,7 +93,7 @@ def audit(
     plan = dataclasses.replace(as_run, start_is_unprotected=False)
     if plan.guarantee == "none":
         raise InputError("This config claims no privacy, so there is nothing to audit.")
-    claimed = plan.epsilon  # Of its own rounds and its noisy count, without any start.
+    claimed = plan.epsilon_of_rounds  # The canaries see neither a start nor the noisy count.
     with open_run(workdir) as folder, jax.default_device(machine.devices[0]):
         if (path := folder.path / "audit.json").exists():
             read_versioned(path, ("epsilon_lower_bound",))

@@ -1,17 +1,19 @@
 """Uses an exported model: labels for new inputs, and scores on other data."""
 
+import contextlib
 import dataclasses
 import os
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from PIL.Image import Image
 from scipy import special
 
+from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.loading import resolve
-from fedjax_dp.config.schema import DataConfig
+from fedjax_dp.config.rules import integer
+from fedjax_dp.config.schema import DataConfig, keys_of
 from fedjax_dp.data.columns import Column
 from fedjax_dp.data.dataset import Dataset, federate, for_scoring
 from fedjax_dp.data.spelling import split_named
@@ -28,7 +30,7 @@ from fedjax_dp.progress import progress_bar
 from fedjax_dp.run import evaluation
 from fedjax_dp.run.model import workloads
 from fedjax_dp.run.model.saved_model import SavedModel, check_shapes, load_saved
-from fedjax_dp.storage.export import run_record
+from fedjax_dp.storage.runs import SavedRun
 
 
 def predict(
@@ -37,6 +39,7 @@ def predict(
     *,
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
+    top: int | None = None,
 ) -> list[Json]:
     """Labels images, or feature vectors if the model was trained on those.
 
@@ -46,28 +49,40 @@ def predict(
         weights: where the pretrained weights are, if not where training found them.
         backbone: for a model trained on a backbone of your own: that Backbone, or
             "FILE.py:FUNCTION". A model file never names code to run.
+        top: keep the probabilities of only this many classes, the likeliest first, and of all the
+            "labels". By default every class has one, which takes about 80 bytes each for an input.
 
     Returns:
         For each input: "input" (its path or index), "probabilities" by class name, and "label" or,
         for a multi-label model, "labels" (those with a probability above 0.5).
     """
+    if top is not None:
+        top = integer(1).check(top, "top")
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine).in_float32()
     names, x = read_inputs(inputs, saved.bit_depth)
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     if saved.network and isinstance(x, list):
         x = ImageFiles(x, saved.network.preprocessing.fit(), saved.bit_depth)
-    logits = _logits(saved, x, machine)
-    probabilities = special.expit(logits) if saved.multi_label else special.softmax(logits, axis=1)
-    results = []
-    for name, row in zip(names, probabilities.tolist(), strict=True):
-        scores = dict(zip(saved.class_names, row, strict=True))
-        if saved.multi_label:
-            answer: Json = {"labels": [label for label, p in scores.items() if p > 0.5]}
-        else:
-            answer = {"label": max(scores, key=scores.__getitem__)}
-        results.append({"input": name, **answer, "probabilities": scores})
-    return results
+    count, answers = x.shape[0], []
+    with progress_bar("Predicting", count, "input") as bar:
+        for logits in _forward(saved, x, machine, count)(saved.params, x, np.arange(count)):
+            rows = special.expit(logits) if saved.multi_label else special.softmax(logits, axis=1)
+            answers += [_answer(saved, probabilities, top) for probabilities in rows]
+            bar.update(len(logits))
+    return [{"input": name} | answer for name, answer in zip(names, answers, strict=True)]
+
+
+def _answer(saved: SavedModel, probabilities: np.ndarray, top: int | None) -> Json:
+    """Names the label or the labels of one input, from its probabilities [K]."""
+    names = saved.class_names
+    answer: Json = {"label": names[probabilities.argmax()]}
+    if saved.multi_label:
+        answer = {"labels": [names[label] for label in np.flatnonzero(probabilities > 0.5)]}
+    if top:
+        kept = np.argsort(-probabilities, kind="stable")[: max(top, len(answer.get("labels", ())))]
+        names, probabilities = [names[label] for label in kept], probabilities[kept]
+    return answer | {"probabilities": dict(zip(names, probabilities.tolist(), strict=True))}
 
 
 def evaluate(
@@ -88,8 +103,8 @@ def evaluate(
 ) -> Json:
     """Scores a model on labelled data. Labels are matched to the model's classes by name.
 
-    Given a run folder and that run's own data, the splits are the run's: its held-out users are
-    the test or validation split.
+    Given a run folder and that run's own data, it is read with the run's `data` settings, and the
+    run's held-out users are the test or validation split.
 
     Args:
         model: a run folder, or its model.safetensors.
@@ -115,13 +130,15 @@ def evaluate(
         layout=layout,
         bit_depth=saved.bit_depth,
     )
+    in_memory = None
     if isinstance(data, str | os.PathLike):
-        store = load_store(dataclasses.replace(how, path=os.fspath(data)))
+        how = dataclasses.replace(how, path=os.fspath(data))
     else:
-        store = load_store(how, data)
-    scored, dataset = _users_of_the_run(saved.file.parent, store, split) or _whole_split(
-        store, split, saved
-    )
+        in_memory = data
+    run = SavedRun(saved.file)
+    own_store = _as_the_run_read_it(run, how, in_memory) if run.record else None
+    store = own_store or load_store(how, in_memory)
+    scored, dataset = _users_of_the_run(run, store, split) or _whole_split(store, split, saved)
     _check_kind(saved, dataset.holds_images)
     on_features = not saved.network or saved.network.runs_once
     if on_features:
@@ -141,12 +158,28 @@ def evaluate(
     }
 
 
-def _users_of_the_run(folder: Path, store: Store, split: str) -> tuple[str, Dataset] | None:
-    """If the run in `folder` held out users of this very data, the split as that run had it."""
-    record = run_record(folder / "model.safetensors")
-    trained_on = record.get("contents", {}).get("the train data")
-    if "train" not in store.splits or store.splits["train"].digest != trained_on:
+def _as_the_run_read_it(run: SavedRun, how: DataConfig, in_memory: InMemory | None) -> Store | None:
+    """Reads the data with the run's settings beneath those in `how`, if it is the run's own."""
+    given = {key: value for key, value in vars(how).items() if value != getattr(DataConfig, key)}
+    with contextlib.suppress(InputError):  # Other data need not suit those settings.
+        settings = resolve({key: run.config[key] for key in keys_of("data.")}).data
+        names = {files.user_path(path).resolve().name for path in (how.path, settings.path)}
+        if not how.path or len(names) == 1:  # Any other file would be converted in vain.
+            store = load_store(dataclasses.replace(settings, **given), in_memory)
+            return store if _was_trained_on(run, store) else None
+    return None
+
+
+def _was_trained_on(run: SavedRun, store: Store) -> bool:
+    digest = run.record.get("contents", {}).get("the train data")
+    return "train" in store.splits and store.splits["train"].digest == digest
+
+
+def _users_of_the_run(run: SavedRun, store: Store, split: str) -> tuple[str, Dataset] | None:
+    """If the run held out users of this very data, the split as that run had it."""
+    if not _was_trained_on(run, store):
         return None
+    record = run.record
     settings = {key: value for key, value in record["settings"].items() if key.startswith("data.")}
     how = resolve(settings).data
     if not how.val_clients and not how.test_clients:
@@ -185,14 +218,3 @@ def _forward(saved: SavedModel, x: Column, machine: Hardware, count: int) -> For
         model = tuning.linear_head(x.shape[1], classes, saved.whitens)
     check_shapes(saved, model)
     return workloads.forward(model, network.row if network else x.shape[1:], machine, count)
-
-
-def _logits(saved: SavedModel, x: Column, machine: Hardware) -> np.ndarray:
-    count = x.shape[0]
-    forward = _forward(saved, x, machine, count)
-    batches = []
-    with progress_bar("Predicting", count, "input") as bar:
-        for batch in forward(saved.params, x, np.arange(count)):
-            batches.append(batch)
-            bar.update(len(batch))
-    return np.concatenate(batches)

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 
 from fedjax_dp.aliases import Json
+from fedjax_dp.config.rules import POSITIVE, integer
 from fedjax_dp.config.schema import SETTINGS, PrivacyConfig
 from fedjax_dp.errors import InputError, log
 from fedjax_dp.privacy import accounting
@@ -35,7 +36,8 @@ def plan_privacy(
     """Finds the noise multiplier for an epsilon, or the epsilon of a noise multiplier.
 
     Args:
-        population: the number of training users, as in `privacy.declared_population`.
+        population: the number of training users, as in `privacy.declared_population`. A run
+            that declares none also pays for a noisy count.
         cohort_size, rounds: as in the config.
         epsilon, noise_multiplier: give one, and the other is found.
         delta, paper_delta, sampling, noise_cohort_size, calibration, noise: as in `privacy`.
@@ -62,12 +64,12 @@ def plan_privacy(
         "clip_quantile": 0,  # An adaptive bound is paid for from the same noise multiplier.
     }
     privacy = PrivacyConfig(**{k: SETTINGS[f"privacy.{k}"].checked(v, k) for k, v in given.items()})
-    count = SETTINGS["cohort_size"].checked
+    population = integer(1).check(population, "population")
+    cohort_size = integer(1).check(cohort_size, "cohort_size")
     rounds = SETTINGS["rounds"].checked(rounds, "rounds")
-    population, cohort_size = count(population, "population"), count(cohort_size, "cohort_size")
     plan_for = functools.partial(_plan, population, cohort_size, rounds)
     if releases is not None:
-        releases = SETTINGS["client.epochs"].checked(releases, "releases")  # From 1 to 10,000.
+        releases = integer(1, 10_000).check(releases, "releases")
         if releases > 1 and math.isfinite(privacy.epsilon):
             privacy = _share_of_each(plan_for, privacy, releases)
     plan = plan_for(privacy)
@@ -80,7 +82,7 @@ def plan_privacy(
         answer |= {"releases": releases, "total": total}
     if target_noise is None:
         return answer
-    target = SETTINGS["privacy.clip"].checked(target_noise, "target_noise")
+    target = POSITIVE.check(target_noise, "target_noise")
     if not plan.stages[0].sampler.independent_rounds or privacy.calibration != "correct":
         raise InputError("target_noise is not for min_separation or the published calibration.")
     if not claim.private:

@@ -28,6 +28,7 @@ from fedjax_dp.tools.spending import Total
 
 FORMAT_VERSION = 1
 _MOST_RELEASES = 4  # More would not fit on the page.
+_COUNT_REACH = 20  # A noisy count is off by this over its epsilon with a chance of e^-20.
 _FALSE_POSITIVES = np.array([0, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.03, *np.arange(1, 21) / 20])
 _SETTINGS = ("algorithm", "model.backbone", "model.tune", "privacy.clip", "privacy.clip_quantile")
 _DETAILS = (
@@ -295,12 +296,18 @@ def _audit_of(model: SavedRun, path: Path) -> Json:
     if settings and model.record and non_default(settings) == non_default(model.record["settings"]):
         search = model.claim.search
         run = search.best_run if search and search.best_run else model.claim
-        audited = Guarantee.from_json(audit["privacy"])
-        # The noise follows a noisy count, which an audit does not share with the run.
-        if run.count_epsilon or composition.releases_of(audited) == composition.releases_of(run):
+        if _same_mechanism(Guarantee.from_json(audit["privacy"]), run):
             return audit
     log.warning("%s is left out, since it does not show this run's settings and noise.", path)
     return {}
+
+
+def _same_mechanism(audited: Guarantee, run: Guarantee) -> bool:
+    """The noise follows any noisy count, of which each draws its own, so those need only agree."""
+    if epsilons := [claim.count_epsilon for claim in (audited, run) if claim.count_epsilon]:
+        gap = abs(audited.as_executed.population - run.as_executed.population)
+        return gap <= sum(_COUNT_REACH / epsilon for epsilon in epsilons)
+    return composition.releases_of(audited) == composition.releases_of(run)
 
 
 def _versions(model: SavedRun) -> Json:

@@ -1,21 +1,26 @@
 """What goes into a paper: the table of method by epsilon, the figures, the lead and the command."""
 
 import csv
+import io
 import re
 import shlex
 import shutil
 import subprocess
+import zlib
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from fontTools.ttLib import TTFont
+from matplotlib.figure import Figure
 from scipy import stats
 
 import fedjax_dp
 import helpers
 from fedjax_dp import files
 from fedjax_dp.cli import main
-from fedjax_dp.reporting import results, tables, verdict
+from fedjax_dp.reporting import figures, results, tables, verdict
+from fedjax_dp.reporting.figures import pdfs
 from fedjax_dp.storage import runs
 from reports import Page, edit, fake_run
 from reports import shared_runs as shared_runs
@@ -105,6 +110,21 @@ def test_figures_name_methods_and_state_the_guarantee_once(paper):
     for svg in paper.glob("figures/*.svg"):
         pdf = svg.with_suffix(".pdf").read_bytes()
         assert pdf.startswith(b"%PDF") and b"/Type3" not in pdf and b"/CreationDate" not in pdf
+
+
+def test_a_pdf_embeds_every_letter_although_its_fonts_are_cut_down():
+    with figures.style():
+        figure = Figure()
+        figure.text(0, 0, "ε = 8")
+        figure.text(0, 0.3, "Жuk")
+        figure.text(0, 0.6, "Wy", weight="bold")
+        figures.svg(figure)
+        (pdf,) = pdfs([figure])
+    streams = map(zlib.decompress, re.findall(rb"(?s)>>\nstream\n(.*?)\nendstream", pdf))
+    fonts = [TTFont(io.BytesIO(stream)) for stream in streams if stream.startswith(b"\0\1\0\0")]
+    glyphs = {(font["OS/2"].usWeightClass, g) for font in fonts for g in font.getGlyphOrder()}
+    assert {(400, g) for g in ("epsilon", "equal", "eight", "uni0416", "u", "k")} <= glyphs
+    assert {(700, "W"), (700, "y")} <= glyphs
 
 
 def test_different_guarantees_are_marked_and_do_not_compete(tmp_path):

@@ -3,7 +3,7 @@ import pytest
 from scipy import special
 from sklearn import metrics
 
-from fedjax_dp.data.store import ClientData
+from fedjax_dp.data.store import ClientData, Silos
 from fedjax_dp.run import evaluation
 
 
@@ -73,3 +73,16 @@ def test_logits_that_are_too_many_to_keep_are_computed_again(monkeypatch):
     own = [metrics.label_ranking_average_precision_score(y[rows], logits[rows]) for rows in users]
     found = evaluation.breakdown(kept, data, "abcd")["users"]
     assert (found["worst"], found["median"]) == pytest.approx((min(own), np.mean(own)))
+
+
+def test_each_silo_has_the_accuracy_of_its_own_rows():
+    rng = np.random.default_rng(0)
+    logits, y, site = rng.normal(size=(90, 3)), rng.integers(3, size=90), rng.choice([0, 2], 90)
+    silos, rows = Silos(["a", "empty", "c", "last"], site), rng.permutation(90)[:70]
+    data = ClientData(logits, y, rows, np.array([0, 70]), None, silos=silos)
+    scores = evaluation.evaluate(lambda params, x, rows: [x[rows]], {}, data)
+    expected = {}
+    for name, kept in (("a", rows[site[rows] == 0]), ("c", rows[site[rows] == 2])):
+        score = metrics.accuracy_score(y[kept], logits[kept].argmax(axis=1))
+        expected[name] = {"score": pytest.approx(score), "examples": len(kept)}
+    assert evaluation.breakdown(scores, data, "xyz")["silos"] == expected

@@ -1,5 +1,7 @@
 """Members that share a compilation equal the runs alone, and none is a duplicate."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -11,6 +13,7 @@ from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.rules import Role
 from fedjax_dp.config.schema import SETTINGS
 from fedjax_dp.engine.round import initial_state, run_rounds
+from fedjax_dp.sweeps import folder as folders
 from fedjax_dp.sweeps import grid
 from fedjax_dp.sweeps.folder import SweepFolder
 
@@ -126,3 +129,28 @@ def test_duplicates_are_trained_once_and_not_reported_as_tuned(head_config, tmp_
 )
 def test_which_members_are_duplicates(axes, count):
     assert len(grid.points(resolve(None), axes)) == count
+
+
+def test_data_is_listed_once_whatever_users_the_members_form(head_config, tmp_path):
+    with mock.patch.object(folders, "load_store", wraps=folders.load_store) as loads:
+        rows = fedjax_dp.sweep(head_config, tmp_path / "s", {"data.val_clients": [5, 10]})
+    assert (len(rows), loads.call_count) == (2, 1)
+
+
+def test_a_sweep_and_a_forecast_take_an_algorithm_as_an_object(head_config, tmp_path):
+    def client(logits, params, user, settings):
+        return np.ones(3, np.float32) * settings["own.gain"], 0
+
+    def update(params, state, mean, settings):
+        return params | {"head/bias": params["head/bias"] + mean}, state
+
+    algorithm = fedjax_dp.Algorithm(client, update, settings={"gain": 0.25})
+    config = head_config | {"rounds": 2, "privacy.sampling": "full", "privacy.clip": 2}
+    config |= {"privacy.clip_quantile": 0}
+    exact, gains = config | {"privacy.noise_multiplier": 0}, {"own.gain": [0.5, 1]}
+    rows = fedjax_dp.sweep(exact, tmp_path / "s", gains, algorithm=algorithm)
+    biases = [helpers.tensors(row["runs"][0])["head/bias"] for row in rows]
+    np.testing.assert_allclose(biases, [[1] * 3, [2] * 3], rtol=1e-4)
+    fedjax_dp.forecast(config, tmp_path / "f", [10**6], seeds=1, algorithm=algorithm)
+    biases = [helpers.tensors(path.parent)["head/bias"] for path in tmp_path.glob("f/*/run.json")]
+    np.testing.assert_allclose(biases, np.full((2, 3), 0.5), rtol=1e-3)

@@ -6,7 +6,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-from fedjax_dp import InputError
+from fedjax_dp import InputError, files
 from fedjax_dp.cli import main
 from fedjax_dp.privacy import aggregators, randomness, vectors
 from fedjax_dp.privacy.accounting import epsilon_lower_bound
@@ -129,12 +129,33 @@ def test_without_its_model_the_canaries_still_run(tmp_path, capsys):
     assert json.loads((tmp_path / "a/audit.json").read_text())["sensitivity_ratio"] is None
 
 
-def test_without_a_seed_the_claim_includes_the_noisy_count(config, tmp_path):
-    del config["seed"]
-    result = fedjax_dp.audit(config | {"model.backbone": "none"}, tmp_path)
+@pytest.mark.parametrize("shortfall", [1, 10])
+@pytest.mark.parametrize("trust", ["central", "silo"])
+def test_without_a_seed_the_rounds_are_held_to_their_part_of_epsilon(
+    config, tmp_path, monkeypatch, trust, shortfall
+):
+    real, arrays = randomness.gaussian, helpers.feature_arrays(users=400)
+    monkeypatch.setattr(randomness, "gaussian", lambda *given: real(*given) / shortfall)
+    helpers.save_npz(config["data.path"], arrays | {"train_site": arrays["train_client"] % 2})
+    config |= {"seed": None, "privacy.trust": trust, "data.silo_column": "site"}
+    result = fedjax_dp.audit(config | {"privacy.declared_silos": 2}, tmp_path)
     assert result["privacy"]["count_epsilon"] == pytest.approx(0.08)
-    assert result["audited_epsilon"] == result["privacy"]["epsilon"] == pytest.approx(4, rel=1e-3)
-    assert result["privacy"]["fit_for_release"] and not result["violation"]
+    assert result["privacy"]["epsilon"] == pytest.approx(4, rel=1e-3)
+    assert result["audited_epsilon"] == pytest.approx(3.92, rel=1e-3)
+    assert result["privacy"]["fit_for_release"] and result["violation"] == (shortfall > 1)
+
+
+@pytest.mark.parametrize(("trained", "audited"), [(None, None), (None, 0), (0, None)])
+def test_an_audit_counts_for_a_run_with_another_noisy_count(config, tmp_path, trained, audited):
+    config |= {"rounds": 1, "model.backbone": "none"}
+    fedjax_dp.train(config | {"seed": trained}, tmp_path / "run")
+    result = fedjax_dp.audit(config | {"seed": audited}, tmp_path / "audit")
+    stated = fedjax_dp.statement(tmp_path / "run", tmp_path / "out", tmp_path / "audit")
+    assert stated["audit"]["violation"] is result["violation"] is False
+    result["privacy"]["population"] += 1000  # No count is that far off, so the data is another.
+    files.write_json(tmp_path / "audit/audit.json", result)
+    stated = fedjax_dp.statement(tmp_path / "run", tmp_path / "out", tmp_path / "audit")
+    assert stated["audit"]["violation"] is None
 
 
 def test_an_audit_replaces_only_its_own_unchanged_file(config, tmp_path):

@@ -7,6 +7,8 @@ import shutil
 import flax.linen as nn
 import jax
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 import safetensors.numpy
 from PIL import Image
@@ -174,3 +176,60 @@ def test_using_a_model_traces_no_backward_pass(trained, monkeypatch):
     monkeypatch.delattr(jax, "vjp")
     assert len(fedjax_dp.predict(root / "run", root / "data/test", backbone=tiny.SPEC)) == 4
     assert fedjax_dp.evaluate(root / "run", root / "data", backbone=tiny.SPEC)["accuracy"] == 1
+
+
+@pytest.mark.parametrize("multi_label", [False, True])
+def test_top_keeps_the_likeliest_classes_and_every_label(
+    head_config, tmp_path, capsys, multi_label
+):
+    arrays, run, inputs = helpers.feature_arrays(classes=5), tmp_path / "run", tmp_path / "x.npy"
+    if multi_label:
+        arrays |= {f"{s}_y": arrays[f"{s}_x"][:, :5] > 0 for s in ("train", "test")}
+    fedjax_dp.train(head_config, run, data=arrays)
+    np.save(inputs, arrays["test_x"])
+    assert main(["predict", str(run), str(inputs)]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    results = fedjax_dp.predict(run, inputs), fedjax_dp.predict(run, inputs, top=2)
+    for whole, short, line in zip(*results, lines, strict=True):
+        labels = whole["labels"] if multi_label else [whole["label"]]
+        ranked = sorted(whole.pop("probabilities").items(), key=lambda pair: -pair[1])
+        assert list(short.pop("probabilities").items()) == ranked[: max(2, len(labels))]
+        assert len(ranked) == 5 and short == whole and line.split("\t")[1::2] == labels
+    with pytest.raises(InputError, match="top must be an integer from 1"):
+        fedjax_dp.predict(run, inputs, top=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"data.multi_label": False},
+        {"data.user_ids": "merged"},
+        {"data.classes": "1,0"},
+        {"data.silo_column": "site"},
+    ],
+    ids=str,
+)
+def test_a_runs_own_file_is_read_as_the_run_read_it(head_config, tmp_path, settings):
+    arrays, rows = helpers.feature_arrays(), []
+    for i, (x, y) in enumerate(zip(arrays["train_x"], arrays["train_y"], strict=True)):
+        label = f"{y}|{(y + 1) % 3}" if "data.multi_label" in settings and i % 7 == 0 else y
+        name = "Ana" if "data.user_ids" in settings and i > 120 else "ana"
+        user = {"user": f"{name}{i % 59}", "site": f"s{i % 59 % 2}"}
+        rows.append({"features": x.tolist(), "label": str(label)} | user)
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "table.parquet")
+    config = head_config | settings | {"data.path": path, "data.test_clients": 20}
+    summary = fedjax_dp.train(config, tmp_path / "run")
+    scores = fedjax_dp.evaluate(tmp_path / "run", path)
+    assert scores["scored"] == "the 20 users that the run held out"
+    assert scores["breakdown"] == summary["breakdown"]["test"]
+
+
+def test_a_runs_own_images_are_resized_as_the_run_resized_them(tmp_path):
+    config = tiny.CONFIG | {"data.path": layouts.folders(tmp_path / "data"), "rounds": 1}
+    config |= {"data.mixed_sizes": True, "data.val_clients": 1, "privacy.sampling": "full"}
+    summary = fedjax_dp.train(config, tmp_path / "run")
+    scores = fedjax_dp.evaluate(
+        tmp_path / "run", tmp_path / "data", split="val", backbone=tiny.SPEC
+    )
+    assert "held out" in scores["scored"]
+    assert scores["loss"] == pytest.approx(summary["val"]["loss"], rel=1e-5)

@@ -29,7 +29,9 @@ def test_the_cohort_and_the_population_that_reach_a_noise_level():
 def test_a_level_that_no_cohort_reaches(capsys):
     question = ["--population=100", "--cohort_size=100", "--rounds=1", "--target_noise=1e-4"]
     assert main(["privacy", *question, "--epsilon=1"]) == 0
-    assert "with this population: not possible" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "with this population: not possible" in printed
+    assert "That is for privacy.declared_population=100" in printed
     with pytest.raises(InputError, match="finite epsilon"):
         plan_privacy(population=9, cohort_size=3, rounds=1, noise_multiplier=0, target_noise=1)
 
