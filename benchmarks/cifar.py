@@ -15,11 +15,13 @@ from fedjax_dp.run import build, settings
 Arrays = dict[str, Any]
 Settings = dict[str, Any]
 SEEDS = [0, 1, 2]
+# The terms of docs/results.md: a run that can be repeated, on the true number of users.
+EXPERIMENT: Settings = {"seed": 0, "privacy.paper_delta": True}
 
 
 def features(name: str, changes: Settings) -> Arrays:
     """Those of a shipped config, with the keys of an .npz. They are extracted if need be."""
-    config = settings.checked_config(fedjax_dp.load_config(name, changes))
+    config = settings.checked_config(fedjax_dp.load_config(name, EXPERIMENT | changes))
     setup = build.set_up(config, build.load_data(config), hardware.start(config.engine))
     splits = setup.splits
     train, owners = splits["train"], np.empty(len(splits["train"].rows), int)
@@ -48,7 +50,7 @@ def cifar100(path: str) -> tuple[Arrays, Arrays]:
 def on_features(arrays: Arrays, file: Path) -> Settings:
     """The config of an untuned whitened head on these."""
     np.savez(file, **arrays)
-    return {"data.path": file, "model.backbone": "none", "algorithm": "whitened"}
+    return EXPERIMENT | {"data.path": file, "model.backbone": "none", "algorithm": "whitened"}
 
 
 def write_subset(source: Path, folder: Path, train: int, test: int) -> Path:

@@ -9,7 +9,7 @@ from what WORKDIR holds.
 import argparse
 from pathlib import Path
 
-from cifar import SEEDS, Settings, header, percent, show, write_subset
+from cifar import EXPERIMENT, SEEDS, Settings, header, percent, show, write_subset
 
 import fedjax_dp
 
@@ -21,7 +21,7 @@ METHODS |= {"fedopt": EVERYONE, "mime_lite": EVERYONE}
 
 
 def on_subset(path: Path, workdir: Path) -> Settings:
-    return {
+    return EXPERIMENT | {
         "data.path": write_subset(path, workdir / "data", 10_000, 2000),
         "data.label_column": "fine_label",
         "data.partition": "pachinko",

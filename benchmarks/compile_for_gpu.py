@@ -99,7 +99,9 @@ def first_call(name: str, dtype: str, memory_gb: float) -> Call:
     ):
         write_data(work, data := Path(scratch, "data.npz"))
         config = settings(work, data) | {"engine.compilation_cache": False, "engine.num_devices": 1}
-        config |= {"model.dtype": dtype} if module else {}
+        config["seed"] = 0
+        if module:
+            config["model.dtype"] = dtype
         backbone = module and random_backbone(module, SIDE)
         try:
             fedjax_dp.train(config, Path(scratch, "run"), backbone=backbone)

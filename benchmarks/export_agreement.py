@@ -65,7 +65,8 @@ def main() -> None:
     small = [Image.open(io.BytesIO(row["bytes"])).convert("RGB") for row in rows]
     with tempfile.TemporaryDirectory() as folder:
         for kind in ("onnx", "torch"):
-            takes = fedjax_dp.export(arguments.run, format=kind, out=folder)["input"]
+            exported = fedjax_dp.export(arguments.run, format=kind, out=folder, no_guarantee=True)
+        takes = exported["input"]
         sizes = rng.integers(takes["resize"] + 1, 4 * takes["resize"], (len(small), 2)) | 1
         large = [image.resize(size) for image, size in zip(small, sizes.tolist(), strict=True)]
         for name, images in (("enlarged", small), ("shrunk", large)):

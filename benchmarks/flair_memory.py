@@ -74,6 +74,7 @@ def main() -> None:
                 "model.image_size": arguments.side,
                 "augment.flip": "horizontal",  # So that the images are read, not cached features.
                 "privacy.sampling": "full",
+                "seed": 0,
                 "rounds": 1,
                 "client.epochs": 1,
             }

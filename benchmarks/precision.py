@@ -11,12 +11,12 @@ import tempfile
 from pathlib import Path
 from unittest import mock
 
-from cifar import Settings, header, scores, show, write_subset
+from cifar import EXPERIMENT, Settings, header, scores, show, write_subset
 
 import fedjax_dp
 from fedjax_dp.engine.hardware import Hardware
 
-HEAD: Settings = {
+HEAD: Settings = EXPERIMENT | {
     "data.label_column": "coarse_label",
     "data.partition": "iid",
     "data.num_clients": 1000,
@@ -45,7 +45,7 @@ def main() -> None:
     ):
         subset = {"data.path": write_subset(path, Path(scratch), 3000, 2000)}
         compare("DINOv2-small head", HEAD | subset, [8, math.inf], 20)
-        compare("ResNet-18 FiLM", fedjax_dp.load_config("quickstart").to_dict(), [8], 3)
+        compare("ResNet-18 FiLM", fedjax_dp.load_config("quickstart", EXPERIMENT).to_dict(), [8], 3)
 
 
 if __name__ == "__main__":

@@ -9,12 +9,12 @@ Held-out users choose their server rate at epsilon 8. It resumes from what WORKD
 import argparse
 from pathlib import Path
 
-from cifar import Settings, header, show, write_subset
+from cifar import EXPERIMENT, Settings, header, show, write_subset
 
 import fedjax_dp
 from fedjax_dp.aliases import Json
 
-HEAD: Settings = {
+HEAD: Settings = EXPERIMENT | {
     "data.label_column": "fine_label",
     "data.partition": "iid",
     "data.num_clients": 10_000,

@@ -25,6 +25,7 @@ def main() -> None:
         x, y = rng.random((4 * users, FEATURES), np.float32), rng.integers(CLASSES, size=4 * users)
         np.savez(data, train_x=x, train_y=y, train_client=np.arange(4 * users) // 4)
         settings = {"data.path": data, "model.backbone": "none", "cohort_size": users // 100}
+        settings |= {"seed": 0, "privacy.paper_delta": True}
         run_command(["data", *flags(settings)], cache)
         print("| Algorithm | Whole command, s | ms a round | Peak MB | Last checkpoint, MB |")
         print("|---" * 5 + "|")
