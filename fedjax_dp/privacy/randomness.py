@@ -84,10 +84,11 @@ def _draws(key: Array, first: Array | int, blocks: int, dtype: np.dtype | type) 
         return tail_from_bits(words[0::2], words[1::2], dtype).T.ravel()
 
     def in_tiles(largest: int) -> jax.Array:
-        tiles = math.ceil(blocks / largest)
+        # XLA's CPU code for the inverse normal is far slower where it is fused with the cipher. So
+        # each has a loop of its own, of at least two turns, or XLA would drop it.
+        tiles = max(2, math.ceil(blocks / largest))
         size = math.ceil(blocks / tiles)
         numbers = jnp.uint32(first) + jnp.arange(tiles * size, dtype=jnp.uint32)
-        # In one loop with the cipher, XLA's CPU code for the inverse normal is far slower.
         draws = jax.lax.map(gaussian_from_tail, jax.lax.map(tails, numbers.reshape(tiles, size)))
         return draws.ravel()[: blocks * _DRAWS_PER_BLOCK]
 

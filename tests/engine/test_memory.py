@@ -32,7 +32,7 @@ def test_the_layout_follows_the_memory_unless_it_is_overridden(head_config, monk
     def lanes(capacity, block_size=0):
         monkeypatch.setattr(Hardware, "capacity", capacity)
         changes = {"privacy.sampling": "full", "engine.block_size": block_size}
-        (stage,) = helpers.job_of(helpers.set_up(head_config | changes)).stages
+        (stage,) = helpers.job_of(helpers.set_up(head_config | changes)).placements
         return stage.layout[0].lanes
 
     assert lanes(10**9) > 5

@@ -207,10 +207,7 @@ def test_users_keep_their_film_and_share_the_head(tmp_path):
     config |= {"algorithm": f"{helpers.doc_example('personal.py', tmp_path)}:FILM", "rounds": 4}
     config |= {"model.tune": "film", "privacy": EXACT | {"clip": 100}, "client.learning_rate": 1}
     config |= {"server.optimizer": "sgd", "server.learning_rate": 1}
-    summary, workload = (
-        fedjax_dp.train(config, tmp_path / "run"),
-        helpers.set_up(config).model.whole,
-    )
+    summary, workload = fedjax_dp.train(config, tmp_path / "run"), helpers.set_up(config).whole
     frozen, first, apply = workload.model
 
     @jax.jit
