@@ -21,6 +21,7 @@ from fedjax_dp.engine.packing import Layout
 from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.aggregators import Aggregate, Aggregator, Buffers, Contribution
 from fedjax_dp.privacy.plan import Plan
+from fedjax_dp.privacy.randomness import NoiseKey
 
 if TYPE_CHECKING:
     from fedjax_dp.engine.executors.base import Executor
@@ -48,15 +49,23 @@ def sum_cohort(
 
 
 def finish_round(
-    computation: Computation, state: State, settings: MemberSettings, sums: Sums, noise_keys: Array
+    computation: Computation,
+    state: State,
+    settings: MemberSettings,
+    sums: Sums,
+    noise_keys: NoiseKey,
 ) -> tuple[State, Report]:
-    """Runs the server's half: the noise, and then the step. It is pure, and can be compiled."""
-    noisy = add_noise(state, settings, sums.contribution, noise_keys)
+    """Runs the server's half: the noise, and then the step. It is pure, and can be compiled.
+
+    Under `pmap`, a `randomness.SharedKey` has each device draw only its part of the noise. All take
+    the whole step, so the server's optimiser may be any function.
+    """
+    noisy = add_noise(state, settings, sums.contribution, keys)
     return take_step(computation, state._replace(users=sums.users), settings, noisy, sums.tally)
 
 
 def add_noise(
-    state: State, settings: MemberSettings, total: Contribution, noise_keys: Array
+    state: State, settings: MemberSettings, total: Contribution, noise_keys: NoiseKey
 ) -> Aggregate:
     """Turns the cohort's `total` into a noised mean and the next clip bound. Both are private."""
 

@@ -17,6 +17,7 @@ from fedjax_dp.config.schema import PrivacyConfig
 from fedjax_dp.errors import InputError
 from fedjax_dp.privacy import randomness
 from fedjax_dp.privacy.accounting import Release
+from fedjax_dp.privacy.randomness import NoiseKey
 from fedjax_dp.privacy.samplers import Sampler
 from fedjax_dp.privacy.vectors import weighted_sum
 
@@ -103,7 +104,7 @@ class Aggregator(abc.ABC):
 
     @abc.abstractmethod
     def noisy_mean(
-        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+        self, clip: Array, buffers: Buffers, total: Contribution, key: NoiseKey
     ) -> Aggregate:
         """Runs the server's half on a `total` clipped to `clip`, with a `randomness.noise_key`."""
 
@@ -186,7 +187,7 @@ class WeightedMean(Aggregator):
         return Contribution(weighted_sum(vectors, weights), weights.sum(), jnp.float32(0))
 
     def noisy_mean(
-        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+        self, clip: Array, buffers: Buffers, total: Contribution, key: NoiseKey
     ) -> Aggregate:
         mean = jax.tree.map(lambda leaf: leaf / jnp.maximum(total.weight, 1), total.vector)
         return Aggregate(mean, clip, buffers)
@@ -225,13 +226,13 @@ class Gaussian(Aggregator):
         return Contribution(weighted_sum(vectors, weights), weights.sum(), votes.sum())
 
     def noisy_mean(
-        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+        self, clip: Array, buffers: Buffers, total: Contribution, key: NoiseKey
     ) -> Aggregate:
         noised, buffers = self.add_noise(clip, buffers, total, key)
         return self.mean_of(clip, buffers, noised)
 
     def add_noise(
-        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+        self, clip: Array, buffers: Buffers, total: Contribution, key: NoiseKey
     ) -> tuple[Contribution, Buffers]:
         """Noises a sum in its own precision, and drops the weight, which no noise protects."""
         z_v, s = self.noise_levels()

@@ -30,6 +30,7 @@ from fedjax_dp.privacy.aggregators import (
     Gaussian,
     clip_factors,
 )
+from fedjax_dp.privacy.randomness import NoiseKey
 from fedjax_dp.privacy.samplers import Sampler
 from fedjax_dp.privacy.vectors import weighted_sum
 
@@ -166,7 +167,7 @@ class Skellam(Gaussian):
         return Contribution(tree, (sizes > 0).sum(dtype=jnp.float32), jnp.float32(0), total)
 
     def noisy_mean(
-        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+        self, clip: Array, buffers: Buffers, total: Contribution, key: NoiseKey
     ) -> Aggregate:
         """Adds the users' shares of noise as one Skellam draw, and decodes the sum."""
         assert total.integers is not None
@@ -190,7 +191,7 @@ class Skellam(Gaussian):
         return jnp.sqrt(1 - of_vote**2), of_vote
 
 
-def skellam_noise(key: Array, variance: jax.Array, count: int) -> jax.Array:
+def skellam_noise(key: NoiseKey, variance: jax.Array, count: int) -> jax.Array:
     """Draws int32 [count] from a `randomness.noise_key`.
 
     Up to a variance of 64^2, this inverts the distribution's own table. A sum of Skellam draws is

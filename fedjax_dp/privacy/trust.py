@@ -13,6 +13,7 @@ from fedjax_dp.aliases import Array, Json, PyTree, Scalar
 from fedjax_dp.errors import InputError
 from fedjax_dp.privacy import accounting
 from fedjax_dp.privacy.aggregators import Aggregate, Buffers, Contribution, Gaussian
+from fedjax_dp.privacy.randomness import NoiseKey
 from fedjax_dp.privacy.samplers import Sampler
 
 
@@ -90,7 +91,7 @@ class LocalGaussian(Gaussian):
         return total._replace(weight=(sizes > 0).sum(dtype=jnp.float32))
 
     def noisy_mean(
-        self, clip: Array, buffers: Buffers, total: Contribution, key: Array
+        self, clip: Array, buffers: Buffers, total: Contribution, key: NoiseKey
     ) -> Aggregate:
         summed = self.noise_multiplier * total.weight**0.5
         everyone = dataclasses.replace(self, noise_multiplier=summed)

@@ -1,10 +1,12 @@
 """The round's two halves, which every executor must offer and must equal when it fuses them."""
 
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import helpers
@@ -15,12 +17,14 @@ from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.round import (
     Job,
     draw_round,
+    finish_round,
     initial_state,
     run_round,
     run_rounds,
     settings_for,
     sum_cohort,
 )
+from fedjax_dp.privacy import blt
 
 CASES = {
     "ResidentFeatures": {"engine.num_devices": 2},
@@ -63,3 +67,41 @@ def test_a_client_gets_its_id_and_the_bound_and_the_sum_has_no_noise(kind):
     sums = sum_cohort(stage, state, settings_for(job, 0), draws._replace(cohort=np.array([0, 1])))
     np.testing.assert_allclose(sums.contribution.vector["a"][0], 1.5 * np.isin(range(10), [7, 2]))
     assert sums.tally.users == np.float32([2])
+
+
+IN_TURNS = {"privacy.sampling": "min_separation", "privacy.clip_quantile": 0}
+AGGREGATORS = {
+    "adaptive": {},
+    "blt": IN_TURNS | {"privacy.noise": "blt"},
+    "local": IN_TURNS | {"privacy.trust": "local"},
+    "distributed": IN_TURNS | {"privacy.trust": "distributed"},
+}
+
+
+@pytest.mark.parametrize("aggregator", AGGREGATORS)
+def test_devices_that_divide_the_noise_end_as_one_that_draws_it_all(
+    aggregator, head_config, monkeypatch
+):
+    """Users send zeros, so the order of their sum leaves no rounding, and only noise remains."""
+    monkeypatch.setattr(blt, "optimised", lambda *arguments: ((0.9,), (0.4,)))
+    monkeypatch.setattr(blt, "_sensitivity", lambda *arguments: 1.0)
+    config = head_config | {"rounds": 2, "privacy.noise_multiplier": 1.0} | AGGREGATORS[aggregator]
+    config.pop("privacy.epsilon", None)
+    setup = helpers.set_up(config)
+    job = helpers.job_of(setup)
+    silent = Computation(
+        client=lambda frozen, params, hyper, user: (optax.tree.zeros_like(params), jnp.float32(0)),
+        update=lambda params, state, hyper, mean: (optax.tree.add(params, mean), state),
+        batching=Batching(1),
+    )
+    users, length = job.placements[0].users, job.placements[0].vector_length
+    plan = job.members[0].plan
+    stage = helpers.stage_for(silent, users, plan, devices=3, cap=1, vector_length=length)
+    job, finish = job._replace(placements=[stage]), jax.jit(functools.partial(finish_round, silent))
+    state, settings = initial_state(job, setup.params), settings_for(job, 0)
+    for t, divided in enumerate(run_rounds(job, state, lambda done: True)):
+        draws = draw_round(job, t)
+        sums = jax.device_get(sum_cohort(stage, state, settings, draws))
+        state, _ = finish(state, settings, sums, draws.noise_keys)
+        np.testing.assert_allclose(helpers.flat(divided.state()), helpers.flat(state), atol=1e-6)
+    assert state.round == [2] and helpers.flat(state.params).std() > 1e-3

@@ -60,6 +60,16 @@ def test_each_draw_has_two_words_of_its_own_whatever_the_tiles():
         np.testing.assert_allclose(randomness.gaussian(KEY, 9, float), expected[:9], atol=1e-14)
 
 
+@pytest.mark.parametrize(("devices", "count"), [(1, 3), (4, 3), (3, 40_001)])
+def test_devices_that_share_a_key_all_get_the_noise_of_one(devices, count):
+    def draw(key):
+        return randomness.gaussian(randomness.SharedKey(key, "devices"), count)
+
+    shared = jax.pmap(draw, "devices", devices=helpers.hardware(devices).devices)
+    alone = np.tile(randomness.gaussian(KEY, count), (devices, 1))
+    np.testing.assert_array_equal(shared(np.tile(KEY, (devices, 1))), alone)
+
+
 def test_the_noise_is_gaussian_and_every_word_of_its_key_counts():
     keys = np.vstack([KEY, KEY ^ np.eye(8, dtype=np.uint32)])
     noise = np.asarray(jax.vmap(lambda key: randomness.gaussian(key, 20_001))(keys))

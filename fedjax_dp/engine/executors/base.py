@@ -240,17 +240,9 @@ def sum_users(
     """
     norms, present = vectors.norms(sent), sizes > 0
     kept = present & jnp.isfinite(norms)
-
-    def total(values: Array | int, mask: Array) -> jax.Array:
-        return jnp.where(mask, values, 0).sum(dtype=jnp.float32)  # Not a product: 0 x NaN is NaN.
-
-    tally = Tally(
-        users=total(1, present),
-        dropped=total(1, present & ~kept),
-        clipped=total(norms > clip, kept),
-        norm=total(norms, kept),
-        loss=total(losses, kept),
-        wrapped=jnp.float32(0),
-        withheld=jnp.float32(0),
-    )
+    # Not a product with the mask, since 0 x NaN is NaN. One sum compiles sooner than five.
+    measures = jnp.where(kept, jnp.stack([norms > clip, norms, losses]), 0)
+    by_user = jnp.vstack([present, present & ~kept, measures])
+    users, dropped, clipped, norm, loss = by_user.sum(axis=1, dtype=jnp.float32)
+    tally = Tally(users, dropped, clipped, norm, loss, jnp.float32(0), jnp.float32(0))
     return Sums(aggregator.clip_and_sum(jnp.asarray(clip), sent, norms, sizes, keys), tally)
