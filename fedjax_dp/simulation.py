@@ -113,11 +113,12 @@ def dp_fedavg(
             raise InputError(
                 f"{name}_optimizer must be an optax optimiser, such as optax.sgd(0.1)."
             )
+    machine = hardware.start(dataclasses.replace(config.engine, compilation_cache=False))
     if jax.process_count() > 1:
         raise InputError("dp_fedavg uses one process. For several, use fedjax_dp.train.")
     users, ids = _grouped(examples, user_ids, config.for_release)
     parts = loss, client_optimizer, server_optimizer, trainable
-    return Simulation(config, _plan(config, len(ids)), hardware.find(), users, ids, *parts)
+    return Simulation(config, _plan(config, len(ids)), machine, users, ids, *parts)
 
 
 class SimulationState(NamedTuple):
@@ -305,6 +306,8 @@ class Simulation:
         row = max((leaf.shape[1:] for leaf in jax.tree.leaves(users.x)), key=np.prod) or (1,)
         size = sum(leaf.size for leaf in jax.tree.leaves(trained))
         useful = machine.useful_limits(row, size, example_bytes)
+        if machine.is_cpu:
+            useful = useful._replace(users=rewriting.useful_lanes(frozen, trained, useful.users))
         limits = memory.limits(machine.capacity, frozen, trained, example_bytes, useful)
         computation = Computation(
             client,

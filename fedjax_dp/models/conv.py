@@ -16,11 +16,12 @@ the form is chosen last of all, when `vmap` has settled the size of the batch.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
@@ -122,6 +123,8 @@ def _input_gradient(
         return jax.linear_transpose(lambda x: _outputs(conv, x, kernel), x)(y)[0]
     if form == "dense":
         return product(y.reshape(len(y), -1), layouts[0], on_cpu=True).reshape(x.shape)
+    if form == "winograd" and not layouts:
+        return winograd.input_gradient(y, kernel, conv.down, conv.across)
     if form in _LAYOUTS:
         layout = layouts[0] if layouts else _LAYOUTS[form](_mirrored(kernel))
         return _three_by_three(conv.mirrored(), form, y, layout)
@@ -136,13 +139,18 @@ def _kernel_gradient(conv: Convolution, x: jax.Array, y: jax.Array) -> jax.Array
     if form == "winograd":
         return winograd.kernel_gradient(x, y, conv.down, conv.across)
     if form == "depthwise":
-        gradient = jnp.stack([(tap * y).sum(axis=(0, 1, 2)) for tap in _shifted(conv, x)])
+        # One reduction for all taps reads the maps once.
+        terms = [tap * y for tap in _shifted(conv, x)]
+        add = functools.partial(jax.tree.map, jnp.add)
+        gradient = jnp.stack(jax.lax.reduce(terms, [0.0] * len(terms), add, (0, 1, 2)))
     else:
         y = y.reshape(-1, conv.outputs)
         x = patches(x, conv.down, conv.across).reshape(len(y), -1)
-        # Either the patches or the gradient must be transposed, so the smaller one is.
+        # Something must be transposed, and it is whichever costs least.
         if len(y) <= conv.outputs or conv.dtype == jnp.bfloat16:
             gradient = product(written_transpose(x), y.astype(conv.dtype), on_cpu=True)
+        elif x.shape[1] <= conv.outputs:
+            gradient = x.T @ y
         else:
             gradient = jax.lax.optimization_barrier(y.T @ x).T
     return gradient.reshape(conv.kernel_shape).astype(conv.dtype)
@@ -210,8 +218,16 @@ def _known(unknown: str) -> list[str]:
 
 
 def _compute(*operands: jax.Array, unknown: str, conv: Convolution) -> jax.Array:
-    forms = {"y": _outputs, "x": _input_gradient, "kernel": _kernel_gradient}
-    return forms[unknown](conv, *operands)  # type: ignore[operator]
+    forms: dict[str, Callable[..., jax.Array]] = {
+        "y": _outputs,
+        "x": _input_gradient,
+        "kernel": _kernel_gradient,
+    }
+    compute = functools.partial(forms[unknown], conv)
+    if conv.depthwise or (unknown == "kernel" and conv.form(len(operands[0])) != "winograd"):
+        # XLA would fuse these with their neighbours, and so repeat them or read them out of order.
+        return set_xla_metadata(jax.jit(compute)(*operands), inlineable="false")
+    return compute(*operands)
 
 
 def _result_type(

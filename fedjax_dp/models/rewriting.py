@@ -1,5 +1,7 @@
 """Gives any JAX function the CPU's forms of convolution and pooling, by replaying its trace.
 
+A large dense layer counts as a 1x1 convolution, so that its gradients never transpose its kernel.
+
 Whatever has no rule here stays as it was written, and so do the derivatives that a function
 defines with `custom_jvp` or `custom_vjp`.
 """
@@ -24,7 +26,9 @@ Convolve = Callable[[Convolution, jax.Array, jax.Array], jax.Array]  # Of x and 
 
 LAYOUTS = "layouts/"  # Among the frozen tensors, this begins the names of kernels' other layouts.
 _MOST_TAPS = 16  # Along one axis. Each is an operation to compile.
-_CONVOLUTION = "conv_general_dilated"
+_LEAST_DENSE = 2**16  # Weights. A smaller dense layer is as fast in any form.
+_CACHED_WEIGHTS = 2**17  # What a core can train at once and keep in its cache.
+_CONVOLUTION, _DOT = "conv_general_dilated", "dot_general"
 _POOLS = {
     "reduce_window_max": (windows.first_largest, -np.inf),
     "reduce_window_sum": (jnp.add, 0.0),
@@ -72,6 +76,16 @@ def kernel_layouts(
     return layouts
 
 
+def useful_lanes(frozen: PyTree, trained: PyTree, most: int) -> int:
+    """Says how many users a CPU should train at once, up to `most`.
+
+    Lanes share the products of frozen kernels alone. Where most weights are trained, more lanes
+    only push each other out of the cache.
+    """
+    shared, per_user = (sum(leaf.size for leaf in jax.tree.leaves(t)) for t in (frozen, trained))
+    return most if shared >= per_user else min(most, max(1, _CACHED_WEIGHTS // per_user))
+
+
 def _layout_names(frozen: Params, convolution: Convolution, kernel: jax.Array) -> tuple[str, ...]:
     """Names the two layouts of a kernel that is itself one of the frozen tensors."""
     for path, tensor in frozen.items():
@@ -102,6 +116,8 @@ def _apply(
     if _is_covered(equation):
         if primitive.name == _CONVOLUTION:
             y = _convolution(convolve, options, *inputs)
+        elif primitive.name == _DOT:
+            y = _dense(convolve, *inputs)
         else:
             pool, fill = _POOLS[primitive.name]
             y = windows.pooled(jnp.float32(inputs[0]), _pool_windows(options), pool, fill)
@@ -133,13 +149,17 @@ def _has_work(equation: core.JaxprEqn) -> bool:
 
 
 def _is_covered(equation: core.JaxprEqn) -> bool:
-    """Whether it is a pool, or a convolution along one or two axes, that the forms can take."""
+    """Whether it is a pool, a dense layer or a convolution that the forms can take."""
     name, options = equation.primitive.name, equation.params
-    if name != _CONVOLUTION and name not in _POOLS:
+    if name not in (_CONVOLUTION, _DOT, *_POOLS):
         return False
     arrays: list[PyTree] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     if not all(array.size and array.dtype in (jnp.float32, jnp.bfloat16) for array in arrays):
         return False
+    if name == _DOT:
+        x, kernel, _ = arrays
+        is_dense = options["dimension_numbers"] == (((x.ndim - 1,), (0,)), ((), ()))
+        return is_dense and kernel.ndim == 2 and kernel.size >= _LEAST_DENSE
     if name in _POOLS:
         return (
             max(options["base_dilation"]) == 1 and max(options["window_dimensions"]) <= _MOST_TAPS
@@ -151,6 +171,13 @@ def _is_covered(equation: core.JaxprEqn) -> bool:
 def _pool_windows(options: Json) -> list[Window]:
     names = "window_dimensions", "window_strides", "padding", "window_dilation"
     return list(map(Window, *(options[name] for name in names)))
+
+
+def _dense(convolve: Convolve, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    inputs, outputs = kernel.shape
+    images = jnp.float32(x).reshape(len(jnp.atleast_2d(x)), 1, -1, inputs)
+    pointwise = Convolution(Window(), Window(), images.shape[1:3], inputs, outputs, kernel.dtype)
+    return convolve(pointwise, images, kernel[None, None]).reshape(*x.shape[:-1], outputs)
 
 
 def _convolution(convolve: Convolve, options: Json, x: jax.Array, kernel: jax.Array) -> jax.Array:

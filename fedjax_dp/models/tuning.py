@@ -12,7 +12,7 @@ import numpy as np
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.errors import InputError, some
-from fedjax_dp.models import rewriting, whitening
+from fedjax_dp.models import rewriting, transformer, whitening
 from fedjax_dp.models.backbone import (
     LORA,
     Backbone,
@@ -133,7 +133,9 @@ def feature_extractor(
         return tensors | jax.tree.map(lambda value: _cast(value, dtype), rounded)
 
     frozen = cast(frozen)
-    if is_mixed and on_cpu and dtype != "float32":
+    # Our transformer has forms of its own, which need no rewriting.
+    is_transformer = isinstance(backbone.module, transformer.VisionTransformer)
+    if is_transformer and dtype != "float32":
         trained = cast({path: params[name] for path, name in names.items()})
         frozen |= _prepared_kernels(backbone, frozen, trained, image_size)
 
@@ -143,8 +145,9 @@ def feature_extractor(
         x = images if is_mixed else images.astype(dtype)
         return jnp.asarray(backbone.module.apply(variables, x), jnp.float32)
 
-    features = functools.partial(rewriting.with_layouts, plain) if on_cpu else plain
-    if on_cpu:
+    features: Callable[..., jax.Array] = plain
+    if on_cpu and not is_transformer:
+        features = functools.partial(rewriting.with_layouts, plain)
         lay_out = jax.jit(functools.partial(rewriting.kernel_layouts, plain, bool(params)))
         layouts = lay_out(frozen, params, np.zeros((1, image_size, image_size, 3), np.float32))
         frozen |= jax.device_get(layouts)  # Or each device gets a copy.

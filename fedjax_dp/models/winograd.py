@@ -35,39 +35,69 @@ def transform(kernel: jax.Array) -> jax.Array:
 def convolve(x: jax.Array, transformed: jax.Array, down: Window, across: Window) -> jax.Array:
     """Convolves [N, H, W, I] to [N, H', W', O], at stride 1."""
     height, width = down.outputs(x.shape[1]), across.outputs(x.shape[2])
-    tiles = _tiles(_BT, x, down, across)
-    _, _, n, rows, columns, channels = tiles.shape
-    products = jax.lax.optimization_barrier(tiles.reshape(36, -1, channels) @ transformed)
-    y = _combine(_AT, list(products.reshape(6, 6, n, rows, columns, -1)), axis=3)
-    y = _combine(_AT, list(y), axis=4)  # [n, rows, 4, columns, 4, O]
-    return y.reshape(n, 4 * rows, 4 * columns, -1)[:, :height, :width]
+    y = _product(_tiles(_BT, x, down, across), transformed, len(x), height)
+    y = _stacked(_combined(_AT, list(y)), axis=3)
+    y = _stacked(_combined(_AT, list(y)), axis=4)  # [N, rows, 4, columns, 4, O]
+    return y.reshape(len(x), 4 * y.shape[1], 4 * y.shape[3], -1)[:, :height, :width]
+
+
+def input_gradient(y: jax.Array, kernel: jax.Array, down: Window, across: Window) -> jax.Array:
+    """Returns the gradient of x for the cotangent `y`, whose tiles the kernel's gradient shares."""
+    tiles, transformed = _tiles(_AT.T, y, Window(), Window()), transform(kernel.swapaxes(2, 3))
+    x = _product(tiles, transformed, len(y), y.shape[1])
+    x = _overlapped(_combined(_BT.T, list(x)), axis=2)
+    x = _overlapped(_combined(_BT.T, list(x)), axis=2)
+    cuts = [
+        (-window.padding[0], outputs + 2 - window.padding[1] - computed, 0)
+        for window, outputs, computed in zip((down, across), y.shape[1:], x.shape[1:], strict=False)
+    ]
+    return jax.lax.pad(x, 0.0, [(0, 0, 0), *cuts, (0, 0, 0)])
 
 
 def kernel_gradient(x: jax.Array, y: jax.Array, down: Window, across: Window) -> jax.Array:
     """Returns the gradient [3, 3, I, O], for inputs `x` and the outputs' cotangent `y`."""
-    of_x = _tiles(_BT, x, down, across).reshape(36, -1, x.shape[-1])
-    of_y = _tiles(_AT.T, y, Window(), Window()).reshape(36, -1, y.shape[-1])
+    of_x, of_y = _tiles(_BT, x, down, across), _tiles(_AT.T, y, Window(), Window())
     transformed = jax.lax.optimization_barrier(jnp.einsum("pti,pto->pio", of_x, of_y))
     return jnp.matmul(_KERNEL.T, transformed.reshape(36, -1)).reshape(3, 3, *transformed.shape[1:])
 
 
 def _tiles(matrix: np.ndarray, x: jax.Array, down: Window, across: Window) -> jax.Array:
-    """Cuts a tile at every fourth output, and transforms each: [6, 6, N, rows, columns, C]."""
+    """Cuts a tile at every fourth output, and transforms each: [36, tiles, C]."""
 
     def tiling(window: Window, inputs: int) -> Window:
         before, after = window.padding
         return Window(matrix.shape[1], 4, (before, after + -window.outputs(inputs) % 4))
 
-    _, height, width, _ = x.shape
-    x = _combine(matrix, tiling(down, height).taps(x, axis=1), axis=0)
-    return _combine(matrix, tiling(across, width).taps(x, axis=3), axis=1)
+    _, height, width, channels = x.shape
+    down, across = tiling(down, height), tiling(across, width)
+    x = jax.lax.pad(x, 0.0, [(0, 0, 0), (*down.padding, 0), (*across.padding, 0), (0, 0, 0)])
+    down, across = (window._replace(padding=(0, 0)) for window in (down, across))
+    x = _stacked(_combined(matrix, down.taps(x, axis=1)), axis=0)
+    return _stacked(_combined(matrix, across.taps(x, axis=3)), axis=1).reshape(36, -1, channels)
 
 
-def _combine(matrix: np.ndarray, parts: list[jax.Array], axis: int) -> jax.Array:
-    """`matrix @ parts`, stacked on `axis`. The matrices are so sparse that sums beat a product."""
-    sums = [
+def _product(tiles: jax.Array, transformed: jax.Array, images: int, height: int) -> jax.Array:
+    """Multiplies the tiles by the kernel, and returns them as [6, 6, N, rows, columns, C]."""
+    products = jax.lax.optimization_barrier(tiles @ transformed)
+    return products.reshape(6, 6, images, -(-height // 4), -1, products.shape[-1])
+
+
+def _combined(matrix: np.ndarray, parts: list[jax.Array]) -> list[jax.Array]:
+    """Computes `matrix @ parts`. The matrices are so sparse that sums beat a product."""
+    return [
         functools.reduce(jnp.add, (w * part for w, part in zip(row, parts, strict=True) if w))
         for row in matrix.tolist()
     ]
+
+
+def _stacked(parts: list[jax.Array], axis: int) -> jax.Array:
     # Without the barrier, XLA would compute each sum again wherever the next step reads it.
-    return jax.lax.optimization_barrier(jnp.stack(sums, axis))
+    return jax.lax.optimization_barrier(jnp.stack(parts, axis))
+
+
+def _overlapped(lines: list[jax.Array], axis: int) -> jax.Array:
+    """Joins the tiles along `axis` into pixels. Their last two `lines` fall on the next tile."""
+    pixels = [Window(padding=(0, 1)).taps(line, axis)[0] for line in lines[:4]]
+    for i, line in enumerate(lines[4:]):
+        pixels[i] += Window(padding=(1, 0)).taps(line, axis)[0]
+    return jax.lax.collapse(_stacked(pixels, axis + 1), axis, axis + 2)

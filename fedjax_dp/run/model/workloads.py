@@ -18,7 +18,7 @@ from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Limits
 from fedjax_dp.methods.method import Workload
-from fedjax_dp.models import tuning
+from fedjax_dp.models import rewriting, tuning
 from fedjax_dp.models.transformer import VisionTransformer
 from fedjax_dp.run.model import features
 from fedjax_dp.run.model.network import Network
@@ -105,6 +105,8 @@ def training_limits(workload: Workload, hardware: Hardware, members: int = 1) ->
     per_example = memory.activation_bytes(apply, frozen, params, workload.row)
     count = sum(value.size for value in trained.values())
     useful = hardware.useful_limits(workload.row, count, per_example)
+    if hardware.is_cpu and not workload.on_features:
+        useful = useful._replace(users=rewriting.useful_lanes(frozen, trained, useful.users))
     return memory.limits(hardware.capacity // members, frozen, trained, per_example, useful)
 
 
