@@ -60,7 +60,7 @@ def finish_round(
     Under `pmap`, a `randomness.SharedKey` has each device draw only its part of the noise. All take
     the whole step, so the server's optimiser may be any function.
     """
-    noisy = add_noise(state, settings, sums.contribution, keys)
+    noisy = add_noise(state, settings, sums.contribution, noise_keys)
     return take_step(computation, state._replace(users=sums.users), settings, noisy, sums.tally)
 
 
