@@ -27,7 +27,7 @@ from jax.interpreters import ad, batching, mlir
 
 from fedjax_dp.models import winograd
 from fedjax_dp.models.products import product, written_transpose
-from fedjax_dp.models.windows import Window, patches
+from fedjax_dp.models.windows import Window, padded, patches
 
 _ROLES = ("x", "kernel", "y")
 
@@ -52,9 +52,12 @@ class Convolution(NamedTuple):
         return self.down.size, self.across.size, 1 if self.depthwise else self.inputs, self.outputs
 
     def mirrored(self) -> "Convolution":
-        """At stride 1, returns the convolution that gives the gradient of x."""
-        windows = self.down.mirrored(), self.across.mirrored()
-        return Convolution(*windows, self.output_pixels, self.outputs, self.inputs, self.dtype)
+        """Returns the convolution that gives the gradient of x, from y as it is at stride 1."""
+        down, across = self.down._replace(stride=1), self.across._replace(stride=1)
+        pixels = down.outputs(self.pixels[0]), across.outputs(self.pixels[1])
+        channels = self.outputs, self.inputs
+        windows = down.mirrored(), across.mirrored()
+        return Convolution(*windows, pixels, *channels, self.dtype, self.depthwise)
 
     def form(self, batch: int | None) -> str:
         """Chooses the form for so many images. None stands for a kernel that is laid out ahead."""
@@ -120,7 +123,13 @@ def _input_gradient(
     form = conv.form(None if layouts else len(y))
     x = jax.ShapeDtypeStruct((len(y), *conv.pixels, conv.inputs), y.dtype)
     if form == "depthwise":
-        return jax.linear_transpose(lambda x: _outputs(conv, x, kernel), x)(y)[0]
+        # With gaps for the stride, y goes through the mirrored kernel as x went through this one.
+        gaps = [
+            (0, (size + sum(window.padding) - window.reach - 1) % window.stride, window.stride - 1)
+            for window, size in zip((conv.down, conv.across), conv.pixels, strict=True)
+        ]
+        y = jax.lax.pad(y, 0.0, [(0, 0, 0), *gaps, (0, 0, 0)])
+        return _outputs(conv.mirrored(), y, kernel[::-1, ::-1])
     if form == "dense":
         return product(y.reshape(len(y), -1), layouts[0], on_cpu=True).reshape(x.shape)
     if form == "winograd" and not layouts:
@@ -166,7 +175,14 @@ def _suits_xla(conv: Convolution) -> bool:
 
 def _shifted(conv: Convolution, x: jax.Array) -> list[jax.Array]:
     """Returns the pixel under each tap, at every output position."""
-    return [tap for row in conv.down.taps(x, axis=1) for tap in conv.across.taps(row, axis=2)]
+    down, across = (window._replace(padding=(0, 0)) for window in (conv.down, conv.across))
+    x = _apart(functools.partial(padded, down=conv.down, across=conv.across), x)
+    return [tap for row in down.taps(x, axis=1) for tap in across.taps(row, axis=2)]
+
+
+def _apart(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:
+    """Keeps a step out of XLA's fusions, which may repeat it or read its input out of order."""
+    return set_xla_metadata(jax.jit(function)(*arrays), inlineable="false")
 
 
 def _three_by_three(conv: Convolution, form: str, x: jax.Array, layout: jax.Array) -> jax.Array:
@@ -224,10 +240,13 @@ def _compute(*operands: jax.Array, unknown: str, conv: Convolution) -> jax.Array
         "kernel": _kernel_gradient,
     }
     compute = functools.partial(forms[unknown], conv)
-    if conv.depthwise or (unknown == "kernel" and conv.form(len(operands[0])) != "winograd"):
-        # XLA would fuse these with their neighbours, and so repeat them or read them out of order.
-        return set_xla_metadata(jax.jit(compute)(*operands), inlineable="false")
-    return compute(*operands)
+    is_strided = max(conv.down.stride, conv.across.stride) > 1
+    apart = {
+        "y": conv.depthwise,
+        "x": conv.depthwise or is_strided,
+        "kernel": conv.form(len(operands[0])) != "winograd",  # Which shares tiles with x's.
+    }
+    return _apart(compute, *operands) if apart[unknown] else compute(*operands)
 
 
 def _result_type(

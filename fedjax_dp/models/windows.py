@@ -42,6 +42,11 @@ class Window(NamedTuple):
         return [jax.lax.slice_in_dim(x, i, i + span, self.stride, axis) for i in starts]
 
 
+def padded(x: jax.Array, down: Window, across: Window) -> jax.Array:
+    """Gives [N, H, W, C] the zeros of both windows."""
+    return jax.lax.pad(x, 0.0, [(0, 0, 0), (*down.padding, 0), (*across.padding, 0), (0, 0, 0)])
+
+
 def patches(x: jax.Array, down: Window, across: Window) -> jax.Array:
     """Copies the windows of [N, H, W, C] into [N, H', W', taps * C].
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_dp.models.windows import Window
+from fedjax_dp.models.windows import Window, padded
 
 _BT = np.array(
     [
@@ -70,7 +70,7 @@ def _tiles(matrix: np.ndarray, x: jax.Array, down: Window, across: Window) -> ja
 
     _, height, width, channels = x.shape
     down, across = tiling(down, height), tiling(across, width)
-    x = jax.lax.pad(x, 0.0, [(0, 0, 0), (*down.padding, 0), (*across.padding, 0), (0, 0, 0)])
+    x = padded(x, down, across)
     down, across = (window._replace(padding=(0, 0)) for window in (down, across))
     x = _stacked(_combined(matrix, down.taps(x, axis=1)), axis=0)
     return _stacked(_combined(matrix, across.taps(x, axis=3)), axis=1).reshape(36, -1, channels)
