@@ -186,7 +186,7 @@ ROWS = {
         lambda n: command("data", *config(image_files(n, table=True))),
         again=True,
     ),
-    "users": Row("`train`, {:,} users", 10_000, lambda n: on_data("train", features(n))),
+    "users": Row("`train`, {:,} users", 5000, lambda n: on_data("train", features(n))),
     "rounds": Row("`train`, {:,} rounds", 500, lambda n: on_data("train", features(), rounds=n)),
     "silos": Row(
         "`train`, {:,} silos of 100 test rows",
@@ -201,11 +201,11 @@ ROWS = {
         lambda n: on_data("train", features(width=n), algorithm="whitened"),
     ),
     "dp_fedavg": Row(
-        "`dp_fedavg`, {:,} users", 10_000, lambda n: functools.partial(_simulate, features(n))
+        "`dp_fedavg`, {:,} users", 5000, lambda n: functools.partial(_simulate, features(n))
     ),
     "dry_run": Row(
         "`train --dry_run`, {:,} users",
-        10_000,
+        1000,
         lambda n: on_data("train", features(n), "--dry_run"),
     ),
     "sweep": Row("`sweep`, {:,} members", 4, sweep),
@@ -282,12 +282,12 @@ def startup() -> str:
 def main() -> None:
     names = [*ROWS, "startup"]
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", help=f"of {', '.join(names)}; default: all")
+    parser.add_argument("rows", nargs="*", help=f"of {', '.join(names)}; default: all but blt")
     parser.add_argument("--scales", type=int, nargs="+", default=[1, 10])
     options = parser.parse_args()
     if unknown := set(options.rows) - set(names):
         parser.error(f"unknown rows: {', '.join(unknown)}")
-    chosen = options.rows or names
+    chosen = options.rows or set(names) - {"blt"}  # That alone takes a minute.
     scales = " / ".join(f"{scale}x" for scale in options.scales)
     print(f"| Command, at 1x | Seconds, {scales} | CPU seconds | Peak MB |\n|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):

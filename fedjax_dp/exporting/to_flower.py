@@ -48,10 +48,10 @@ def app_of(run: PathLike) -> tuple[dict[str, bytes], Json, str]:
     """
     recipe = recipes.of_run(run)
     log.info("Exporting a recipe with %s.", recipe.guarantee.terms)
-    texts = {
-        "pyproject.toml": _PROJECT.format(version=__version__, nodes=recipe.silos),
-        "fedjax_dp_app.py": _APP,
-        "recipe.json": f"{files.to_json(recipe.content, indent=2)}\n",
+    contents = {
+        "pyproject.toml": _PROJECT.format(version=__version__, nodes=recipe.silos).encode(),
+        "fedjax_dp_app.py": _APP.encode(),
+        "recipe.json": files.json_bytes(recipe.content),
     }
     description = {
         "format_version": FORMAT_VERSION,
@@ -60,4 +60,4 @@ def app_of(run: PathLike) -> tuple[dict[str, bytes], Json, str]:
         "weights_digest": recipe.weights_digest,
         "privacy": recipe.guarantee.to_row(),
     }
-    return {name: text.encode() for name, text in texts.items()}, description, recipe.digest
+    return contents, description, recipe.digest

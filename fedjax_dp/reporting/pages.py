@@ -40,15 +40,11 @@ def report(*folders: PathLike, out: PathLike | None = None) -> list[Json]:
     Returns:
         The rows of results.csv: one for each group of runs that differ only in their seed.
     """
-    return _report(folders, out, refuse=True)
+    return write_report(folders, out, refuse=True)
 
 
-def write_sweep_report(folder: Path) -> list[Json]:
-    """Reports at the end of a sweep, which must not fail there: an edited file is left as it is."""
-    return _report([folder], None, refuse=False)
-
-
-def _report(folders: Sequence[PathLike], out: PathLike | None, refuse: bool) -> list[Json]:
+def write_report(folders: Sequence[PathLike], out: PathLike | None, refuse: bool) -> list[Json]:
+    """Is `report`. Without `refuse`, as at the end of a sweep, an edited file is left as it is."""
     given = [files.user_path(folder).resolve() for folder in folders]
     saved = runs.find_runs(given)
     target = files.user_path(out or (given[0] if len(given) == 1 else "report")).resolve()
@@ -58,7 +54,13 @@ def _report(folders: Sequence[PathLike], out: PathLike | None, refuse: bool) -> 
     log.info("Writing %s", target / "report.html")
     groups = results.summarise(saved)
     verdicts = verdict.verdicts(groups)
-    records = _records(groups, verdicts)
+    # Each verdict is in the row that it is about.
+    texts = {v.group.runs[0].path: v.with_command for v in verdicts}
+    winners = verdict.winners(verdicts)
+    records = [
+        row | {"best": group in winners, "verdict": texts.get(group.runs[0].path)}
+        for group, row in zip(groups, results.records(groups), strict=True)
+    ]
     if [run.path for run in saved] == [target]:
         write_run_page(target, refuse=refuse)
     else:
@@ -134,17 +136,6 @@ def _comparison(
         warnings=[line for claim in claims for line in claim.caveats],
     )
     return contents
-
-
-def _records(groups: list[results.SeedGroup], verdicts: list[verdict.Verdict]) -> list[Json]:
-    """Returns the rows of results.csv, with each verdict in the row that it is about."""
-    texts = {v.group.runs[0].path: v.with_command for v in verdicts}
-    winners = {group.runs[0].path for group in verdict.winners(verdicts)}
-    firsts = (group.runs[0].path for group in groups)
-    return [
-        row | {"best": path in winners, "verdict": texts.get(path)}
-        for path, row in zip(firsts, results.records(groups), strict=True)
-    ]
 
 
 def _warn_if_unchosen(groups: Sequence[results.SeedGroup]) -> str:

@@ -56,7 +56,8 @@ def _kept_round_note(summary: Json, planned: int, trained: int) -> str:
 def _summary_tables(summary: Json, claim: Guarantee) -> dict[str, Table]:
     sent, speed = summary["communication"], summary["throughput"]
     keys = ["name", "sampling", "cohort_size", "rounds", "noise_multiplier"]
-    keys += ["share"] if len(claim.stages) > 1 else []
+    if len(claim.stages) > 1:
+        keys.append("share")
     stages = [[stage[key] for key in keys] for stage in claim.stages]
     splits = [split for split in ("val", "test") if split in summary]
     scores = []
@@ -143,7 +144,7 @@ def breakdown(summary: Json) -> Breakdown | None:
         return None
     split, part = next(iter(parts.items()))
     metric = "AP" if "macro_ap" in summary[split] else "recall"
-    users = {SPLIT_NAMES[name]: one["users"] for name, one in parts.items() if "users" in one}
+    users = {SPLIT_NAMES[name]: s["users"] for name, s in parts.items() if "users" in s}
     names = [display_text(name) for name in part["classes"]]
     classes = [
         _Class(index, names[index], about["score"], about["examples"])

@@ -14,6 +14,7 @@ from fedjax_dp.storage import export, migrate
 from fedjax_dp.storage.rundir import RunDir
 
 INDEX = "sweep.json"
+TRIALS, RELEASE = "trials", "release"  # The subfolders of a random search.
 _INDEX_PARTS = ("members", "skipped", "search", "secret_id", "outcome")
 DERIVED = "derived"  # The value of a setting that was left unset.
 # run.json leaves out where data and code came from, and a report tells runs apart by that.

@@ -36,10 +36,10 @@ from fedjax_dp.run.train import train_together
 from fedjax_dp.storage import export, migrate, runs
 from fedjax_dp.storage.checkpoints import saved_rounds
 from fedjax_dp.storage.rundir import BusyError, RunDir, open_run, read_secret, write_secret
+from fedjax_dp.storage.runs import RELEASE, TRIALS
 from fedjax_dp.sweeps import grid as grids
 from fedjax_dp.sweeps.grid import Point
 
-TRIALS, RELEASE = "trials", "release"  # The subfolders of a random search.
 _SECRET = "secret_seed"
 
 
@@ -82,8 +82,7 @@ class SweepFolder:
 
     def store(self, config: Config) -> Store:
         """Returns a member's converted data."""
-        source = (config.data.name, config.data.path) if self._in_memory is None else None
-        key = source, reading_settings(config.data)
+        key = config.data.name, config.data.path, reading_settings(config.data)
         if key not in self._stores:
             self._stores[key] = load_store(config.data, self._in_memory)
         return self._stores[key]
@@ -149,7 +148,9 @@ class SweepFolder:
             draws = self.secret and not index["secret_id"]
             names = [_SECRET] if draws else []
             if is_new:
-                names += ["run.json", *pages.OUTPUTS, *((TRIALS, RELEASE) if search else ())]
+                names += ["run.json", *pages.OUTPUTS]
+            if is_new and search:
+                names += [TRIALS, RELEASE]
             if taken := [name for name in names if os.path.lexists(self.root / name)]:
                 raise InputError(
                     f"{self.root} has {some(taken)}, which a sweep needs and did not write. Move "
@@ -209,7 +210,7 @@ class SweepFolder:
 
     def report(self) -> list[Json]:
         with self.lock():
-            return pages.write_sweep_report(self.root)
+            return pages.write_report([self.root], None, refuse=False)
 
     def _record(self, point: Point) -> Json:
         return export.run_record(self.place(point) / export.NAME)
@@ -358,7 +359,7 @@ def _members_at_once(setup: Setup) -> int:
     """Counts the members to train side by side. Only a head of one stage gains from company."""
     executor, *others = setup.executors
     computation = executor.computation
-    has_its_own = computation.code or computation.init_user or computation.inputs
-    if others or has_its_own or not setup.whole.on_features:
+    is_special = computation.code or computation.init_user or computation.inputs
+    if others or is_special or not setup.whole.on_features:
         return 1
     return workloads.members_at_once(setup.whole, setup.hardware)

@@ -11,7 +11,6 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.loading import ConfigSource
 from fedjax_dp.config.rules import EPSILON, POSITIVE, Rule, integer
-from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import federate
 from fedjax_dp.errors import InputError, log, some
 from fedjax_dp.guarantee import Guarantee, rounded_up
@@ -19,9 +18,9 @@ from fedjax_dp.ingest.loading import InMemory
 from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.reporting import figures
+from fedjax_dp.reporting.results import SeedGroup
 from fedjax_dp.reporting.tables import Table
 from fedjax_dp.run import settings
-from fedjax_dp.run.evaluation import headline
 from fedjax_dp.storage.migrate import FORMAT_VERSION
 from fedjax_dp.sweeps import grid as grids
 from fedjax_dp.sweeps.folder import SweepFolder, as_begun
@@ -29,7 +28,6 @@ from fedjax_dp.sweeps.grid import Point
 
 _POPULATION, _EPSILON = "privacy.population", "privacy.epsilon"
 _TRUSTED_FACTOR = 5  # Up to so many times the users at hand, docs/results.md finds small errors.
-_METRICS = {"accuracy": "accuracy", "macro_ap": "macro AP"}
 
 
 def forecast(
@@ -63,10 +61,16 @@ def forecast(
     base = as_begun(settings.checked_config(config, backbone, algorithm), path)
     sizes = _values(integer(0, 10**10), populations, "populations")
     budgets = _values(EPSILON, epsilons, "epsilons") or [base.privacy.epsilon]
-    target = _checked_target(target)
-    count = integer(1).check(seeds, "seeds")
-    repeats = range(base.seed or 0, (base.seed or 0) + count)
-    _check(base, budgets, len(sizes) * len(budgets) * len(repeats))
+    if target is not None and (target := POSITIVE.check(target, "target")) > 1:
+        raise InputError(f"target is a fraction: give {target / 100:g} for {target:g}%.")
+    repeats = range(base.seed or 0, (base.seed or 0) + integer(1).check(seeds, "seeds"))
+    if base.privacy.noise_multiplier is not None or math.inf in budgets:
+        raise InputError(
+            "A forecast needs finite epsilons, and no privacy.noise_multiplier. It adds the run "
+            "without noise by itself."
+        )
+    if (runs := len(sizes) * len(budgets) * len(repeats)) > grids.MAX_MEMBERS:
+        raise InputError(f"That is {runs:,} runs; the most is {grids.MAX_MEMBERS:,}.")
     settings.warn_of_idle(base.changed({_EPSILON: budgets[0]}), replaced=[_POPULATION])
     # With a secret, each of the `repeats` picks a secret of its own.
     base = base.changed({"privacy.secret_seed": base.secret, "sweep.trials": 0})
@@ -95,7 +99,7 @@ def forecast(
     folder.finish(members)
     folder.report()
 
-    rows = [_row(folder, cell, repeats, split) for cell in cells]
+    rows = [_row(folder, cell, repeats) for cell in cells]
     lines = {f"{e:.12g}": [row for row in rows if row["epsilon"] == e] for e in budgets}
     crossings = {epsilon: crossing(line, target) for epsilon, line in lines.items()}
     result = {
@@ -104,7 +108,7 @@ def forecast(
         "split": split,
         "metric": "macro_ap" if len(splits[split].y.shape) == 2 else "accuracy",
         "rows": rows,
-        "no_noise": _row(folder, limit, repeats, split)["score"],
+        "no_noise": _row(folder, limit, repeats)["score"],
         "target": target,
         "needed": {epsilon: needed for epsilon, (needed, _) in crossings.items()},
         "reached_at": {epsilon: tried for epsilon, (_, tried) in crossings.items()},
@@ -122,24 +126,6 @@ def _values(rule: Rule, given: Iterable[float] | str, name: str) -> list[float]:
     return sorted({rule.check(value, f"Each of {name}") for value in given})
 
 
-def _checked_target(target: float | None) -> float | None:
-    if target is not None:
-        target = POSITIVE.check(target, "target")
-        if target > 1:
-            raise InputError(f"target is a fraction: give {target / 100:g} for {target:g}%.")
-    return target
-
-
-def _check(base: Config, epsilons: list[float], members: int) -> None:
-    if base.privacy.noise_multiplier is not None or math.inf in epsilons:
-        raise InputError(
-            "A forecast needs finite epsilons, and no privacy.noise_multiplier. It adds the run "
-            "without noise by itself."
-        )
-    if members > grids.MAX_MEMBERS:
-        raise InputError(f"That is {members:,} runs; the most is {grids.MAX_MEMBERS:,}.")
-
-
 def _no_smaller(sizes: list[float], users: int) -> list[float]:
     """Drops populations below the data's, since noise cannot stand for less data. 0 is its own."""
     sizes = sorted({size or users for size in sizes})
@@ -150,19 +136,18 @@ def _no_smaller(sizes: list[float], users: int) -> list[float]:
     return sizes[len(smaller) :]
 
 
-def _row(folder: SweepFolder, cell: Point, seeds: range, split: str) -> Json:
+def _row(folder: SweepFolder, cell: Point, seeds: range) -> Json:
     """Averages one deployment's scores over the seeds. The score is None if any seed diverged."""
-    runs = folder.load([cell | {"seed": seed} for seed in seeds])
-    summaries = [run.summary for run in runs if run.summary]
-    scores = [headline(summary[split])[1] for summary in summaries]
+    group = SeedGroup(folder.load([cell | {"seed": seed} for seed in seeds]))
+    scores = [run.summary[group.split][group.metric] for run in group.finished]
     row: Json = {
         "population": cell[_POPULATION],
         "epsilon": cell.get(_EPSILON),
         "score": float(np.mean(scores)) if len(scores) == len(seeds) else None,
         "scores": scores,
     }
-    if summaries:
-        claim = Guarantee.from_json(summaries[0]["privacy"])
+    if scores:
+        claim = group.guarantee
         row |= claim.to_row() | {"epsilon": row["epsilon"]}  # The one that was asked for.
         row["cohort_size"] = round(claim.stages[-1]["sampling_rate"] * claim.population)
         row["executed_epsilon"] = (claim.composed or claim.as_executed).epsilon
@@ -247,7 +232,7 @@ def _write(forecast: Json, folder: Path) -> None:
         drawing = _figure(forecast)
         contents["forecast.svg"] = figures.svg(drawing).encode()
         contents["forecast.pdf"] = figures.pdfs([drawing])[0]
-    contents["forecast.json"] = f"{files.to_json(forecast, indent=2)}\n".encode()
+    contents["forecast.json"] = files.json_bytes(forecast)
     _outputs(folder).write(contents, refuse=False)
 
 
@@ -278,4 +263,4 @@ def _figure(forecast: Json) -> Figure:
 
 
 def _score_name(forecast: Json) -> str:
-    return f"{forecast['split']} {_METRICS[forecast['metric']]} (%)"
+    return f"{forecast['split']} {forecast['metric'].replace('_ap', ' AP')} (%)"

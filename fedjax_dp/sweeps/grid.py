@@ -13,8 +13,8 @@ from fedjax_dp.aliases import Value
 from fedjax_dp.config import own_settings, schema
 from fedjax_dp.config.applies import NEED_PRIVACY
 from fedjax_dp.config.loading import ConfigSource, grid_words, resolve
-from fedjax_dp.config.rules import Role
-from fedjax_dp.config.schema import SETTINGS, Config, SweepConfig
+from fedjax_dp.config.rules import NON_NEGATIVE, Role
+from fedjax_dp.config.schema import Config, SweepConfig
 from fedjax_dp.errors import InputError, explained, log
 from fedjax_dp.run import settings
 
@@ -93,9 +93,9 @@ def _as_text(point: Point) -> str:
 
 
 def private_rates(config: Config) -> list[float]:
-    texts = config.sweep.private_rates.split(",") if config.sweep.private_rates.strip() else []
-    rate = SETTINGS["server.learning_rate"]
-    return [rate.checked(text, "Each of sweep.private_rates") for text in texts]
+    if not (texts := config.sweep.private_rates.strip()):
+        return []
+    return [NON_NEGATIVE.check(text, "Each of sweep.private_rates") for text in texts.split(",")]
 
 
 def points(config: Config, axes: Axes) -> list[Point]:
@@ -157,8 +157,8 @@ def member_config(config: Config, point: Point) -> Config:
     with named_in_errors(point):
         if "algorithm" in point:  # The settings of its own may be another algorithm's.
             names = settings.own_defaults(member.algorithm)
-            own = {name: value for name, value in member.own.items() if name in names}
-            member = dataclasses.replace(member, own=own)
+            declared = {name: value for name, value in member.own.items() if name in names}
+            member = dataclasses.replace(member, own=declared)
         return settings.with_own_defaults(member)
 
 

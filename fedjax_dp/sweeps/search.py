@@ -26,8 +26,9 @@ from fedjax_dp.reporting import results
 from fedjax_dp.run.claim import require_separate_validation, validates_anonymously
 from fedjax_dp.storage import export, migrate, runs
 from fedjax_dp.storage.rundir import RunDir
+from fedjax_dp.storage.runs import RELEASE, TRIALS
 from fedjax_dp.sweeps import grid as grids
-from fedjax_dp.sweeps.folder import RELEASE, TRIALS, SweepFolder, copy_model
+from fedjax_dp.sweeps.folder import SweepFolder, copy_model
 from fedjax_dp.sweeps.grid import Axes, Point
 
 _PATH_KEYS = ("algorithm", "model.backbone", "model.weights", "model.start", "head.public_data")

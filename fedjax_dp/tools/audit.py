@@ -8,7 +8,6 @@ different code. The other users send ordinary lengths on a spare coordinate, for
 import dataclasses
 import math
 import secrets
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,11 +48,7 @@ _LANES = 1024
 _MOST_CANARIES = 512
 _SPIKE = 1000  # Times the first bound.
 _LONE_CANARIES = 128  # Of each kind, under local noise.
-
-
-class _Scores(NamedTuple):
-    canaries: np.ndarray
-    controls: np.ndarray
+_Scores = tuple[np.ndarray, np.ndarray]  # Of the canaries, and of the controls.
 
 
 def audit(
@@ -103,7 +98,7 @@ def audit(
         controls = np.clip(30 * math.exp(min(claimed, 20)) / max(sampled, 1e-3), *_CONTROLS)
         if plan.stages[0].aggregator.needs_length:
             controls = _CONTROLS[0]  # Each user then forms and rotates a vector as long as these.
-        attack = {"local": _attack_messages, "silo": _attack_a_silo}.get(plan.trust, _attack_sums)
+        attack = _attack_messages if plan.trust == "local" else _attack_sums
         present, absent = attack(plan, int(controls), seed, machine)
         flawless = np.where(np.arange(len(present)) < sampled * len(present), np.inf, -np.inf)
         shown = epsilon_lower_bound(present, absent, plan.delta, CONFIDENCE)
@@ -140,13 +135,9 @@ def _moves(config: Config, data: Data, machine: Hardware, backbone: Backbone | N
     return sensitivities(build.with_executors(model))
 
 
-def _users(plan: Plan) -> int:
-    return plan.stages[0].sampler.drawn_from
-
-
 def _sampled_share(plan: Plan, seed: int) -> float:
     """Gives the share of canaries that take part. The others cannot be seen, whatever the fault."""
-    seen = np.zeros(_canary_count(_users(plan)), bool)
+    seen = np.zeros(_canary_count(plan), bool)
     for t in range(plan.rounds):
         cohort = plan.cohort(seed, t)
         seen[cohort[cohort < len(seen)]] = True
@@ -156,17 +147,17 @@ def _sampled_share(plan: Plan, seed: int) -> float:
 
 
 def _attack_sums(plan: Plan, controls: int, seed: int, machine: Hardware) -> _Scores:
-    """Looks for canaries in the noised sums of one run, as anyone but a trusted server could."""
-    return _scores(plan, 1, _canary_count(_users(plan)) // 2, controls, seed, machine)
+    """Looks for canaries in the noised sums of one run, as anyone but a trusted server could.
 
-
-def _attack_a_silo(plan: Plan, controls: int, seed: int, machine: Hardware) -> _Scores:
-    """Puts all canaries in one silo and reads its messages, without the other silos' noise."""
-    stages = tuple(
-        dataclasses.replace(stage, aggregator=OneSilo(**dataclasses.asdict(stage.aggregator)))
-        for stage in plan.stages
-    )
-    return _attack_sums(Plan(stages, plan.delta), controls, seed, machine)
+    With silos, all canaries are in one, whose messages are read without the other silos' noise.
+    """
+    if plan.trust == "silo":
+        stages = tuple(
+            dataclasses.replace(stage, aggregator=OneSilo(**dataclasses.asdict(stage.aggregator)))
+            for stage in plan.stages
+        )
+        plan = Plan(stages, plan.delta)
+    return _scores(plan, 1, _canary_count(plan) // 2, controls, seed, machine)
 
 
 def _attack_messages(plan: Plan, controls: int, seed: int, machine: Hardware) -> _Scores:
@@ -182,7 +173,8 @@ def _attack_messages(plan: Plan, controls: int, seed: int, machine: Hardware) ->
     )
     lone, controls = Plan(stages, plan.delta), controls // (2 * _LONE_CANARIES)
     scores = [_scores(lone, _LONE_CANARIES, dense, controls, seed, machine) for dense in (0, 1)]
-    return _Scores(*map(np.concatenate, zip(*scores, strict=True)))
+    present, absent = map(np.concatenate, zip(*scores, strict=True))
+    return present, absent
 
 
 def _scores(
@@ -192,8 +184,7 @@ def _scores(
 
     Each run has `controls` controls, and `dense` of its canaries send an array.
     """
-    first_clip = max(float(stage.aggregator.clip) for stage in plan.stages)
-    users, params, planted = _plant(_users(plan), dense, controls, first_clip)
+    users, params, planted = _plant(plan, dense, controls)
     release = Computation(_send, lambda params, state, hyper, mean: (mean, ()))  # Keeps each mean.
     executor = VmappedUsers(release, {}, machine, Limits(_LANES, _LANES), 1)
     length = sum(value.size for value in params.values())
@@ -212,16 +203,16 @@ def _scores(
             noise = plan.stages[plan.stage_index(t)].noise_on_mean
             total += means.astype(float) / (noise**2 * step.report.clip[:, None])
             bar.update()
-    return _Scores(total[:, is_canary].ravel(), total[:, ~is_canary].ravel())
+    return total[:, is_canary].ravel(), total[:, ~is_canary].ravel()
 
 
-def _canary_count(population: int) -> int:
+def _canary_count(plan: Plan) -> int:
     """Counts the canaries, who are the first users."""
-    return min(_MOST_CANARIES, -(-population // 2))
+    return min(_MOST_CANARIES, -(-plan.stages[0].sampler.drawn_from // 2))
 
 
 def _plant(
-    population: int, dense: int, controls: int, clip: float
+    plan: Plan, dense: int, controls: int
 ) -> tuple[ClientData, Params, dict[str, np.ndarray]]:
     """Makes the users. The first `dense` canaries send an array, and the others a product.
 
@@ -231,7 +222,8 @@ def _plant(
         The users, zero parameters, and masks of the canaries' coordinates in those. The other
         coordinates are controls.
     """
-    count = _canary_count(population)
+    population, count = plan.stages[0].sampler.drawn_from, _canary_count(plan)
+    clip = max(float(stage.aggregator.clip) for stage in plan.stages)
     side = math.isqrt(controls + count) + 1
     x = np.full((population, 4), -1, np.float32)
     x[:dense, 0] = np.arange(dense)

@@ -16,10 +16,9 @@ from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy import composition
 from fedjax_dp.privacy.accounting import Release
 from fedjax_dp.storage import export
-from fedjax_dp.storage.runs import INDEX, SavedRun, read_index
+from fedjax_dp.storage.runs import INDEX, RELEASE, TRIALS, SavedRun, read_index
 
 AUDIT = "audit.json"
-_TRIALS, _RELEASE = "trials", "release"  # The subfolders of a random search.
 
 
 class Total(NamedTuple):
@@ -123,11 +122,11 @@ def _run(path: Path) -> SavedRun:
 def _search(folder: Path) -> list[SavedRun]:
     """Lists a search's one model. One that drew no run has none, and has cost nothing."""
     index = read_index(folder)
-    if (folder / _RELEASE).exists():
+    if (folder / RELEASE).exists():
         # The best run has the same file, and its folder tells which faults of its format it has.
         best = (SavedRun(folder / name) for name in index["members"] or ())
-        return _different([SavedRun(folder / _RELEASE), *(run for run in best if run.model)])[:1]
-    if index["outcome"] and not (folder / _TRIALS).exists():
+        return _different([SavedRun(folder / RELEASE), *(run for run in best if run.model)])[:1]
+    if index["outcome"] and not (folder / TRIALS).exists():
         return []
     raise InputError(
         f"The random search in {folder} has no model, and only that would tell its epsilon. If it "
@@ -140,7 +139,7 @@ def _unless_a_trial(run: SavedRun) -> SavedRun:
     search, trials = run.claim.search, run.path.parent
     if search and search.best_run:
         return run
-    if search or (trials.name == _TRIALS and read_index(trials.parent)["search"]):
+    if search or (trials.name == TRIALS and read_index(trials.parent)["search"]):
         raise InputError(
             f"{run.path} is a trial of a random search, whose epsilon holds only while its trials "
             "stay secret. Give the search's own folder."

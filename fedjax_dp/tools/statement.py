@@ -196,9 +196,9 @@ def _public(claim: Guarantee) -> Iterator[str]:
 def _caveats(model: SavedRun, tuning: Sequence[SavedRun], total: Total) -> Iterator[str]:
     """Yields the caveats that the run's own guarantee does not know of."""
     claim = model.claim
-    sweep = model.file.parent.parent
+    sweep = model.path.parent
     if not claim.search and (sweep / INDEX).exists():
-        counted = {run.file.parent for run in (model, *tuning)}
+        counted = {run.path for run in (model, *tuning)}
         if any(file.parent not in counted for file in sweep.glob("*/run.json")):
             yield "This run is a member of a sweep whose other runs are not all in the total."
     if tuning:
@@ -265,7 +265,7 @@ def _refuse_true_counts(model: SavedRun, tuning: Sequence[SavedRun]) -> None:
     for run in tuning:
         if hides_it(model.claim) and not hides_it(run.claim):
             raise InputError(
-                f"The run in {run.file.parent}, or its start, has no noisy or declared count. "
+                f"The run in {run.path}, or its start, has no noisy or declared count. "
                 "Its sampling rate and noise follow the true number of users, which the total "
                 "would give away. In tuning runs, leave seed unset or declare the population. Or "
                 "leave this one out of --spent, and report its cost to those who may know that."
@@ -274,7 +274,7 @@ def _refuse_true_counts(model: SavedRun, tuning: Sequence[SavedRun]) -> None:
 
 def _audit(model: SavedRun, folders: Sequence[Path]) -> Json:
     """Gives the verdict alone, since an audit's figures come from real data without noise."""
-    folders = [model.file.parent, *folders]
+    folders = [model.path, *folders]
     patterns = (spending.AUDIT, f"*/{spending.AUDIT}")
     paths = {path for folder in folders for pattern in patterns for path in folder.glob(pattern)}
     audits = list(filter(None, (_audit_of(model, path) for path in sorted(paths))))

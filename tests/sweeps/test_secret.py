@@ -166,3 +166,13 @@ def test_processes_that_begin_together_agree_on_one_secret(config, tmp_path):
     (tmp_path / "s/secret_seed").write_text("ab" * 32)
     with pytest.raises(InputError, match="not the secret that this sweep drew"):
         fedjax_dp.sweep(config, tmp_path / "s", {EPSILON: [8]})
+
+
+def test_a_chosen_member_that_train_restores_stays_unfit(config, tmp_path):
+    fedjax_dp.sweep(config | {"data.val_clients": 50}, tmp_path, {RATE: [0, 0.1]})
+    run = member(tmp_path, rate=0.1)
+    marked = privacy(run)
+    (run / "model.safetensors").write_bytes(b"cut short")
+    summary = fedjax_dp.train(run / "config.json", run)
+    assert privacy(run) == summary["privacy"] == marked and not marked["fit_for_release"]
+    assert (run / "run.json").stat().st_mode & 0o077 == 0
