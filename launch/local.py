@@ -3,7 +3,8 @@
     python launch/local.py --processes=2 train --config=quickstart --workdir=runs/two
 
 The processes of `train` share each round's users. Those of `sweep` each take other members.
-GPUs are divided among them. If one fails, the rest are stopped; the same command then resumes.
+Without a seed, they all use the one secret that the folder keeps. GPUs are divided among them. If
+one fails, the rest are stopped; the same command then resumes.
 """
 
 import argparse
@@ -43,25 +44,27 @@ def visible_gpus(arguments: list[str]) -> list[str]:
     if not shutil.which("nvidia-smi"):
         return []
     query = ["nvidia-smi", "--query-gpu=index", "--format=csv,noheader"]
-    found = subprocess.run(query, capture_output=True, text=True)
-    return [] if found.returncode else found.stdout.split()
+    listing = subprocess.run(query, capture_output=True, text=True)
+    return [] if listing.returncode else listing.stdout.split()
 
 
-def divided(gpus: list[str], processes: int, each: int, command: str) -> list[dict[str, str]]:
-    """Each process's environment. Without it, all would take 75% of every GPU's memory."""
-    if each * processes > len(gpus):
-        raise ValueError(f"--gpus_each={each} needs {each * processes} GPUs, of {len(gpus)} found.")
+def divided(gpus: list[str], processes: int, gpus_each: int, command: str) -> list[dict[str, str]]:
+    """Returns each process's environment. Without it, all would take 75% of every GPU's memory."""
+    needed = gpus_each * processes
+    if needed > len(gpus):
+        raise ValueError(f"--gpus_each={gpus_each} needs {needed} GPUs, of {len(gpus)} found.")
     if not gpus:
         return [{}] * processes
-    if each := each or len(gpus) // processes:
-        shares = (gpus[i * each : (i + 1) * each] for i in range(processes))
-        return [{"CUDA_VISIBLE_DEVICES": ",".join(own)} for own in shares]
+    gpus_each = gpus_each or len(gpus) // processes
+    if gpus_each:
+        shares = (gpus[i * gpus_each : (i + 1) * gpus_each] for i in range(processes))
+        return [{"CUDA_VISIBLE_DEVICES": ",".join(share)} for share in shares]
     if command == "train":  # NCCL refuses two processes on one GPU.
         raise ValueError(f"The processes of train need a GPU each. Pass --processes={len(gpus)}.")
     name = next(filter(os.environ.get, _MEMORY_FRACTIONS), _MEMORY_FRACTIONS[0])
-    share = float(os.environ.get(name) or 0.75) / math.ceil(processes / len(gpus))
+    memory = float(os.environ.get(name) or 0.75) / math.ceil(processes / len(gpus))
     return [
-        {"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)], name: f"{share:.3g}"}
+        {"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)], name: f"{memory:.3g}"}
         for i in range(processes)
     ]
 

@@ -4,7 +4,8 @@
 
 Every task runs the same command and takes the members that no other holds. Before its time runs
 out, or when it is preempted, a task saves and is requeued. The sweep folder and $FEDJAX_DP_CACHE
-must be on a shared file system with working `flock`.
+must be on a shared file system with working `flock`. Without a seed, the first task draws the
+sweep's secret, and the others read it from the folder.
 """
 
 import argparse
@@ -72,17 +73,11 @@ def submit(argv: list[str] | None = None) -> list[submitit.Job[None]]:
         parser.error("--tasks must be at least 1, and --minutes at least 3")
     if "://" in options.logs:
         parser.error(f"--logs={options.logs} is a URL. Give a folder on the shared file system.")
-    # A JAX without its CUDA plugin would otherwise spend the GPU's hours on the CPU.
-    backend = ["--config.engine.backend=gpu"] * (options.gpus_each > 0)
-    command = [
-        sys.executable,
-        "-m",
-        "fedjax_dp",
-        "sweep",
-        "--no_wait",
-        *backend,
-        *options.arguments,
-    ]
+    command = [sys.executable, "-m", "fedjax_dp", "sweep", "--no_wait"]
+    if options.gpus_each > 0:
+        # A JAX without its CUDA plugin would otherwise spend the GPU's hours on the CPU.
+        command.append("--config.engine.backend=gpu")
+    command += options.arguments
     # A mistake is better found here than after the wait in the queue.
     on_cpu = os.environ | {"JAX_PLATFORMS": "cpu"}
     if status := subprocess.call([*command, "--dry_run"], env=on_cpu):
@@ -97,10 +92,10 @@ def submit(argv: list[str] | None = None) -> list[submitit.Job[None]]:
         "slurm_account": options.account,
         "slurm_array_parallelism": options.tasks,
         "slurm_signal_delay_s": _SECONDS_TO_SAVE,
-        # From Slurm 22.05 to 23.11, srun does not inherit this from sbatch.
-        "slurm_srun_args": [f"--cpus-per-task={options.cpus_each}"] * (options.cpus_each > 0),
         "slurm_additional_parameters": {"requeue": True},
     }
+    if options.cpus_each > 0:  # From Slurm 22.05 to 23.11, srun does not inherit this from sbatch.
+        wanted["slurm_srun_args"] = [f"--cpus-per-task={options.cpus_each}"]
     request = {name: value for name, value in wanted.items() if value}
     if options.dry_run:
         print(f"{options.tasks} tasks with {request}, each running:\n{shlex.join(command)}")

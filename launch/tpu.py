@@ -7,7 +7,8 @@
 
 Paths after the command are those on the TPU's hosts. The command goes on if the connection drops
 or you press Ctrl-C. `follow` shows its log again, `stop` has it save and end, and the same command
-resumes it. On a pod, every host joins one `train`.
+resumes it. On a pod, every host joins one `train`. A run folder holds the secret seed, so keep the
+copy in --results private, and share what `fedjax-dp export` makes of it.
 """
 
 import argparse
@@ -49,8 +50,8 @@ class Tpu(NamedTuple):
         return subprocess.run(line, check=True, stdout=stdout, text=True).stdout or ""
 
     def hosts(self) -> int:
-        found = self.gcloud("describe", self.name, "--format=json", capture=True)
-        return 1 if self.dry_run else len(json.loads(found).get("networkEndpoints", ()))
+        description = self.gcloud("describe", self.name, "--format=json", capture=True)
+        return 1 if self.dry_run else len(json.loads(description).get("networkEndpoints", ()))
 
     def act(self, *words: str, worker: int | str = "all", capture: bool = False) -> str:
         """Runs an action of tpu_host.sh."""
@@ -76,8 +77,8 @@ def find_run(tpu: Tpu, hosts: int) -> RunFolder | None:
     """The one that was written to last. JAX's process 0, which writes, need not be worker 0."""
 
     def on(worker: int) -> RunFolder | None:
-        found = re.search(r"written ([\d.]+) (.*)", tpu.act("written", worker=worker, capture=True))
-        return RunFolder(float(found[1]), worker, found[2]) if found else None
+        match = re.search(r"written ([\d.]+) (.*)", tpu.act("written", worker=worker, capture=True))
+        return RunFolder(float(match[1]), worker, match[2]) if match else None
 
     with ThreadPoolExecutor(16) as pool:
         return max(filter(None, pool.map(on, range(hosts))), default=None)
@@ -94,7 +95,9 @@ def copy_run(tpu: Tpu, run: RunFolder, results: str) -> None:
         origin, name = Path(results, _ORIGIN).expanduser(), f"{tpu.name}:{run.path}"
         if origin.exists() and origin.read_text() != name:
             raise ValueError(f"{results} holds {origin.read_text()}. Follow with other --results.")
-        origin.parent.mkdir(parents=True, exist_ok=True)
+        # It holds the secret seed. `copytree` gives the results this folder's mode.
+        Path(copy).chmod(0o700)
+        origin.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         origin.write_text(name)
         shutil.copytree(copy, origin.parent, dirs_exist_ok=True)
 
@@ -108,7 +111,9 @@ def launch(tpu: Tpu, options: argparse.Namespace) -> int:
         raise ValueError("A sweep runs on single-host TPU VMs, and this is a pod.")
     tpu.gcloud("scp", str(_HOST_SCRIPT), f"{tpu.name}:{_ON_HOST}", "--worker=all")
     if options.command in ("train", "sweep"):
-        engine = ["--config.engine.backend=tpu"] + ["--config.engine.coordinator=auto"] * on_pod
+        engine = ["--config.engine.backend=tpu"]
+        if on_pod:
+            engine.append("--config.engine.coordinator=auto")
         tpu.act("install", options.python, requirement(options.source))
         workdir = workdir_in(options.arguments)
         tpu.act("start", uuid.uuid4().hex, workdir, options.command, *engine, *options.arguments)
@@ -162,7 +167,9 @@ def main() -> int:
     parser.add_argument("command", choices=("train", "sweep", "follow", "stop"))
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="as for fedjax-dp")
     options = parser.parse_args()
-    place = [f"--zone={options.zone}"] + [f"--project={options.project}"] * bool(options.project)
+    place = [f"--zone={options.zone}"]
+    if options.project:
+        place.append(f"--project={options.project}")
     try:
         check(options)
         return launch(Tpu(options.name, place, options.dry_run), options)

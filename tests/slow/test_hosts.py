@@ -1,6 +1,7 @@
 """Two real processes on loopback, with two devices each."""
 
 import json
+import secrets
 import socket
 
 import numpy as np
@@ -10,6 +11,7 @@ import pytest
 import fedjax_dp
 import helpers
 import tiny
+from fedjax_dp.storage.rundir import read_secret
 
 pytestmark = pytest.mark.slow
 
@@ -41,6 +43,7 @@ def test_two_processes_match_one_and_only_the_first_writes(tmp_path, cache):
         "model.backbone": tiny.SPEC,
         "model.image_size": 8,
         "client.batch_size": 1,
+        "seed": 0,
         "rounds": 6,
         "cohort_size": 10,
         "eval_every": 2,
@@ -59,8 +62,27 @@ def test_two_processes_match_one_and_only_the_first_writes(tmp_path, cache):
     np.testing.assert_allclose(two, one, atol=1e-5)
 
 
-def test_users_keep_their_state_from_one_process_to_two(head_config, tmp_path, monkeypatch):
+def test_without_a_seed_the_processes_share_one_secret_and_one_count(
+    head_config, tmp_path, monkeypatch
+):
+    """A process with a secret of its own would sum other users, and plan for another count."""
+    del head_config["seed"]
+    config = head_config | {"server.optimizer": "sgd", "server.learning_rate": 1}
+    outputs = [helpers.finish(process)[0] for process in launch_pair(config, tmp_path / "two")]
+    first, second = (json.loads(out[out.index("{") :])["privacy"] for out in outputs)
+    assert first["secret_id"] and first["count_id"] and first["fit_for_release"]
+
+    secret = read_secret(tmp_path / "two/secret_seed")
+    monkeypatch.setattr(secrets, "randbits", lambda bits: secret)
+    assert fedjax_dp.train(config, tmp_path / "one")["privacy"] == first == second
+    one, two = (helpers.flat(helpers.tensors(tmp_path / name)) for name in ("one", "two"))
+    np.testing.assert_allclose(two, one, atol=1e-5)
+
+
+def test_users_state_and_the_secret_go_from_one_process_to_two(head_config, tmp_path, monkeypatch):
     """The table is over what goes through a device at once."""
+    del head_config["seed"]
+    monkeypatch.setattr(secrets, "randbits", lambda bits: 3**161)  # Not in the two processes.
     data = helpers.save_npz(tmp_path / "wide.npz", helpers.feature_arrays(width=6000))
     config = head_config | {"algorithm": "scaffold", "data.path": data, "checkpoint_every": 2}
     config |= {"cohort_size": 40, "server.optimizer": "sgd", "client.learning_rate": 1e-4}

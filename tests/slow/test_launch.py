@@ -1,5 +1,6 @@
 import json
 import os
+import secrets
 import shlex
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import pytest
 import fedjax_dp
 import helpers
 import layouts
+from fedjax_dp.storage.rundir import read_secret
 from fedjax_dp.sweeps import grid
 
 pytestmark = pytest.mark.slow
@@ -43,13 +45,21 @@ def test_local_processes_share_a_run(head_config, tmp_path):
     np.testing.assert_allclose(one, two, atol=1e-5)
 
 
-@pytest.mark.thorough
-def test_local_processes_share_a_sweep(head_config, tmp_path):
-    command = ["--processes=2", "sweep", *helpers.flags(head_config), f"--workdir={tmp_path}/s"]
+def test_local_processes_share_a_sweep_and_its_secret(head_config, tmp_path, monkeypatch):
+    config = head_config | {"privacy.secret_seed": True}  # Each seed picks a secret of its own.
+    command = ["--processes=2", "sweep", *helpers.flags(config), f"--workdir={tmp_path}/s"]
     done = launcher("local", *command, "--json", "--grid", "seed=0,1,2,3")
     assert json.loads(done.stdout)[0]["seeds"] == 4
     assert done.stderr.count("60 users; epsilon") == 4  # No member was trained twice.
     assert "seed must be" in launcher("local", *command, "--grid", "seed=x", status=2).stderr
+
+    secret = read_secret(tmp_path / "s/secret_seed")
+    monkeypatch.setattr(secrets, "randbits", lambda bits: secret)
+    fedjax_dp.sweep(config, tmp_path / "alone", {"seed": [0, 1, 2, 3]})
+    members = [path.parent.name for path in tmp_path.glob("s/*/summary.json")]
+    assert len(members) == 4
+    for name in members:
+        assert helpers.results(tmp_path / "s" / name) == helpers.results(tmp_path / "alone" / name)
 
 
 def test_a_slurm_array_saves_and_is_requeued(head_config, tmp_path):

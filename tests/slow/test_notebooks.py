@@ -117,6 +117,7 @@ def test_a_notebook_runs(name, tmp_path, resnet_file, monkeypatch):
     shown = runtime.run(notebook)
     assert "Found 1 x cpu" in shown and "<svg" in shown
     assert ("Users in the deployment" in shown) == ("forecast(" in code)
+    assert ("Fit for release: True" in shown) == (name == "first_private_run")
     assert (runtime.site / "fedjax_dp/__init__.py").exists()
     assert not [name for name in ("jax", "jaxlib", "numpy") if (runtime.site / name).exists()]
 
@@ -136,6 +137,7 @@ def test_one_restart_and_then_a_run_on_drive_outlasts_the_runtime(
     with pytest.raises(CellExecutionError, match=f"Restarting to load the new .*{old}"):
         runtime.run(notebook, "first runtime", loaded=f"numpy, {old}")
 
+    del head_config["seed"]
     changes = head_config | {"data.name": "", "data.num_clients": 60, "model.tune": "head"}
     changes |= {"checkpoint_every": 2}
     cell_with("WORKDIR = ", notebook).source += f"\nCHANGES = {changes!r}"

@@ -211,6 +211,7 @@ def test_full_size_backbones_train(request, tmp_path, backbone, tune, adapter):
     config = {
         "data.path": layouts.folders(tmp_path / "data"),
         "model": {"backbone": backbone, "weights": weights, "tune": tune, "image_size": 32},
+        "seed": 0,
         "rounds": 3,
         "privacy": {"sampling": "full", "noise_multiplier": 0, "clip": 1.0, "clip_quantile": 0},
         "client.learning_rate": 0.0002,

@@ -43,6 +43,7 @@ def test_two_processes_share_one_cache_and_give_the_same_bits(tmp_path, cache, r
         "data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=200)),
         "model.weights": resnet_file,
         "model.image_size": 32,
+        "seed": 0,
         "rounds": 5,
     }
     command = ["train", *helpers.flags(config)]

@@ -1,6 +1,7 @@
 """Exported models in ONNX Runtime and PyTorch, against `predict`. Needs the `parity` extra."""
 
 import dataclasses
+import functools
 import json
 import runpy
 import subprocess
@@ -58,7 +59,7 @@ def runtimes(torch, onnx):
 
     def load(model, out, **options):
         for kind in ("onnx", "torch"):
-            said = fedjax_dp.export(model, format=kind, out=out, **options)
+            said = fedjax_dp.export(model, format=kind, out=out, no_guarantee=True, **options)
         onnx.checker.check_model(out / "model.onnx", full_check=True)
         session = onnxruntime.InferenceSession(out / "model.onnx")
         module, transform = runpy.run_path(out / "model.py")["load"](out)
@@ -204,6 +205,7 @@ def test_a_head_that_started_from_the_class_names(runtimes, tmp_path, family):
         "algorithm": "whitened",
         "head.prompt": "a photo of {}",
         "head.rounds": 2,
+        "seed": 0,
     }
     fedjax_dp.train(config, tmp_path / "run")
     assert_agree(runtimes, tmp_path / "run", tmp_path)
@@ -230,7 +232,7 @@ def test_the_transform_reads_images_as_predict_does_and_needs_no_jax(torch, tmp_
     rgba.convert("RGB").save(paths[-1], exif=turned)
     own = fedjax_dp.Backbone(Odd(), Odd().init(jax.random.key(0), np.zeros((1, 35, 35, 3))))
     model = random_model(tmp_path, {"backbone": "custom", "image_size": 35}, own=own)
-    fedjax_dp.export(model, format="torch", out=tmp_path / "out", backbone=own)
+    fedjax_dp.export(model, format="torch", out=tmp_path / "out", backbone=own, no_guarantee=True)
     code = """if True:
         import sys
         sys.modules.update(jax=None, fedjax_dp=None)
@@ -244,7 +246,11 @@ def test_the_transform_reads_images_as_predict_does_and_needs_no_jax(torch, tmp_
 
 
 def test_the_onnx_file_describes_itself(onnx, tmp_path):
-    said = fedjax_dp.export(OLD / "film_finished", format="onnx", out=tmp_path, backbone=tiny.SPEC)
+    config = {"model.backbone": tiny.SPEC, "model.image_size": 8, "model.tune": "film"}
+    config |= {"rounds": 1, "cohort_size": 5, "engine.num_devices": 1}
+    fedjax_dp.train(config, tmp_path / "run", data=helpers.image_arrays(users=60))
+    said = fedjax_dp.export(tmp_path / "run", format="onnx", out=tmp_path, backbone=tiny.SPEC)
+    assert said["privacy"]["guarantee"] == "formal" and said["privacy"]["fit_for_release"]
     model = onnx.load(tmp_path / "model.onnx")
     assert "(uint8[N,H,W,3] images) => (float[N,3] probabilities)" in onnx.printer.to_text(model)
     (entry,) = model.metadata_props
@@ -255,10 +261,11 @@ def test_the_onnx_file_describes_itself(onnx, tmp_path):
 
 
 def test_onnx_is_refused_when_too_large_or_beside_another_model(onnx, tmp_path, monkeypatch):
-    fedjax_dp.export(OLD / "fedopt_finished", format="torch", out=tmp_path)
+    export = functools.partial(fedjax_dp.export, out=tmp_path, no_guarantee=True)
+    export(OLD / "fedopt_finished", format="torch")
     with pytest.raises(InputError, match=r"holds model\.py, weights\.safetensors of another"):
-        fedjax_dp.export(OLD / "whitened_finished", format="onnx", out=tmp_path)
+        export(OLD / "whitened_finished", format="onnx")
     monkeypatch.setattr("fedjax_dp.exporting.to_onnx.MAX_BYTES", 10)
     with pytest.raises(InputError, match="--format=torch"):
-        fedjax_dp.export(OLD / "fedopt_finished", format="onnx", out=tmp_path)
+        export(OLD / "fedopt_finished", format="onnx")
     assert not (tmp_path / "model.onnx").exists()

@@ -120,6 +120,7 @@ def test_a_run_outlives_ctrl_c_is_stopped_and_resumes_at_a_new_commit(head_confi
         assert "--zone=z stop" in helpers.finish(first, 130)[1]
         assert "Saved round" in tpu.run("follow", status=128 + signal.SIGTERM)[1]
         assert helpers.metrics(results) == helpers.metrics(workdir)
+        assert results.stat().st_mode & 0o777 == 0o700
 
         tpu.commit("second")
         second = tpu.launch(*command)
