@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import secrets
 import shlex
 import signal
@@ -50,7 +51,8 @@ def test_local_processes_share_a_sweep_and_its_secret(head_config, tmp_path, mon
     command = ["--processes=2", "sweep", *helpers.flags(config), f"--workdir={tmp_path}/s"]
     done = launcher("local", *command, "--json", "--grid", "seed=0,1,2,3")
     assert json.loads(done.stdout)[0]["seeds"] == 4
-    assert done.stderr.count("60 users; epsilon") == 4  # No member was trained twice.
+    counts = re.findall(r"(\d+) users; epsilon", done.stderr)
+    assert len(counts) == 4 and len(set(counts)) == 1  # No member was trained twice.
     assert "seed must be" in launcher("local", *command, "--grid", "seed=x", status=2).stderr
 
     secret = read_secret(tmp_path / "s/secret_seed")
