@@ -104,4 +104,4 @@ def test_devices_that_divide_the_noise_end_as_one_that_draws_it_all(
         sums = jax.device_get(sum_cohort(stage, state, settings, draws))
         state, _ = finish(state, settings, sums, draws.noise_keys)
         np.testing.assert_allclose(helpers.flat(divided.state()), helpers.flat(state), atol=1e-6)
-    assert state.round == [2] and helpers.flat(state.params).std() > 1e-3
+    assert state.round[0] == 2 and helpers.flat(state.params).std() > 1e-3
