@@ -35,6 +35,8 @@ def user_path(text: PathLike) -> Path:
 
     Every path that a user gives comes through here, so that no URL becomes a local folder.
     """
+    if not isinstance(text, str | os.PathLike):
+        raise InputError(f"A file or folder must be given as a path, not as {text!r}.")
     if _URL.match(os.fspath(text)):
         raise InputError(
             f"{text} is a URL, where a local path is needed. Download it, or mount the bucket (as "

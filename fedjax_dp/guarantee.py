@@ -394,6 +394,11 @@ class Guarantee:
                 "The validation data chose the model without noise, and has no user ids. A "
                 "training user with examples in it is not protected. Set data.val_clients instead."
             )
+        if any(run.watched_validation for run in self.earlier):
+            yield (
+                "The start's validation users chose its round without noise, and are not protected "
+                "if they train now. Start from a run with keep=last and no patience."
+            )
         if any(run.chosen for run in chain):
             yield (
                 "A sweep compared it with other runs, or took its settings from such a comparison, "
@@ -413,10 +418,10 @@ class Guarantee:
                 "part. Train it again in a new folder, which takes a noisy count."
             )
         unscreened = [run for run in chain if not run.screened]
-        if any(not run.declared_classes or run.trust == "silo" for run in unscreened):
+        if any(not r.declared_classes or r.trust == "silo" or r.public_data for r in unscreened):
             yield (
-                "The model file took its classes or its number of silos from the data unchecked, "
-                "and they may give a user away. Train it again in a new folder."
+                "An earlier release did not check whether its classes, its number of silos or its "
+                "public data give a user away. Train it again in a new folder."
             )
 
     def _own_caveats(self) -> Iterator[str]:
@@ -449,11 +454,6 @@ class Guarantee:
             yield (
                 "The start may have grouped examples into users in another way, and if the two "
                 "then share examples, neither epsilon holds."
-            )
-        if any(run.watched_validation for run in self.earlier):
-            yield (
-                "The start's validation users chose its round without noise, and are not protected "
-                "even if they train now."
             )
         if faults := dict.fromkeys(fault for run in self.earlier for fault in run.faults):
             yield (

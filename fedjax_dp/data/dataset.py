@@ -72,7 +72,7 @@ def federate(store: Store, how: DataConfig) -> Dataset:
         account = account | {"user": f"simulated, by the {how.partition} partition"}
     names, multi_label, declared, _ = store.labels
     objections = [] if store.built_in else [*_about_ignored_ids(store, how), *store.objections]
-    declared = declared or store.built_in
+    declared = (declared and not store.classes_from_rows) or store.built_in or bool(how.classes)
     return Dataset(splits, names, multi_label, digests, account, declared, objections)
 
 
@@ -83,7 +83,7 @@ def require_releasable(dataset: Dataset, how: DataConfig) -> None:
     or how the others are read. The message has each reason, with the flags that settle it.
     """
     objections = list(dataset.objections)
-    if not (dataset.classes_declared or how.classes) and (rare := _rare_classes(dataset)):
+    if not dataset.classes_declared and (rare := _rare_classes(dataset)):
         common = sorted(set(dataset.class_names) - set(rare), key=dataset.class_names.index)
         problem = (
             f"Fewer than {FEW_USERS} training users hold the class {some(map(repr, rare))}. The "

@@ -105,6 +105,7 @@ class Store(NamedTuple):
     account: Json | None = None  # How the data was read, as `fedjax-dp data` shows it.
     objections: Sequence[str] = ()  # Why no model should be released from this reading.
     built_in: bool = False  # Whether it is one of the public data sets of `data.name`.
+    classes_from_rows: bool = False  # Whether its `labels` were declared only by what rows hold.
 
 
 def seal(folder: Path) -> None:

@@ -2,6 +2,9 @@
 
 Several members of a sweep can go through the same rounds side by side. They share the cohorts, and
 each has noise of its own, so the arrays here lead with an axis of members. One run has one member.
+
+A stage's `Computation` is a pair of pure functions: `client`, which gives a user's vector, and
+`update`, the server's step. Its `Aggregator` clips, sums and noises the vectors between the two.
 """
 
 from __future__ import annotations
@@ -32,7 +35,7 @@ T = TypeVar("T")
 def run_round(
     placement: Placement, state: State, settings: MemberSettings, draws: RoundDraws
 ) -> tuple[State, Report]:
-    """Takes one round. An executor's `run` takes many in the same way, without waiting between."""
+    """Takes one round. For many, an executor's `run` overlaps or fuses these two halves."""
     sums = sum_cohort(placement, state, settings, draws)
     return finish_round(placement.executor.computation, state, settings, sums, draws.noise_keys)
 
@@ -67,7 +70,7 @@ def finish_round(
 def add_noise(
     state: State, settings: MemberSettings, total: Contribution, noise_keys: NoiseKey
 ) -> Aggregate:
-    """Turns the cohort's `total` into a noised mean and the next clip bound. Both are private."""
+    """Turns the cohort's `total` into what may be released: a noised mean, and the next bound."""
 
     def member(aggregator: Aggregator, *arguments: PyTree) -> Aggregate:
         return aggregator.noisy_mean(*arguments)
@@ -183,11 +186,11 @@ class Placement(NamedTuple):
 
 
 class Member(NamedTuple):
-    """One run of a sweep. It has a `Hyper` for each stage, and a `fingerprint` to key its noise."""
+    """One run of a sweep."""
 
-    plan: Plan
-    hypers: Sequence[Hyper]
-    fingerprint: str
+    plan: Plan  # Its stages, with their samplers and their noise.
+    hypers: Sequence[Hyper]  # Each stage's learning rates and other plain numbers.
+    fingerprint: str  # A digest of its settings and data, so that no other run gets its noise.
 
 
 class Job(NamedTuple):
@@ -206,7 +209,7 @@ class State(NamedTuple):
     server: PyTree  # The state of `Computation.update`.
     clip: Array  # The clip bound.
     noise: Buffers = ()  # What correlated noise keeps of earlier rounds.
-    users: PyTree = None  # [members, users, ...] on the host, which a round changes in place.
+    users: PyTree = None  # [members, users, ...] what they keep; `sum_cohort` changes it in place.
 
 
 class MemberSettings(NamedTuple):

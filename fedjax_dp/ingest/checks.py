@@ -19,9 +19,13 @@ from fedjax_dp.ingest.table import Column, Table, one_to_one, truth
 _DARK_16_BITS, _DARK_8_BITS = 2**14, 2**5
 _PEOPLE = (
     "patient|subject|subj|owner|person|participant|individual|volunteer|donor|customer|member|"
-    "author|photographer|uploader|contributor|speaker|signer|driver|student|user|client|writer"
+    "author|photographer|uploader|contributor|speaker|signer|driver|student|user|client|writer|"
+    "employee|child|account|e ?mail|mrn"
 )
-_PERSON_COLUMN = re.compile(rf"(^pid|{_PEOPLE})s? ?(u*ids?|name|no|nr|num|number|code|key|hash)?$")
+_PERSON_COLUMN = re.compile(
+    rf"(^pid|{_PEOPLE})s? ?(u*ids?|identifier|name|no|nr|num|number|code|key|hash)?$"
+)
+_ID_COLUMN = re.compile(r" (u*id|identifier)$")
 _PERSON_FOLDER = re.compile(rf"(?i)({_PEOPLE}|sub|case)[ _-]?\w?\d")
 _PART_NAMES = {"split", "subset", "fold", "kfold", "partition"}
 _SPLIT_FIX = "Say what each value means with data.split_column and data.split_values."
@@ -153,7 +157,9 @@ def _check_people(
     skeleton = functools.cache(spelling.skeleton)
     for name, column in table.spare(roles.taken(), "place").items():
         by_folders = column.origin == "place" and any(map(_PERSON_FOLDER.match, column.sample))
-        if by_folders or (is_person(name) and column.kind in ("values", "bytes")):
+        # Simulated users are formed blindly, so any id that repeats may be that of a person.
+        any_id = not roles.user and _ID_COLUMN.search(" ".join(names.words_of(name)))
+        if by_folders or ((is_person(name) or any_id) and column.kind in ("values", "bytes")):
             people = map(skeleton, itertools.compress(column.texts(), train))
             is_label = one_to_one(column.texts(), table.columns[roles.labels[0]].texts())
             if not is_label and _spread(people, map(skeleton, users) if roles.user else users):
@@ -226,11 +232,16 @@ def check_places(table: Table, places: Iterable[str], reading: Reading) -> None:
         )
 
 
-def check_users(ids: list[str], owners: list[int], y: np.ndarray, reading: Reading) -> None:
-    """Checks the user `ids`, given the index of each training row's user, and its labels."""
+def check_users(
+    ids: list[str], owners: list[int], y: np.ndarray, validating: Iterable[str], reading: Reading
+) -> None:
+    """Checks the training users' `ids`, given each training row's user's index, and its labels.
+
+    A person must not have another id among the `validating` users, who may choose the model.
+    """
     if y.ndim == 1 and _share_no_class(owners, y.tolist()):
         reading.warn("The users share almost no class. Check that they are not groups of classes.")
-    if twins := spelling.near_twins(ids):
+    if twins := spelling.near_twins(dict.fromkeys([*ids, *validating])):
         reading.object_to_users(
             f"These user ids count as different users: {_pairs(twins)}. Epsilon holds for each id, "
             "and not for a person who has two. data.user_ids=merged takes such ids for one.",

@@ -55,7 +55,8 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
         writers[name].check_sizes(reading)
     if (train := writers.get("train")) and train.ids["client"]:
         ids, owners = list(train.numberings["client"].index), train.ids["client"]
-        checks.check_users(ids, owners, y["train"], reading)
+        validating = writers["val"].numberings["client"].index if "val" in writers else {}
+        checks.check_users(ids, owners, y["train"], validating, reading)
     if "images" in kinds.values():
         peaks = [peak for writer in writers.values() for peak in writer.deep_peaks]
         brightest = max(writer.brightest for writer in writers.values())

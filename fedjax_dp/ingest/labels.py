@@ -61,6 +61,7 @@ def read(table: Table, keys: list[str], kept: list[bool], reading: Reading) -> _
 
     rows, column = itertools.compress(itertools.count(), kept), table.columns[keys[0]]
     if len(keys) > 1:
+        reading.classes_from_rows = not reading.config.label_column  # As pandas' dummies are.
         texts = zip(rows, *(map(text_of, cells(key)) for key in keys), strict=True)
         return (_flags(table, keys, row, flags) for row, *flags in texts), keys
     typed = not table.images  # A manifest's cells are text, whichever file it came in.
@@ -72,6 +73,7 @@ def read(table: Table, keys: list[str], kept: list[bool], reading: Reading) -> _
             return _vectors(cells(), width, wheres)
         if "fine_grained_labels" not in table.columns:
             return cells(), None
+        reading.classes_from_rows = True
         seen = {name for cell in cells() for name in cell or ()} - {None}  # FLAIR's, of all splits.
         return cells(), sorted(seen) if seen and all(isinstance(n, str) for n in seen) else None
     values = [*cells()] if typed else [*map(text_of, cells())]

@@ -20,7 +20,7 @@ from fedjax_dp.ingest.readers import memory, paper
 from fedjax_dp.ingest.readers.memory import InMemory
 from fedjax_dp.ingest.reading import TABLE_SETTINGS, Reading
 
-_CONVERTER_VERSION = 7  # Raise it when the same files would convert to something else.
+_CONVERTER_VERSION = 8  # Raise it when the same files would convert to something else.
 _STORE_SETTINGS = (
     *TABLE_SETTINGS,
     *("silo_column", "classes", "label_separators", "bit_depth"),
@@ -46,7 +46,8 @@ def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
         store = _from_files(reading) if data is None else _from_memory(data, reading)
         account = reading.account(store.account or reading.notes())
         built_in = data is None and not config.path
-        return Store(store.splits, store.labels, account, reading.objections, built_in)
+        facts = reading.objections, built_in, reading.classes_from_rows
+        return Store(store.splits, store.labels, account, *facts)
     finally:  # Also before an error, which the warnings may explain.
         for text in dict.fromkeys(reading.warnings):
             log.warning("%s", text)

@@ -31,6 +31,7 @@ class Reading:
     left_out: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     objections: list[str] = dataclasses.field(default_factory=list)
+    classes_from_rows: bool = False  # Whether classes that seem declared were made of the rows.
 
     def meanings(self, setting: str) -> dict[str, str]:
         """Parses a setting such as data.split_values, which is "0=train,1=test"."""
@@ -73,11 +74,13 @@ class Reading:
 
     def notes(self) -> Json:
         """Gives what a store keeps of its conversion."""
-        return {"found": self.described} | {key: getattr(self, key) for key in _LISTS}
+        lists = {key: getattr(self, key) for key in _LISTS}
+        return {"found": self.described, "classes_from_rows": self.classes_from_rows} | lists
 
     def account(self, notes: Json) -> Json:
         """Adds a conversion's `notes`. Returns the account that `fedjax-dp data` shows."""
         self.described |= notes["found"]
+        self.classes_from_rows = notes.get("classes_from_rows", False)
         for key in _LISTS:
             setattr(self, key, list(dict.fromkeys(getattr(self, key) + notes[key])))
         lists = {"left_out": self.left_out, "warnings": self.warnings}

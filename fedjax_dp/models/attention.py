@@ -19,6 +19,7 @@ from fedjax_dp.models.products import PLAIN, Form, product, written_transpose
 
 _ALIGNMENT = 8  # Of tokens in bfloat16. For a GPU, XLA would otherwise pad the scores by copying.
 _CPU_QUERIES = 256  # XLA's CPU kernel works in tiles of this many, so 257 take twice as long.
+_CHECKED_EXAMPLES = 16
 _TOLERANCE = 0.03  # Relative, between two ways of rounding to bfloat16.
 
 _Arrays = tuple[jax.Array, ...]
@@ -41,24 +42,39 @@ def attend(
     if causal or PLAIN.value:
         return jax.nn.dot_product_attention(query, key, value, is_causal=causal)
     may_fuse = query.dtype == jnp.bfloat16 and jax.default_backend() == "gpu"
+    may_fuse &= query.shape[1] > 1  # The last block has only the class token's query.
     if may_fuse and _fused_agrees(query.shape[1:], key.shape[1:]):
         return _fused(query, key, value)
     return _unfused(query, key, value, form)
 
 
 def _fused(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
-    return jax.nn.dot_product_attention(query, key, value, implementation="cudnn")
+    """Calls cuDNN, for whose gradient JAX wants even lengths. A ViT's 197 tokens are padded."""
+    arrays = [
+        jnp.pad(x, ((0, 0), (0, x.shape[1] % 2), (0, 0), (0, 0))) for x in (query, key, value)
+    ]
+    # The lengths are made of the queries, since under vmap JAX needs them mapped too.
+    ones = jnp.where(query[:, 0, 0, 0] > 0, 1, 1).astype(jnp.int32)
+    mixed = jax.nn.dot_product_attention(
+        *arrays,
+        query_seq_lengths=ones * arrays[0].shape[1],
+        key_value_seq_lengths=ones * key.shape[1],
+        implementation="cudnn",
+    )
+    return mixed[:, : query.shape[1]]
 
 
 @functools.cache
 def _fused_agrees(query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> bool:
     """Runs both ways on random arrays, mapped over examples as in training, and compares them.
 
-    The last example is NaN, which must not reach the others' results or gradients.
+    The last example is NaN, which must not reach the others' results or gradients. The others are
+    copies of one, which must get the same bits wherever it stands.
     """
     rng = np.random.default_rng(0)
     shapes = query_shape, query_shape, key_shape, key_shape
-    arrays = [rng.normal(size=(3, 1, *shape)).astype(jnp.bfloat16) for shape in shapes]
+    drawn = (rng.normal(size=(1, 1, *shape)).astype(jnp.bfloat16) for shape in shapes)
+    arrays = [array.repeat(_CHECKED_EXAMPLES, axis=0) for array in drawn]
     for array in arrays:
         array[-1] = np.nan
 
@@ -81,8 +97,9 @@ def _fused_agrees(query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> b
         return False
     pairs = zip(fused, expected, strict=True)
     agrees = all(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) for a, b in pairs)
+    agrees &= all((result == result[0]).all() for result in fused)
     if not agrees:
-        log.warning("cuDNN's attention is not used, since it disagrees with the plain form.")
+        log.warning("cuDNN's attention is not used, since it fails a check of its results.")
     return agrees
 
 

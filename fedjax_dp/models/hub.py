@@ -111,6 +111,8 @@ def _snapshot(repository: str, names: tuple[str, ...]) -> Path:
     except Exception as error:  # The client passes on the errors of whichever HTTP library it has.
         if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise
+        if commit and isinstance(error, errors.OfflineModeIsEnabled):  # From hub clients before 2.
+            return cache / "snapshots" / commit
         responses = (getattr(cause, "response", None) for cause in (error, error.__cause__))
         statuses = {getattr(response, "status_code", None) for response in responses}
         page = f"https://huggingface.co/{repository}"

@@ -323,7 +323,8 @@ def used_count(config: Config, data: Data) -> Count | None:
     if plan.adjacency != accounting.ADD_OR_REMOVE or not by_coins:
         return None
     cohorts = [s.sampler.cohort_size for s in plan.stages if s.sampler.reads_cohort_size]
-    return data.count._replace(users=max([data.count.users, *cohorts]))  # No rate may exceed 1.
+    # No rate may exceed 1, and the paper's delta needs two users.
+    return data.count._replace(users=max(data.count.users, 2, *cohorts))
 
 
 def stages_of(config: Config, data: Data) -> list[Stage]:

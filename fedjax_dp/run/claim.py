@@ -37,6 +37,8 @@ def guarantee_of(config: Config, plan: Plan, data: Data, seed: int | None = None
     if claim.private:
         keys = _FIND_USERS if partition == "natural" else _FORM_USERS
         how = [getattr(config.data, key) for key in keys]
+        if config.data.user_ids == "merged":
+            how.append("merged")
         claim = dataclasses.replace(
             claim,
             partition_id=files.digest(how)[:16] if any(how) else "",
@@ -88,8 +90,9 @@ def _check_safe(config: Config, data: Data) -> None:
     if privacy.trust == "silo" and not privacy.declared_silos:
         raise InputError(
             "The model file states the number of silos, which could give away a silo's only user. "
-            "Declare how many could take part, as in "
-            f"--config.privacy.declared_silos={silos}. An experiment with a seed need not."
+            "Declare how many could take part, whether "
+            "or not they have data: --config.privacy.declared_silos=N. An experiment with a seed "
+            "need not."
         )
 
 

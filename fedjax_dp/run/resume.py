@@ -1,4 +1,4 @@
-"""A run's folder: what it must match to go on, and what it holds already.
+"""Fits a run to its folder, which is new or holds the same run, stopped or finished.
 
 All that has to do with locks and with several processes is here. Of those, only the leader has a
 folder. The others have None, and learn from the leader what they need.
@@ -95,7 +95,10 @@ def finished_by_an_earlier_release(folder: RunDir | None) -> bool:
     """Says whether there is nothing to do or to compare: that release read its data otherwise."""
     finished = hosts.broadcast(bool(folder and folder.finished and migrate.is_older(folder.record)))
     if finished:
-        log.info("The run is finished already. An earlier release read its data.")
+        log.warning(
+            "An earlier release finished this run, so its data is not compared with today's. For "
+            "other data, use a new --workdir."
+        )
     return finished
 
 

@@ -60,10 +60,10 @@ def train(
         seed = resume.seed_of(checked, folder)  # A secret, unless the config gives one.
 
         # 2. Read the data, form its users, and count them with noise.
-        users = build.load_data(checked, data, secret=seed, record=resume.record_in(folder))
+        loaded = build.load_data(checked, data, secret=seed, record=resume.record_in(folder))
 
         # 3. Load the model, and build what the users and the server compute in each stage.
-        setup = build.set_up(checked, users, hardware, backbone)
+        setup = build.set_up(checked, loaded, hardware, backbone)
 
         # 4. Find the least noise that keeps the stages within the budget, or refuse the run.
         run = resume.planned(setup, checked, folder, seed)

@@ -53,7 +53,7 @@ class Checkpoints:
     def save(self, rounds: int, tree: PyTree) -> None:
         path, arrays = self._folder / str(rounds), _flat_arrays(tree)
         arrays[_CHECKSUM] = _checksum(arrays)
-        files.private_dir(self._folder)
+        files.private_dir(self._folder, ours=True)
         try:
             self._orbax.save(path, args=ocp.args.StandardSave(arrays))
         except Exception as error:  # Orbax passes on the errors of its storage layers.

@@ -44,7 +44,7 @@ def intact_record(file: Path) -> Json:
 def save_model(path: Path, params: Params, description: Json) -> None:
     tensors = {name: np.ascontiguousarray(value) for name, value in params.items()}
     metadata = {"fedjax_dp": files.to_json({"format_version": FORMAT_VERSION} | description)}
-    files.write_atomically(path, safetensors.numpy.save(tensors, metadata))
+    files.write_atomically(path, safetensors.numpy.save(tensors, metadata), mode=0o600)
 
 
 def is_intact(path: Path) -> bool:

@@ -63,7 +63,20 @@ def read_versioned(path: Path, keys: tuple[str, ...]) -> Json:
 def read_record(path: Path, keys: tuple[str, ...] = _RECORD_KEYS) -> Json:
     """Reads run.json or audit.json. "began_in" is the format in which the run was begun."""
     with explained(f"{path} is damaged", *DAMAGE, cause=repr):
-        return record(read_versioned(path, keys))
+        content = read_versioned(path, keys)
+        if is_older(content) and "settings" in content:
+            content["compared"] = _was_compared(path.parent, content)
+        return record(content)
+
+
+def _was_compared(run: Path, content: Json) -> bool:
+    """Says whether a grid may have chosen this run, which earlier releases did not note in it."""
+    index = run.with_name("sweep.json")
+    if not index.exists() or run.parent.name == "trials":  # A search's epsilon has its choice.
+        return False
+    refit = (files.read_json(index).get("members") or {}).get(run.name, {}).get("tuned_without")
+    validates = "the val data" in content["contents"] or content["settings"]["data.val_clients"]
+    return bool(refit or validates)
 
 
 def record(content: Json) -> Json:
@@ -222,6 +235,8 @@ def _with_faults(claim: Guarantee, run_record: Json) -> Guarantee:
     faults = _faults(run_record, searched=claim.search is not None)
     if run_record["format_version"] <= 2 and claim.secret_seed:
         faults.append(_GENERATOR_FAULT)
+    if run_record.get("compared") and claim.private:
+        claim = dataclasses.replace(claim, chosen=True)
     return _marked(claim, faults)
 
 

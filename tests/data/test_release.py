@@ -146,6 +146,24 @@ def test_declared_classes_may_be_rare(tmp_path):
     assert released(arrays).class_names == ["0", "1", "2"]
 
 
+def test_classes_that_were_made_of_the_rows_are_not_declared(tmp_path):
+    dummies = manifest(tmp_path / "a", {"owl": 1, "cat": 0}, **ONE_HOT, owl=[0] * 24)
+    assert offers(dummies, "hold the class 'owl'") == [{"classes": "cat,dog"}]
+    assert released(dummies, label_column="cat,dog,owl").classes_declared
+    lists = [[name] for name in (*LABELS, "rare_disease")]
+    table = {"x": np.eye(25), "labels": lists, "fine_grained_labels": lists}
+    assert offers(table | {"user": [*USERS, "zoe"]}, "rare_disease") == [{"classes": "cat,dog"}]
+    with pytest.raises(InputError, match="Fewer than 5 training users hold"):
+        released(layouts.flair_raw(tmp_path / "flair"))
+
+
+def test_a_person_s_other_id_may_not_validate(tmp_path):
+    path = manifest(tmp_path, {"user": "U0", "split": "val"}, split=["train"] * 24)
+    merged, _ = offers(path, "'u0' and 'U0'")
+    splits = released(path, **merged).splits
+    assert np.isin(splits["val"].ids, splits["train"].ids).all()
+
+
 def test_a_person_s_two_ids_are_merged_or_kept(tmp_path):
     path = manifest(tmp_path, user=["Ana7", "ana7", *USERS[2:]])
     answers = offers(path, "'Ana7' and 'ana7'")
@@ -158,6 +176,8 @@ def test_a_person_s_two_ids_are_merged_or_kept(tmp_path):
         ({"user": None, "patient_id": USERS}, SIMULATED),
         ({"user": [f"visit {i}" for i in ROWS], "patient_id": USERS}, {}),
         ({}, SIMULATED),
+        ({"user": None, "mrn": USERS}, SIMULATED),
+        ({"user": None, "device_id": USERS}, SIMULATED),
     ],
 )
 def test_a_person_who_is_spread_over_users(tmp_path, columns, settings):

@@ -59,6 +59,7 @@ def test_the_blocks_on_a_device_stay_within_an_eighth_of_it(monkeypatch):
     """Users have many times the examples of one step, as FLAIR's larger ones do."""
     capacity, held = 32 * 2**20, []
     monkeypatch.setattr(Hardware, "capacity", capacity)
+    monkeypatch.setattr(Hardware, "row_cache_bytes", 0)
     data = helpers.client_data([64] * 60, width=1024)
     hyper, plan = helpers.head_hyper(), helpers.plan_for(data)
     stage = helpers.stage_for(helpers.head_computation(data, hyper), data, plan, lanes=60)

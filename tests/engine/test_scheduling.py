@@ -3,12 +3,13 @@
 import collections
 import types
 
+import jax
 import numpy as np
 import pytest
 
 from fedjax_dp.engine.computation import Batching, Computation
 from fedjax_dp.engine.executors import shared
-from fedjax_dp.engine.executors.shared import SharedBatches
+from fedjax_dp.engine.executors.shared import SharedBatches, add_by_gathers
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.engine.packing import Shape
 
@@ -56,3 +57,18 @@ def test_flair_shaped_film_fills_the_device(platform, side, cohort_size):
     assert shape.slots <= limits.examples and steps <= 1.2 * least
     # A small cohort's longest user outlasts the others, and one wide batch cannot narrow for it.
     assert real_share >= (0.35 if cohort_size == 200 and limits.examples > 64 else 0.9)
+
+
+@pytest.mark.parametrize("longest", [3, 40])
+def test_an_accelerator_adds_a_lanes_rows_in_their_order(longest):
+    rng = np.random.default_rng(0)
+    counts = np.array([longest, 0, 1, *rng.integers(longest, size=4)])
+    lane = np.repeat(np.arange(8, dtype=np.uint32), [*counts, 5])  # Five slots are empty.
+    rows = (rng.normal(size=(len(lane), 9)) * 10 ** rng.uniform(-4, 4, (len(lane), 1))).astype("f4")
+    rows[np.isin(lane, [2, 7])] = np.nan
+    before = rng.normal(size=(7, 9)).astype("f4")
+    expected = before.copy()
+    for owner, row in zip(lane[:-5], rows, strict=False):
+        expected[owner] += row
+    added = jax.jit(add_by_gathers, static_argnums=3)(before, lane, rows, longest)
+    np.testing.assert_array_equal(added, expected)

@@ -32,7 +32,7 @@ def two_devices(monkeypatch):
 
 
 def two_at_most(find, backend="auto", count=0):
-    return find(backend, count or 2)
+    return find(backend, count or min(2, jax.device_count()))
 
 
 def linear(params, batch, key):

@@ -63,6 +63,7 @@ def test_the_guarantee_travels_and_no_seed_or_path_does(shared_runs, tmp_path, c
         assert secret.encode() not in b"".join(contents(out).values())
 
 
+@helpers.with_stored_weights
 def test_the_path_of_the_weights_stays_behind(tmp_path):
     settings = load_model(OLD / "film_finished/model.safetensors")[1]["model"]
     settings |= {"weights": "/home/someone/weights.npz"}
@@ -75,6 +76,7 @@ def test_the_path_of_the_weights_stays_behind(tmp_path):
 @pytest.mark.parametrize(
     ("model", "fault"), [("fedopt_finished", "held out"), ("film_finished", "rounding")]
 )
+@helpers.with_stored_weights
 def test_a_model_of_format_1_is_refused_for_its_faults(tmp_path, model, fault):
     with pytest.raises(InputError, match="Its guarantee is approximate") as e:
         export(OLD / model, tmp_path / "a", False, backbone=tiny.SPEC)
@@ -103,6 +105,7 @@ def test_an_unfit_model_is_exported_only_as_one_without_privacy(shared_runs, tmp
         assert not re.search(b'"formal|population|noise_m', b"".join(contents(folder).values()))
 
 
+@helpers.with_stored_weights
 def test_pytorch_scales_deep_images_as_training_did(tmp_path):
     model = changed(tmp_path / "m.safetensors", OLD / "film_finished", bit_depth=12)
     assert export(model, tmp_path / "out", backbone=tiny.SPEC)["input"]["bit_depth"] == 12
@@ -121,6 +124,7 @@ def test_class_names_stay_out_of_the_code(tmp_path):
     assert contents(tmp_path / "odd")["model.py"] == contents(tmp_path / "plain")["model.py"]
 
 
+@helpers.with_stored_weights
 def test_the_code_imports_only_what_it_says(tmp_path):
     export(OLD / "film_finished", tmp_path, backbone=tiny.SPEC)
     nodes = list(ast.walk(ast.parse((tmp_path / "model.py").read_text())))

@@ -99,6 +99,21 @@ def test_a_caveat_reaches_every_output(
         assert later["caveats"] == claim["caveats"]
 
 
+def test_a_start_that_validation_users_chose_is_unfit(head_config, tmp_path):
+    chooses = {"keep": "best", "data.val_clients": 10}
+    first = fedjax_dp.train(head_config | CLEAN | chooses, tmp_path / "a")["privacy"]
+    later = fedjax_dp.train(head_config | CLEAN | {"model.start": tmp_path / "a"}, tmp_path / "b")
+    assert first["fit_for_release"]
+    assert ["if they train now" in reason for reason in later["privacy"]["unfit"]] == [True]
+
+
+def test_merging_ids_after_a_start_regroups_the_users(head_config, tmp_path):
+    fedjax_dp.train(head_config | CLEAN, tmp_path / "a")
+    merged = {"model.start": tmp_path / "a", "data.user_ids": "merged"}
+    later = fedjax_dp.train(head_config | CLEAN | merged, tmp_path / "b")["privacy"]
+    assert later["composed"]["guarantee"] == "approximate" and not later["fit_for_release"]
+
+
 def test_public_data_that_also_trains_is_unfit(head_config, tmp_path):
     np.save(tmp_path / "public.npy", helpers.feature_arrays()["train_x"][:20])
     config = head_config | CLEAN

@@ -38,6 +38,11 @@ def test_the_right_data_does_not_reproduce_a_default_model(default, tmp_path):
         assert secret not in (tmp_path / name / "model.safetensors").read_bytes()
 
 
+def test_a_folder_that_is_no_path_is_refused(default):
+    with pytest.raises(InputError, match="must be given as a path, not as None"):
+        fedjax_dp.train(default, None)
+
+
 def test_no_secret_and_no_seed_is_seed_0(default, tmp_path):
     fedjax_dp.train(default | {"privacy.secret_seed": False}, tmp_path / "a")
     fedjax_dp.train(default | {"seed": 0}, tmp_path / "b")

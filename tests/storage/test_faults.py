@@ -76,6 +76,18 @@ def test_a_search_says_so_in_its_report_and_is_not_exported(tmp_path):
         fedjax_dp.export(folder / "release", format="torch", out=tmp_path / "out")
 
 
+def test_what_an_earlier_release_did_not_check_is_unfit():
+    folder = FROZEN.with_name("format_3")
+    safe = {"secret_seed": True, "declared_population": True, "declared_classes": True}
+    stored = export.load_model(folder / "fedopt_finished/model.safetensors")[1]["privacy"]
+    claim = stored | safe | {"delta": 1e-6}
+    assert migrate.guarantee(claim, {"format_version": 3}).fit_for_release
+    assert migrate.guarantee(claim | {"public_data": True}, {"format_version": 3}).unfit
+    member = next(folder.glob("sweep_finished/*/model.safetensors"))
+    assert export.run_record(member)["settings"]["data.val_clients"]
+    assert export.load_model(member)[1]["privacy"]["chosen"] and "chosen" not in stored
+
+
 def test_what_a_lone_model_did_not_say():
     def read(claim):
         return migrate.guarantee(claim, {"format_version": 2})

@@ -32,6 +32,7 @@ from fedjax_dp.engine.round import (
 from fedjax_dp.privacy import randomness
 
 _SMALL_USER = 4  # Examples.
+_ROWS_A_KERNEL = 16
 
 
 class Slots(NamedTuple):
@@ -259,8 +260,15 @@ def _step(
     losses, gradients = jax.vmap(example)(
         deltas, slots.x, slots.y, slots.id, slots.epoch, slots.position
     )
-    gradient = lanes.gradient.at[slots.lane].add(gradients, mode="drop")
-    step_loss = lanes.step_loss.at[slots.lane].add(losses, mode="drop")
+    longest = min(settings.hyper.client.batch_size, len(losses))
+    gradient = jax.lax.platform_dependent(
+        lanes.gradient,
+        slots.lane,
+        gradients,
+        cpu=add_by_scatter,
+        default=functools.partial(add_by_gathers, longest=longest),
+    )
+    step_loss = add_by_scatter(lanes.step_loss, slots.lane, losses)
 
     steps, batch = slots.batch > 0, jnp.maximum(slots.batch, 1)
     delta = jnp.where(
@@ -278,6 +286,26 @@ def _step(
         loss=jnp.where(ends, 0, loss),
     )
     return _as_tree(sums, unravel), after
+
+
+def add_by_scatter(sums: jax.Array, lane: Array, rows: jax.Array) -> jax.Array:
+    """Adds `rows` [slots, ...] to the `sums` [lanes, ...] of their `lane`s. A CPU goes in order."""
+    return sums.at[lane].add(rows, mode="drop")
+
+
+def add_by_gathers(sums: jax.Array, lane: Array, rows: jax.Array, longest: int) -> jax.Array:
+    """Does the same, in order on any device, for sorted lanes that have at most `longest` rows.
+
+    A GPU's scatter adds in whatever order its threads arrive, which follows the other users.
+    """
+    edges = jnp.searchsorted(lane, jnp.arange(len(sums) + 1), method="compare_all")
+
+    def add_next(k: Array, sums: jax.Array) -> jax.Array:
+        places = edges[:-1] + k
+        added = sums + rows.at[places].get(mode="clip")
+        return jnp.where((places < edges[1:])[:, None], added, sums)
+
+    return jax.lax.fori_loop(0, longest, add_next, sums, unroll=min(longest, _ROWS_A_KERNEL))
 
 
 def _as_tree(sums: Sums, unravel: PyTree) -> Sums:

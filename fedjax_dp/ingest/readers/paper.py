@@ -104,6 +104,7 @@ def read_flair(metadata: Path, others: list[str], reading: Reading) -> Source:
         photos = {photo.image: photo for photo in listed}
     if len(photos) < len(listed):
         raise InputError(f"{metadata} lists {len(listed) - len(photos)} images twice.")
+    reading.classes_from_rows = True
     names = sorted({name for photo in listed for name in photo.labels})
     examples = _from_jpegs(metadata, photos, [*map(Path, others)], reading)
     return Source(str(metadata), examples, names, len(listed))
