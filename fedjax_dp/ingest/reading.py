@@ -80,7 +80,7 @@ class Reading:
     def account(self, notes: Json) -> Json:
         """Adds a conversion's `notes`. Returns the account that `fedjax-dp data` shows."""
         self.described |= notes["found"]
-        self.classes_from_rows = notes.get("classes_from_rows", False)
+        self.classes_from_rows |= notes.get("classes_from_rows", False)
         for key in _LISTS:
             setattr(self, key, list(dict.fromkeys(getattr(self, key) + notes[key])))
         lists = {"left_out": self.left_out, "warnings": self.warnings}
