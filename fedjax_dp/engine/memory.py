@@ -55,19 +55,20 @@ def activation_bytes(
 
     x = jax.ShapeDtypeStruct((_PROBE_ROWS, *row), "float32")
     leaves = [x, *jax.tree.leaves(jax.eval_shape(kept, frozen, params, x))]
-    batched = [leaf for leaf in leaves if leaf.shape[:1] == (_PROBE_ROWS,)]
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in batched) // _PROBE_ROWS
+    return bytes_of([leaf for leaf in leaves if leaf.shape[:1] == (_PROBE_ROWS,)]) // _PROBE_ROWS
+
+
+def bytes_of(tree: PyTree) -> int:
+    """Counts the bytes of a tree of arrays, or of their shapes and types."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))
 
 
 def limits(
     memory: int, frozen: Params, params: Params, example_bytes: int, useful: Limits
 ) -> Limits:
     """As much of `useful` as fits: a quarter of the room for lanes, and one for activations."""
-    frozen_bytes, params_bytes = (
-        sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(t)) for t in (frozen, params)
-    )
-    quarter = (memory - frozen_bytes) // 4
-    users = quarter // max(1, _LANE_COPIES * params_bytes)
+    quarter = (memory - bytes_of(frozen)) // 4
+    users = quarter // max(1, _LANE_COPIES * bytes_of(params))
     examples = quarter // max(1, example_bytes)
     users, examples = min(useful.users, users), min(useful.examples, examples)
     return useful._replace(users=max(1, users), examples=max(1, examples))
@@ -92,10 +93,8 @@ def lanes_for_states(state_bytes: int, hardware: Hardware) -> int:
 
 def require_room_for_states(state_bytes: int, users: int, hardware: Hardware) -> None:
     """Refuses users' states that the host cannot hold."""
-    needed, memory = (
-        _STATE_COPIES * users * state_bytes,
-        hardware.host_capacity * len(hardware.devices),
-    )
+    needed = _STATE_COPIES * users * state_bytes
+    memory = hardware.host_capacity * len(hardware.devices)
     if needed > memory:
         raise InputError(
             f"Each of {users:,} users keeps {state_bytes:,} bytes between rounds. With room to "

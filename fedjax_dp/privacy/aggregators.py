@@ -10,6 +10,7 @@ from typing import ClassVar, NamedTuple, Self
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.flatten_util import ravel_pytree
 
 from fedjax_dp import registry
 from fedjax_dp.aliases import Array, Json, PyTree, Scalar
@@ -236,18 +237,14 @@ class Gaussian(Aggregator):
     ) -> tuple[Contribution, Buffers]:
         """Noises a sum in its own precision, and drops the weight, which no noise protects."""
         z_v, s = self.noise_levels()
-        leaves, structure = jax.tree.flatten(total.vector)
-        sizes = [leaf.size for leaf in leaves]
-        draws = randomness.gaussian(key, sum(sizes) + 1, leaves[0].dtype)
-        fresh, vote_draw = jax.lax.split(draws, [sum(sizes), 1])
-        noise, buffers = self.correlate(buffers, fresh)
-        noised = [
-            add_on_grid(leaf, z_v * clip, part.reshape(leaf.shape))
-            for leaf, part in zip(leaves, jax.lax.split(noise, sizes), strict=True)
-        ]
+        flat, unravel = ravel_pytree(total.vector)
+        draws = randomness.gaussian(key, len(flat) + 1, flat.dtype)
+        noise, buffers = self.correlate(buffers, draws[:-1])
+        # Written out once, or XLA would compute it again, and round it anew, for each of its uses.
+        noised = jax.lax.optimization_barrier(add_on_grid(flat, z_v * clip, noise))
         # With a fixed bound the budget does not pay for the votes, so they are dropped too.
-        votes = jnp.where(self.quantile > 0, add_on_grid(total.votes, s, vote_draw[0]), 0)
-        return Contribution(jax.tree.unflatten(structure, noised), jnp.float32(0), votes), buffers
+        votes = jnp.where(self.quantile > 0, add_on_grid(total.votes, s, draws[-1]), 0)
+        return Contribution(unravel(noised), jnp.float32(0), votes), buffers
 
     def noised_for_sending(self, clip: Array, total: Contribution, key: Array) -> Contribution:
         """Noises a sum that leaves a real machine, in float64. It cannot be called under `jit`.

@@ -166,10 +166,8 @@ class Executor(abc.ABC):
     def work(self, cohort_sizes: np.ndarray, counts: np.ndarray, programs: int) -> Work:
         """Describes a round, from the `counts` of its steps and of the slots computed."""
         (steps, slots), epochs = counts.tolist(), self.batching.epochs
-        examples, capacity = (
-            epochs * int(cohort_sizes.sum()),
-            self.widest_step(cohort_sizes) * self.device_count,
-        )
+        examples = epochs * int(cohort_sizes.sum())
+        capacity = self.widest_step(cohort_sizes) * self.device_count
         longest_user = epochs * -(-int(cohort_sizes.max(initial=0)) // self.batch_size)
         return Work(examples, slots, steps, max(longest_user, -(-examples // capacity)), programs)
 
@@ -195,6 +193,7 @@ def train_users(
 
     keys, ids = randomness.user_keys(user_key, block.id), jnp.int32(block.id & 0x7FFFFFFF)
     users = User(x, block.y, block.size, keys, block.gram, state=state.users, id=ids)  # type: ignore[arg-type]
+    # Under vmap, even a single lane would select over its whole delta after each local step.
     return over_members(client, users)
 
 
