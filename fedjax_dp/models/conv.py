@@ -27,7 +27,7 @@ from jax.interpreters import ad, batching, mlir
 
 from fedjax_dp.models import winograd
 from fedjax_dp.models.products import product, written_transpose
-from fedjax_dp.models.windows import Window, padded, patches
+from fedjax_dp.models.windows import Window, padded, patches, shifted
 
 _ROLES = ("x", "kernel", "y")
 
@@ -65,7 +65,7 @@ class Convolution(NamedTuple):
             return "depthwise"
         if batch is None and math.prod(self.pixels) <= 4 < math.prod(self.kernel_shape[:2]):
             return "dense"
-        is_3x3 = all(w._replace(padding=(0, 0)) == Window(3) for w in (self.down, self.across))
+        is_3x3 = all(w.unpadded() == Window(3) for w in (self.down, self.across))
         if not is_3x3 or min(self.inputs, self.outputs) < 16:
             return "patches"
         if self.dtype == jnp.bfloat16:
@@ -121,7 +121,6 @@ def _input_gradient(
 ) -> jax.Array:
     layouts = layouts[1:]
     form = conv.form(None if layouts else len(y))
-    x = jax.ShapeDtypeStruct((len(y), *conv.pixels, conv.inputs), y.dtype)
     if form == "depthwise":
         # With gaps for the stride, y goes through the mirrored kernel as x went through this one.
         gaps = [
@@ -131,7 +130,9 @@ def _input_gradient(
         y = jax.lax.pad(y, 0.0, [(0, 0, 0), *gaps, (0, 0, 0)])
         return _outputs(conv.mirrored(), y, kernel[::-1, ::-1])
     if form == "dense":
-        return product(y.reshape(len(y), -1), layouts[0], on_cpu=True).reshape(x.shape)
+        return product(y.reshape(len(y), -1), layouts[0], on_cpu=True).reshape(
+            len(y), *conv.pixels, -1
+        )
     if form == "winograd" and not layouts:
         return winograd.input_gradient(y, kernel, conv.down, conv.across)
     if form in _LAYOUTS:
@@ -139,8 +140,10 @@ def _input_gradient(
         return _three_by_three(conv.mirrored(), form, y, layout)
     matrix = kernel.reshape(-1, conv.outputs)
     transposed = matrix.T if conv.dtype == jnp.float32 else written_transpose(matrix)
-    of_patches = product(y, transposed, on_cpu=True)
-    return jax.linear_transpose(lambda x: patches(x, conv.down, conv.across), x)(of_patches)[0]
+    x = product(y, transposed, on_cpu=True)  # The gradient of the patches.
+    for axis, window in ((1, conv.down), (2, conv.across)):
+        x = window.spread(jnp.split(x, window.size, axis=-1), axis, conv.pixels[axis - 1])
+    return x
 
 
 def _kernel_gradient(conv: Convolution, x: jax.Array, y: jax.Array) -> jax.Array:
@@ -175,9 +178,8 @@ def _suits_xla(conv: Convolution) -> bool:
 
 def _shifted(conv: Convolution, x: jax.Array) -> list[jax.Array]:
     """Returns the pixel under each tap, at every output position."""
-    down, across = (window._replace(padding=(0, 0)) for window in (conv.down, conv.across))
     x = _apart(functools.partial(padded, down=conv.down, across=conv.across), x)
-    return [tap for row in down.taps(x, axis=1) for tap in across.taps(row, axis=2)]
+    return shifted(x, conv.down, conv.across)
 
 
 def _apart(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:

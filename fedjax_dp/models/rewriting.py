@@ -28,7 +28,7 @@ LAYOUTS = "layouts/"  # Among the frozen tensors, this begins the names of kerne
 _MOST_TAPS = 16  # Along one axis. Each is an operation to compile.
 _LEAST_DENSE = 2**16  # Weights. A smaller dense layer is as fast in any form.
 _CACHED_WEIGHTS = 2**17  # What a core can train at once and keep in its cache.
-_CONVOLUTION, _DOT = "conv_general_dilated", "dot_general"
+_CONVOLUTION, _DOT, _SUM = "conv_general_dilated", "dot_general", "reduce_sum"
 _POOLS = {
     "reduce_window_max": (windows.first_largest, -np.inf),
     "reduce_window_sum": (jnp.add, 0.0),
@@ -118,6 +118,9 @@ def _apply(
             y = _convolution(convolve, options, *inputs)
         elif primitive.name == _DOT:
             y = _dense(convolve, *inputs)
+        elif primitive.name == _SUM:  # Over the pixels first, with all channels side by side.
+            by_channel = jnp.sum(inputs[0], sorted(options["axes"])[:-1], jnp.float32)
+            y = jax.lax.optimization_barrier(by_channel).sum(axis=-1)
         else:
             pool, fill = _POOLS[primitive.name]
             y = windows.pooled(jnp.float32(inputs[0]), _pool_windows(options), pool, fill)
@@ -149,13 +152,16 @@ def _has_work(equation: core.JaxprEqn) -> bool:
 
 
 def _is_covered(equation: core.JaxprEqn) -> bool:
-    """Whether it is a pool, a dense layer or a convolution that the forms can take."""
+    """Whether it is a pool, a sum, a dense layer or a convolution that the forms can take."""
     name, options = equation.primitive.name, equation.params
-    if name not in (_CONVOLUTION, _DOT, *_POOLS):
+    if name not in (_CONVOLUTION, _DOT, _SUM, *_POOLS):
         return False
     arrays: list[PyTree] = [atom.aval for atom in (*equation.invars, *equation.outvars)]
     if not all(array.size and array.dtype in (jnp.float32, jnp.bfloat16) for array in arrays):
         return False
+    if name == _SUM:  # As in group norm: over the pixels and a few channels, but not the groups.
+        last, axes = arrays[0].ndim - 1, options["axes"]
+        return len(axes) > 1 and last in axes and last - 1 not in axes
     if name == _DOT:
         x, kernel, _ = arrays
         is_dense = options["dimension_numbers"] == (((x.ndim - 1,), (0,)), ((), ()))

@@ -34,27 +34,47 @@ class Window(NamedTuple):
     def taps(self, x: jax.Array, axis: int, fill: float = 0.0) -> list[jax.Array]:
         """Returns, for each tap, the element under it at every output position."""
         span = (self.outputs(x.shape[axis]) - 1) * self.stride + 1
-        if any(self.padding):
-            widths = [(0, 0, 0)] * x.ndim
-            widths[axis] = (*self.padding, 0)
-            x = jax.lax.pad(x, jnp.asarray(fill, x.dtype), widths)
+        x = _pad(x, {axis: self.padding}, fill)
         starts = range(0, self.reach + 1, self.dilation)
         return [jax.lax.slice_in_dim(x, i, i + span, self.stride, axis) for i in starts]
+
+    def spread(self, taps: list[jax.Array], axis: int, inputs: int) -> jax.Array:
+        """Adds each tap's values onto the inputs under it: the transpose of `taps`.
+
+        Inputs that are a stride apart are summed together, which saves padding between elements.
+        """
+        count, outputs = -(-inputs // self.stride), taps[0].shape[axis]
+        terms: list[list[jax.Array]] = [[] for _ in range(self.stride)]
+        for i, tap in enumerate(taps):
+            shift, phase = divmod(i * self.dilation - self.padding[0], self.stride)
+            terms[phase].append(_pad(tap, {axis: (shift, count - shift - outputs)}))
+        zeros = jnp.zeros_like(next(filter(None, terms))[0])
+        phases = jnp.stack([sum(of_phase, zeros) for of_phase in terms], axis + 1)
+        x = jax.lax.collapse(jax.lax.optimization_barrier(phases), axis, axis + 2)
+        return jax.lax.slice_in_dim(x, 0, inputs, axis=axis)
+
+    def unpadded(self) -> "Window":
+        return self._replace(padding=(0, 0))
 
 
 def padded(x: jax.Array, down: Window, across: Window) -> jax.Array:
     """Gives [N, H, W, C] the zeros of both windows."""
-    return jax.lax.pad(x, 0.0, [(0, 0, 0), (*down.padding, 0), (*across.padding, 0), (0, 0, 0)])
+    return _pad(x, {1: down.padding, 2: across.padding})
+
+
+def shifted(x: jax.Array, down: Window, across: Window) -> list[jax.Array]:
+    """Returns the pixel under each tap at every output position, of an x that is `padded`."""
+    rows = down.unpadded().taps(x, axis=1)
+    return [tap for row in rows for tap in across.unpadded().taps(row, axis=2)]
 
 
 def patches(x: jax.Array, down: Window, across: Window) -> jax.Array:
-    """Copies the windows of [N, H, W, C] into [N, H', W', taps * C].
-
-    It takes one axis at a time, so that the second copy moves long runs even of few channels.
-    """
-    for axis, window in ((2, across), (1, down)):
-        x = jax.lax.optimization_barrier(jnp.concatenate(window.taps(x, axis), axis=-1))
-    return x
+    """Copies the windows of [N, H, W, C] into [N, H', W', taps * C]."""
+    x = padded(x, down, across)
+    if x.shape[-1] < 16:  # So few channels are slow to copy. A row of taps makes a longer run.
+        row = jnp.concatenate(across.unpadded().taps(x, axis=2), axis=-1)
+        x, across = jax.lax.optimization_barrier(row), Window()
+    return jax.lax.optimization_barrier(jnp.concatenate(shifted(x, down, across), axis=-1))
 
 
 def pooled(x: jax.Array, windows: list[Window], pool: Pool, fill: float) -> jax.Array:
@@ -68,3 +88,8 @@ def pooled(x: jax.Array, windows: list[Window], pool: Pool, fill: float) -> jax.
 def first_largest(a: jax.Array, b: jax.Array) -> jax.Array:
     """Takes the maximum. As in XLA's pool, the first of two equals gets the whole gradient."""
     return jnp.where((b > a) | jnp.isnan(b), b, a)
+
+
+def _pad(x: jax.Array, widths: dict[int, tuple[int, int]], fill: float = 0.0) -> jax.Array:
+    config = [(*widths.get(axis, (0, 0)), 0) for axis in range(x.ndim)]
+    return jax.lax.pad(x, jnp.asarray(fill, x.dtype), config) if any(map(any, config)) else x

@@ -45,13 +45,10 @@ def input_gradient(y: jax.Array, kernel: jax.Array, down: Window, across: Window
     """Returns the gradient of x for the cotangent `y`, whose tiles the kernel's gradient shares."""
     tiles, transformed = _tiles(_AT.T, y, Window(), Window()), transform(kernel.swapaxes(2, 3))
     x = _product(tiles, transformed, len(y), y.shape[1])
-    x = _overlapped(_combined(_BT.T, list(x)), axis=2)
-    x = _overlapped(_combined(_BT.T, list(x)), axis=2)
-    cuts = [
-        (-window.padding[0], outputs + 2 - window.padding[1] - computed, 0)
-        for window, outputs, computed in zip((down, across), y.shape[1:], x.shape[1:], strict=False)
-    ]
-    return jax.lax.pad(x, 0.0, [(0, 0, 0), *cuts, (0, 0, 0)])
+    for window, outputs in ((down, y.shape[1]), (across, y.shape[2])):
+        inputs = outputs + 2 - sum(window.padding)
+        x = Window(6, 4, window.padding).spread(_combined(_BT.T, list(x)), 2, inputs)
+    return x
 
 
 def kernel_gradient(x: jax.Array, y: jax.Array, down: Window, across: Window) -> jax.Array:
@@ -71,9 +68,10 @@ def _tiles(matrix: np.ndarray, x: jax.Array, down: Window, across: Window) -> ja
     _, height, width, channels = x.shape
     down, across = tiling(down, height), tiling(across, width)
     x = padded(x, down, across)
-    down, across = (window._replace(padding=(0, 0)) for window in (down, across))
-    x = _stacked(_combined(matrix, down.taps(x, axis=1)), axis=0)
-    return _stacked(_combined(matrix, across.taps(x, axis=3)), axis=1).reshape(36, -1, channels)
+    x = _stacked(_combined(matrix, down.unpadded().taps(x, axis=1)), axis=0)
+    return _stacked(_combined(matrix, across.unpadded().taps(x, axis=3)), axis=1).reshape(
+        36, -1, channels
+    )
 
 
 def _product(tiles: jax.Array, transformed: jax.Array, images: int, height: int) -> jax.Array:
@@ -93,11 +91,3 @@ def _combined(matrix: np.ndarray, parts: list[jax.Array]) -> list[jax.Array]:
 def _stacked(parts: list[jax.Array], axis: int) -> jax.Array:
     # Without the barrier, XLA would compute each sum again wherever the next step reads it.
     return jax.lax.optimization_barrier(jnp.stack(parts, axis))
-
-
-def _overlapped(lines: list[jax.Array], axis: int) -> jax.Array:
-    """Joins the tiles along `axis` into pixels. Their last two `lines` fall on the next tile."""
-    pixels = [Window(padding=(0, 1)).taps(line, axis)[0] for line in lines[:4]]
-    for i, line in enumerate(lines[4:]):
-        pixels[i] += Window(padding=(1, 0)).taps(line, axis)[0]
-    return jax.lax.collapse(_stacked(pixels, axis + 1), axis, axis + 2)

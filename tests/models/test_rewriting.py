@@ -151,6 +151,27 @@ def test_random_pools_with_ties(seed):
     assert_rewritten(lambda x: pool(x, window, strides, padding), x)
 
 
+def test_group_norm():
+    norm = nn.GroupNorm(2, use_bias=False, use_scale=False)
+    (x,) = normal((2, 3, 4, 6))
+    assert "barrier" in str(jax.make_jaxpr(rewriting.for_cpu(norm.apply))({}, x))
+    assert_rewritten(functools.partial(norm.apply, {}), x)
+
+
+@pytest.mark.parametrize("rows", [(), (3,), (2, 200)], ids=str)
+def test_a_large_dense_layer(rows):
+    arrays = normal((*rows, 300), (300, 256))
+    assert "dot_general" not in str(jax.make_jaxpr(rewriting.for_cpu(jnp.matmul))(*arrays))
+    assert_rewritten(jnp.matmul, *arrays)
+
+
+def test_lanes_are_few_only_where_they_share_little():
+    def lanes(frozen, trained):
+        return rewriting.useful_lanes([np.zeros(frozen)], [np.zeros(trained)], most=16)
+
+    assert (lanes(10**6, 10**5), lanes(10, 10**6), lanes(0, 100)) == (16, 1, 16)
+
+
 def test_a_pool_keeps_a_nan_wherever_it_stands():
     x = np.where(np.eye(4), np.nan, 1).reshape(4, 2, 2, 1).astype("f4")
     assert np.isnan(jax.jit(rewriting.for_cpu(lambda x: nn.max_pool(x, (2, 2))))(x)).all()
