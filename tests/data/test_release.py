@@ -75,7 +75,7 @@ ONE_HOT = {"label": None, "cat": [1, 0] * 12, "dog": [0, 1] * 12}
         (ONE_HOT, {"dog": 1}, "makes everyone's data multi-label"),
         ({}, {"image": np.zeros((7, 6, 3), np.uint8)}, r"not 6 x 6 \(.*24\.png"),
         ({}, {"image": np.zeros((300, 300, 3), np.uint8)}, "how everyone's are resized"),
-        (ONE_HOT | {"owl": [0] * 24}, {"owl": 2}, "'owl' is not a class"),
+        (ONE_HOT | {"owl": [1, 0] * 12}, {"owl": 2}, "'owl' is not a class"),
         (ONE_HOT | {"owl": [""] * 24}, {"owl": 1, "cat": 0}, "make the column 'owl' a class"),
     ],
 )
