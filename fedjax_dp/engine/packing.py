@@ -106,9 +106,8 @@ def short_ladder(
     """
     batch = batching.batch_size or max_examples
     tops = np.append(np.minimum(4 ** np.arange(16), batch), batch * 32 ** np.arange(7))
-    layout = lay_out(
-        tops[np.searchsorted(tops, sizes)], batching, max_examples, cohort_size, limits
-    )
+    rounded = tops[np.searchsorted(tops, sizes)]
+    layout = lay_out(rounded, batching, max_examples, cohort_size, limits)
     return tuple(
         Shape(math.ceil(min(lanes, limits.overhead / batch)) if slots > batch else lanes, slots)
         for lanes, slots in layout

@@ -11,6 +11,7 @@ import helpers
 import tiny
 from fedjax_dp.engine.executors import resident
 from fedjax_dp.engine.executors.resident import ResidentFeatures
+from fedjax_dp.engine.packing import Limits
 from fedjax_dp.engine.round import Job, initial_state, run_rounds
 from fedjax_dp.run import build
 
@@ -136,3 +137,13 @@ def test_the_schedule_is_counted_from_the_rounds_and_survives_a_resume(
     assert fedjax_dp.train(config, tmp_path / "run")["schedule"] == schedule
     assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
     assert fedjax_dp.dry_run(config)["schedule"] == schedule
+
+
+@pytest.mark.parametrize(("overhead", "slots"), [(7, [1, 4, 16, 512]), (8192, [16, 512])])
+def test_a_device_on_which_a_block_costs_much_gets_fewer_rungs(overhead, slots):
+    data = helpers.client_data([1, 2, 3, 5, 9, 17, 33, 65, 129, 257])
+    computation = helpers.head_computation(data, helpers.head_hyper(batch_size=16, epochs=2))
+    executor = ResidentFeatures(
+        computation, {}, helpers.hardware(), Limits(999, 2**15, overhead), 512
+    )
+    assert [shape.slots for shape in executor.lay_out(data, 200)] == slots

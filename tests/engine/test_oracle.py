@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import helpers
-from fedjax_dp.engine import packing
+from fedjax_dp.engine import feeding, packing
 from fedjax_dp.engine.executors.resident import ResidentFeatures
 from fedjax_dp.engine.executors.vmapped import VmappedUsers
 from fedjax_dp.engine.shuffling import shuffled
@@ -108,3 +108,29 @@ def test_a_single_step_matches():
 
 def test_epochs_and_users_are_shuffled_differently():
     assert len({tuple(order) for t in (0, 1) for u in (0, 1) for order in orders(t, u, 13)}) == 8
+
+
+@pytest.mark.parametrize(
+    ("lazily", "fits", "slots"),
+    [
+        (False, True, [4, 16]),
+        (False, False, [4, 16]),
+        (True, False, [4, 16]),
+        (True, True, [4, 12, 16]),
+    ],
+    ids=["gram", "streamed gram", "streamed lazily", "lazily in the shapes of a stored run"],
+)
+def test_each_form_of_resident_features_matches(lazily, fits, slots, monkeypatch):
+    data, hyper = helpers.client_data(SIZES, WIDTH), helpers.head_hyper(epochs=EPOCHS)
+    plan, computation = helpers.plan_for(data, rounds=2), helpers.head_computation(data, hyper)
+    computation = computation._replace(batching=computation.batching._replace(reads_lazily=lazily))
+    stage = helpers.stage_for(computation, data, plan, 2, cap=CAP, kind=ResidentFeatures)
+    stage = stage._replace(layout=tuple(packing.Shape(3, count) for count in slots))
+    if not fits:
+        monkeypatch.setattr(feeding, "table_room", lambda hardware: 0)
+
+    params = START
+    for t, step in enumerate(helpers.run_steps([stage], [helpers.member(plan, hyper)], START)):
+        deltas = oracle_deltas(data, params, plan.cohort(0, t), t, learning_rate=0.3)
+        params = fedavg.weighted_round(params, deltas, np.minimum(data.sizes, CAP))
+        np.testing.assert_allclose(helpers.flat(step.state.params), helpers.flat(params), atol=2e-6)

@@ -7,7 +7,7 @@ import helpers
 from fedjax_dp.engine import feeding, hosts, packing
 from fedjax_dp.engine.computation import Batching
 
-LIMITS = helpers.hardware().useful_limits((768,), 13_073)
+LIMITS = packing.Limits(users=1283, examples=2048, overhead=7)  # A CPU's, for FLAIR's head.
 
 
 def flair_sizes(count, rng):
@@ -63,6 +63,23 @@ def test_flair_shaped_users_need_few_shapes():
     sizes = flair_sizes(40_000, np.random.default_rng(0))
     layout = packing.lay_out(sizes, Batching(16), 512, 8192, LIMITS)
     assert [shape.slots for shape in layout] == [2**i for i in range(10)]
+
+
+def test_a_short_ladder_gives_each_user_the_shape_that_it_has_alone():
+    sizes, batching = np.array([1, 2, 4, 5, 16, 17, 512, 513, 999]), Batching(16, 2)
+    layout = packing.short_ladder(sizes, batching, 1000, 128, LIMITS)
+    assert [shape.slots for shape in layout] == [1, 4, 16, 512, 1008]
+    for shape, users in packing.pack(np.arange(len(sizes)), sizes, layout, 1):
+        for user in users[users >= 0]:
+            assert packing.short_ladder(sizes[[user]], batching, 1000, 128, LIMITS) == (shape,)
+
+
+def test_large_users_share_their_steps_only_where_a_step_has_a_high_fixed_cost():
+    def lanes(overhead):
+        limits = packing.Limits(10**4, 2**15, overhead)
+        return packing.short_ladder(np.array([99]), Batching(16), 512, 4096, limits)[0].lanes
+
+    assert (lanes(7), lanes(8192)) == (1, 256)
 
 
 def test_two_thirds_of_the_computed_slots_are_real_at_cohort_5000():

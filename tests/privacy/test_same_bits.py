@@ -31,6 +31,12 @@ FILM = {"model.tune": "film", "augment.flip": "both"}
 CASES = {  # The executor, the shape of a row, and settings.
     "head": ("ResidentFeatures", FEATURES, {}),
     "wide head": ("ResidentFeatures", (384,), {"client.batch_size": 16, "client.clip_norm": 9}),
+    "short ladder": ("ResidentFeatures", FEATURES, {"client.epochs": 2}),
+    "short ladder of wide heads": (
+        "ResidentFeatures",
+        (384,),
+        {"client.epochs": 2, "client.batch_size": 8, "engine.num_devices": 2},
+    ),
     "head on three devices": ("ResidentFeatures", FEATURES, {"engine.num_devices": 3}),
     "mime_lite": ("ResidentFeatures", FEATURES, {"algorithm": "mime_lite"}),
     "whitened": ("ResidentFeatures", FEATURES, {"algorithm": "whitened", "model.start": "start"}),
@@ -56,7 +62,7 @@ CASES = {  # The executor, the shape of a row, and settings.
 }
 MARKS = dict.fromkeys(CASES, (pytest.mark.slow, pytest.mark.thorough))
 MARKS |= {"head": (), "film": (), "vmapped head": pytest.mark.slow, "whitened": pytest.mark.slow}
-MARKS["scaffold"] = pytest.mark.slow
+MARKS |= {"scaffold": pytest.mark.slow, "short ladder": ()}
 STATEFUL = ("scaffold", "own state")
 
 
@@ -94,7 +100,10 @@ def data_with(company, row):
 
 @pytest.fixture(autouse=True)
 def compiled_as_for_users(monkeypatch):
-    """Undoes conftest's quick compilation, under which one kernel's rounding follows the others."""
+    """Undoes conftest's quick compilation, under which one kernel's rounding follows the others.
+
+    There XLA deals a program's kernels into parts, and LLVM optimises some parts and not others.
+    """
     users = {"xla_backend_optimization_level": 3}
     if "fusion_emitters" in helpers.XLA_FLAGS:
         users["xla_cpu_use_fusion_emitters"] = True
@@ -157,6 +166,8 @@ def test_a_users_vector_has_the_same_bits_in_any_company(case, vectors_of, monke
 
     executors, first = vectors_of(config, "small", row, backbone)
     others = [vectors_of(config, "tops of the rungs", row, backbone)]
+    if executor == "ResidentFeatures":  # In a program with more rungs, and not only streamed.
+        others.append(vectors_of(config, "mixed", row, backbone))
     monkeypatch.setattr(feeding, "table_room", lambda hardware: 0)  # As if others had filled it.
     monkeypatch.setattr(Hardware, "row_cache_bytes", 120 * 8 * 8 * 3)  # As on an accelerator.
     others.append(vectors_of(config, "mixed", row, backbone))

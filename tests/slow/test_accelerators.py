@@ -69,8 +69,8 @@ def test_the_round_lowers_for_tpu_and_cuda(name):
 
     def one_round(frozen, state, settings):
         if kind is ResidentFeatures:
-            tables = resident._Tables(data.x, data.y, (np.zeros((2, 4, 4), np.float32),))
-            packed = executor._pack(data, data.sizes, np.arange(2), stage.layout, draws)
+            tables = resident._Tables(data.x, data.y, {4: np.zeros((2, 4, 4), np.float32)})
+            packed = executor._pack(stage, data.sizes, np.arange(2), draws)
             inputs = frozen, tables, state, settings, *executor._inputs([packed]), np.int32(1)
             return executor._program(stage.layout, *inputs)
         shapes = executor.shapes(stage, state, settings)

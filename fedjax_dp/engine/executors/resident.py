@@ -4,6 +4,9 @@ The features, the labels and the users' Gram matrices are tables on each device.
 only indices, for many rounds at a time, and one program loops over those rounds and their blocks.
 While it runs, the host packs the next call's indices.
 
+Which rungs there are, and whether the tables fit, depends on all users. So a block is always
+computed in a branch of a conditional: XLA moves nothing out of one, and compiles it alike anywhere.
+
 A device's indices are its blocks end to end, with a 0 after each round. A block is its rung,
 counted from 1, and then each lane's rows, size, id and place in the rung's table of Gram matrices.
 """
@@ -18,6 +21,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
+from jax.flatten_util import ravel_pytree
 
 from fedjax_dp.aliases import Array, Params, PyTree
 from fedjax_dp.data.columns import Column
@@ -37,6 +42,7 @@ from fedjax_dp.engine.round import (
     Rounds,
     State,
     Sums,
+    Tally,
     Work,
     finish_round,
 )
@@ -56,24 +62,17 @@ class _Tables(NamedTuple):
     grams: dict[int, Column]
 
 
-class _Prepared(NamedTuple):
-    """A placement's tables. They are on the devices, unless its users must be `streamed`."""
-
-    tables: _Tables
-    places: np.ndarray  # [users]: each one's place among those of its rung.
-    streamed: Placement | None
+# The tables, each user's place among those of its rung, and what streams if the tables do not fit.
+_Prepared = tuple[_Tables, np.ndarray, Placement | None]
 
 
 class _Packed(NamedTuple):
-    """One round, with each device's indices."""
+    """One round, with each device's `indices`. The longest have this `length`."""
 
     draws: RoundDraws
     indices: list[np.ndarray]
+    length: int
     work: Work
-
-    @property
-    def length(self) -> int:
-        return max(map(len, self.indices))
 
 
 @dataclasses.dataclass(eq=False)
@@ -84,10 +83,11 @@ class ResidentFeatures(Executor):
     _index_capacity: int = _LEAST_INDICES
 
     def lay_out(self, users: ClientData, cohort_size: int) -> Layout:
-        if not self.batching.reads_lazily:
-            return super().lay_out(users, cohort_size)
-        settings = self.batching, self.max_examples, self.share_of(cohort_size), self.limits
-        layout = packing.short_ladder(self.sizes(users), *settings)
+        sizes, share = self.sizes(users), self.share_of(cohort_size)
+        if self.limits.overhead < np.inf:  # No rung is kept that saves less than a block costs.
+            sizes = np.maximum(sizes, min(int(self.limits.overhead / share), self.batch_size))
+        ladder = packing.short_ladder if self.batching.reads_lazily else packing.lay_out
+        layout = ladder(sizes, self.batching, self.max_examples, share, self.limits)
         return memory.with_room_for_inputs(layout, users, self.hardware)
 
     def _sum_cohort(
@@ -97,7 +97,6 @@ class ResidentFeatures(Executor):
         if streamed:
             return streamed.executor._sum_cohort(streamed, state, settings, draws)
         packed = self._pack(placement, self.sizes(placement.users), places, draws)
-        self._make_room(placement.layout, packed)
         inputs = self.frozen_on_devices, tables, *self.hardware.replicate((state, settings))
         return self._program(placement.layout, *inputs, *self._inputs([packed]), None)
 
@@ -120,7 +119,6 @@ class ResidentFeatures(Executor):
         unread: Iterable[RoundResult] = ()
         while upcoming:
             started, chunk, used = time.monotonic(), [upcoming], upcoming.length
-            self._make_room(placement.layout, upcoming)
             while upcoming := next(packed, None):
                 used += upcoming.length
                 full = len(chunk) >= rounds_per_call or used > self._index_capacity
@@ -157,14 +155,14 @@ class ResidentFeatures(Executor):
                 tables.grams[slots] = self._grams(tables.x, users, indices, slots, share)
         streamed = None
         if sum(t.shape[0] * feeding.row_bytes(t) for t in jax.tree.leaves(tables)) <= room:
-            tables = self.hardware.replicate(jax.tree.map(_whole, tables))
+            tables = self.hardware.replicate(jax.tree.map(_as_array, tables))
         else:
             parts = self.frozen, self.hardware, self.limits, self.max_examples, tables.grams, places
             streamed = placement._replace(
                 executor=_Streamed(self.computation._replace(inputs=None), *parts),
                 users=dataclasses.replace(users, x=tables.x),
             )
-        prepared = _Prepared(tables, places, streamed)
+        prepared = tables, places, streamed
         self._kept = None if self.computation.inputs else (placement, prepared)
         return prepared
 
@@ -220,11 +218,10 @@ class ResidentFeatures(Executor):
             steps[device] += count
         work = self.work(sizes[draws.cohort], np.array([max(steps), slots_computed]), 1)
         joined = [np.concatenate([*queue, [0]]).astype(np.int32) for queue in queues]
-        return _Packed(draws, joined, work)
-
-    def _make_room(self, layout: Layout, packed: _Packed) -> None:
-        while self._index_capacity < max(2 * packed.length, *map(_length, layout)):
+        length = max(map(len, joined))
+        while self._index_capacity < max(2 * length, *map(_length, placement.layout)):
             self._index_capacity *= 4
+        return _Packed(draws, joined, length, work)
 
     def _inputs(self, chunk: list[_Packed]) -> tuple[np.ndarray, ...]:
         """Returns the indices [devices, capacity], and both kinds of keys [_MOST_ROUNDS, ...]."""
@@ -257,8 +254,8 @@ class ResidentFeatures(Executor):
         user_keys: jax.Array,
         noise_keys: jax.Array,
         count: jax.Array | None,
-    ) -> Sums | tuple[State, Report]:
-        """Takes `count` rounds, whose reports lead with [_MOST_ROUNDS].
+    ) -> Sums | tuple[State, jax.Array]:
+        """Takes `count` rounds, and stacks their reports as [_MOST_ROUNDS, fields, members].
 
         Without a count, it stops at the first round's sums.
         """
@@ -277,35 +274,32 @@ class ResidentFeatures(Executor):
             return sum_block(computation, frozen, block, user_key, state, settings)
 
         start, lengths = jnp.int32(0), jnp.array([1, *map(_length, layout)])
-        rungs = [functools.partial(sum_at, shape) for shape in layout]
-        nobody = jax.tree.map(jnp.zeros_like, jax.eval_shape(rungs[0], start, user_keys[0], state))
+        shapes = sum_at.eval_shape(layout[0], start, user_keys[0], state)
+        nobody, unflatten = _flattened(optax.tree.zeros_like(shapes))
+        branches = [lambda *_: nobody]  # It is never taken, and keeps a single rung in a branch.
+        branches += [lambda *given, s=shape: _flattened(sum_at(s, *given))[0] for shape in layout]
 
         def sum_cohort(t: Array | int, offset: Array, state: State) -> tuple[Sums, Array]:
             """Also returns where the next round's indices begin."""
 
-            def add(carry: tuple[Sums, Array]) -> tuple[Sums, Array]:
+            def add(carry: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
                 sums, offset = carry
-                # XLA moves nothing out of a branch, so a rung compiles alike whichever others there
-                # are. The branch for 0 is never taken, and keeps a single rung in a branch too.
-                branches = [lambda *_: nobody, *rungs]
                 added = jax.lax.switch(indices[offset], branches, offset, user_keys[t], state)
-                return jax.tree.map(jnp.add, sums, added), offset + lengths[indices[offset]]
+                return optax.tree.add(sums, added), offset + lengths[indices[offset]]
 
             sums, end = jax.lax.while_loop(lambda c: indices[c[1]] > 0, add, (nobody, offset))
-            return jax.lax.psum(sums, AXIS), end + 1
+            return unflatten(jax.lax.psum(sums, AXIS)), end + 1
 
         def one_round(t: Array, carry: PyTree) -> PyTree:
             state, offset, reports = carry
             sums, offset = sum_cohort(t, offset, state)
             keys = SharedKey(noise_keys[t], AXIS)
             state, report = finish_round(computation, state, settings, sums, keys)
-            reports = jax.tree.map(lambda rows, row: rows.at[t].set(row), reports, report)
-            return state, offset, reports
+            return state, offset, reports.at[t].set(jnp.stack(jax.tree.leaves(report)))
 
         if count is None:
             return sum_cohort(0, start, state)[0]
-        report = Report(nobody.tally, state.clip, state.clip > 0)
-        reports = jax.tree.map(lambda x: jnp.zeros((_MOST_ROUNDS, *x.shape), x.dtype), report)
+        reports = jnp.zeros((_MOST_ROUNDS, len(Tally._fields) + 2, len(state.clip)))
         state, _, reports = jax.lax.fori_loop(0, count, one_round, (state, start, reports))
         return state, reports
 
@@ -325,9 +319,13 @@ class _Streamed(VmappedUsers):
                 call = call._replace(inputs=call.inputs._replace(gram=gram))
             yield call
 
-    def add(self, scratch: PyTree, frozen: Params, block: Block, *rest: PyTree) -> PyTree:  # type: ignore[override]
-        block = _with_features(self, block, jax.lax.optimization_barrier)
-        return super().add(scratch, frozen, block, *rest)
+    def add(self, scratch: PyTree, frozen: Params, inputs: PyTree, *rest: PyTree) -> PyTree:  # type: ignore[override]
+        def branch() -> Sums:
+            block = _with_features(self, inputs, jax.lax.optimization_barrier)
+            return sum_block(self.computation, frozen, block, *rest)
+
+        nobody = optax.tree.zeros_like(jax.eval_shape(branch))
+        return jax.lax.cond(inputs.size.any(), branch, lambda: nobody), scratch
 
 
 _gram_matrices = jax.jit(jax.vmap(gram_matrix))
@@ -342,7 +340,7 @@ def _is_lazy(executor: Executor, slots: int) -> bool:
     return executor.batching.reads_lazily and slots > executor.batch_size
 
 
-def _whole(column: Column) -> np.ndarray:
+def _as_array(column: Column) -> np.ndarray:
     return column if isinstance(column, np.ndarray) else column[np.arange(column.shape[0])]
 
 
@@ -350,6 +348,11 @@ def _read(table: PyTree, rows: jax.Array) -> jax.Array:
     """Returns `table[rows]`, and keeps XLA from fusing that into what follows."""
     taken = table.at[rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
     return jax.lax.optimization_barrier(taken)
+
+
+def _flattened(sums: Sums) -> tuple[PyTree, Callable[[PyTree], Sums]]:
+    """Joins sums into one vector if all are floats, since devices meet once for each array."""
+    return ravel_pytree(sums) if sums.contribution.integers is None else (sums, lambda same: same)
 
 
 def _with_features(executor: Executor, block: Block, read: Callable[..., jax.Array]) -> Block:
@@ -361,26 +364,26 @@ def _with_features(executor: Executor, block: Block, read: Callable[..., jax.Arr
     if kept is None or slots < executor.max_examples:
         return block._replace(x=x)
     lacks = kept[:, :1, :1] < 0  # The other lanes keep theirs, bit for bit.
-    gram = jax.lax.cond(
-        lacks.any(), lambda: jnp.where(lacks, _gram_matrices(x), kept), lambda: kept
-    )
-    return block._replace(x=x, gram=gram)
+
+    def mixed() -> jax.Array:
+        return jnp.where(lacks, _gram_matrices(x), kept)
+
+    return block._replace(x=x, gram=jax.lax.cond(lacks.any(), mixed, lambda: kept))
 
 
 def _results(
     chunk: list[_Packed],
-    call: Callable[..., tuple[State, Report]],
+    call: Callable[..., tuple[State, jax.Array]],
     last: State,
-    reports: Report,
+    reports: jax.Array,
     compiled: bool,
     programs: int,
 ) -> Rounds:
     """The state after a round in the middle of a call is computed again, if it is asked for."""
-    leaves, structure = jax.tree.flatten(jax.device_get(reports))
-    for i, packed in enumerate(chunk):
+    for i, (*tally, clip, finite) in enumerate(np.asarray(reports)[: len(chunk)]):
 
         def state(count: int = i + 1) -> State:
             return last if count == len(chunk) else call(np.int32(count))[0]
 
-        report = jax.tree.unflatten(structure, [leaf[i] for leaf in leaves])
-        yield RoundResult(state, report, packed.work._replace(programs=programs), compiled)
+        report = Report(Tally(*tally), clip, finite > 0)
+        yield RoundResult(state, report, chunk[i].work._replace(programs=programs), compiled)

@@ -91,10 +91,5 @@ def _at_least_noise(counts: jax.Array, noise: Scalar) -> jax.Array:
 
 
 CLOSED_FORM = Method(
-    stages,
-    pipeline.reads,
-    check,
-    pipeline.check_model,
-    whitens=True,
-    scored_once=True,
+    stages, pipeline.reads, check, pipeline.check_model, whitens=True, scored_once=True
 )
