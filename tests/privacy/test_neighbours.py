@@ -235,7 +235,8 @@ def test_the_audit_catches_a_planted_fault(
 ):
     monkeypatch.setattr(module, name, fault)
     monkeypatch.setattr(local_sgd, "shuffled", shuffled_by_shape)
-    changes = {"client.learning_rate": 30, "client.max_examples": 32}
+    # With few epochs, all of these users would be on one rung anyway.
+    changes = {"client.learning_rate": 30, "client.max_examples": 32, "client.epochs": 3}
     command = ["audit", *helpers.flags(audited(tmp_path, changes, *data)), f"--workdir={tmp_path}"]
     assert main(command) == 1
     assert "VIOLATED" in capsys.readouterr().out

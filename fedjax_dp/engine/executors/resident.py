@@ -211,9 +211,9 @@ class ResidentFeatures(Executor):
                     blocks.append((rows_read, count, ([rung], indices)))
         queues: list[list[PyTree]] = [[] for _ in range(self.device_count)]
         loads, steps = [0] * len(queues), [0] * len(queues)
-        for rows_read, count, indices in sorted(blocks, key=lambda block: -block[0]):
+        for rows_read, count, parts in sorted(blocks, key=lambda block: -block[0]):
             device = loads.index(min(loads))
-            queues[device] += indices
+            queues[device] += parts
             loads[device] += rows_read
             steps[device] += count
         work = self.work(sizes[draws.cohort], np.array([max(steps), slots_computed]), 1)
@@ -319,7 +319,7 @@ class _Streamed(VmappedUsers):
                 call = call._replace(inputs=call.inputs._replace(gram=gram))
             yield call
 
-    def add(self, scratch: PyTree, frozen: Params, inputs: PyTree, *rest: PyTree) -> PyTree:  # type: ignore[override]
+    def add(self, scratch: PyTree, frozen: Params, inputs: PyTree, *rest: PyTree) -> PyTree:
         def branch() -> Sums:
             block = _with_features(self, inputs, jax.lax.optimization_barrier)
             return sum_block(self.computation, frozen, block, *rest)
