@@ -61,7 +61,8 @@ def features(
 ) -> str:
     """Writes an .npz of Gaussian classes, whose users have 10 examples on average."""
     rng = np.random.default_rng(0)
-    centres, arrays = rng.standard_normal((classes, width), np.float32), {}
+    centres = rng.standard_normal((classes, width), np.float32)
+    arrays: dict[str, Any] = {}
     for split, rows in (("train", 10 * users), ("test", tested)):
         y = rng.permutation(rows) % classes
         arrays[f"{split}_x"] = centres[y] + 3 * rng.standard_normal((rows, width), np.float32)

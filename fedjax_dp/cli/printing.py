@@ -110,7 +110,7 @@ def describe_data(data: Json) -> None:
 def predict(results: list[Json]) -> None:
     for result in results:
         cells = [str(result["input"])]
-        for label in result.get("labels", result["probabilities"]):
+        for label in result["labels" if "labels" in result else "probabilities"]:
             cells += [label, f"{result['probabilities'][label]:.4f}"]
         print("\t".join(cell if cell.isprintable() else repr(cell) for cell in cells))
 

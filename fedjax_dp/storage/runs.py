@@ -148,12 +148,22 @@ def find_runs(folders: Iterable[PathLike]) -> list[SavedRun]:
             present = (path.parent for path in sorted(folder.glob("*/run.json")))
             if others := [path.name for path in present if path not in entries]:
                 log.warning("Left out, as they are not in the latest grid: %s.", some(others, 3))
+        elif index["search"]:
+            trials = f"To see its trials, which must stay secret, report on {folder / TRIALS}."
+            log.warning("%s %s", about_a_stopped_search(folder), trials)
         else:
             log.warning("The sweep in %s has not finished.", folder)
             entries |= {path.parent: {} for path in sorted(folder.glob("*/config.json"))}
     if not entries:
         raise InputError("There is no run to report on.")
     return [load_run(path, entry) for path, entry in entries.items()]
+
+
+def about_a_stopped_search(folder: Path) -> str:
+    fix = "Run its command again."
+    if migrate.began_earlier(read_index(folder)):
+        fix = "An earlier release began it, so it cannot go on. Search again in a new --workdir."
+    return f"The random search in {folder} has not finished, and has no model. {fix}"
 
 
 def read_index(folder: Path) -> Json:

@@ -15,8 +15,15 @@ from fedjax_dp.errors import InputError, log
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy import composition
 from fedjax_dp.privacy.accounting import Release
-from fedjax_dp.storage import export
-from fedjax_dp.storage.runs import INDEX, RELEASE, TRIALS, SavedRun, read_index
+from fedjax_dp.storage import export, migrate
+from fedjax_dp.storage.runs import (
+    INDEX,
+    RELEASE,
+    TRIALS,
+    SavedRun,
+    about_a_stopped_search,
+    read_index,
+)
 
 AUDIT = "audit.json"
 
@@ -56,6 +63,9 @@ def released(path: Path) -> SavedRun:
 def runs_in(path: Path) -> list[SavedRun]:
     """Lists all that has spent privacy in a run, sweep, forecast, search or model file."""
     if (index := read_index(path))["search"]:
+        if migrate.began_earlier(index) and not (path / RELEASE).exists():
+            # It will never choose a model, so its trials are runs like any others.
+            return [SavedRun(file.parent) for file in sorted(path.glob(f"{TRIALS}/*/run.json"))]
         return _search(path)
     if (path / INDEX).exists():
         if index["members"] is None:
@@ -128,10 +138,7 @@ def _search(folder: Path) -> list[SavedRun]:
         return _different([SavedRun(folder / RELEASE), *(run for run in best if run.model)])[:1]
     if index["outcome"] and not (folder / TRIALS).exists():
         return []
-    raise InputError(
-        f"The random search in {folder} has no model, and only that would tell its epsilon. If it "
-        "has not finished, run its command again."
-    )
+    raise InputError(about_a_stopped_search(folder))
 
 
 def _unless_a_trial(run: SavedRun) -> SavedRun:

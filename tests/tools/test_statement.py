@@ -16,6 +16,7 @@ import helpers
 from fedjax_dp import InputError, files
 from fedjax_dp.cli import main
 from fedjax_dp.storage import export
+from fedjax_dp.storage.runs import write_index
 from reports import shared_runs as shared_runs
 from reports import without_pdfs as without_pdfs
 
@@ -382,7 +383,7 @@ def test_an_older_run_that_stopped_is_charged(state):
         ("empty_search", [], "drew no run"),
         ("fedopt_finished", ["missing"], "cost is unknown"),
         ("fedopt_finished", ["."], "name each"),
-        ("fedopt_finished", ["search_stopped"], "run its command again"),
+        ("search_stopped", [], "Search again in a new --workdir"),
         ("fedopt_finished", ["search_stopped/trials"], "search's own folder"),
     ],
 )
@@ -390,3 +391,24 @@ def test_what_cannot_be_counted_is_refused(state, tmp_path, run, spent, message)
     with pytest.raises(InputError, match=message):
         state(OLD / run, *(OLD / name for name in spent))
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_search_that_cannot_go_on_is_charged_for_its_trials(state, tmp_path, capsys, version):
+    stored = OLD.with_name(f"format_{version}")
+    search = shutil.copytree(stored / "search_stopped", tmp_path / "search")
+    (trial,) = search.glob("trials/*/")
+    alone = shutil.copytree(trial, tmp_path / "alone")
+    total = state(stored / "fedopt_finished", search)["total"]
+    assert total == state(stored / "fedopt_finished", alone)["total"] and total["runs"] == 2
+    with pytest.raises(InputError, match="no run to report on"):
+        fedjax_dp.report(search)
+    assert f"report on {search / 'trials'}" in capsys.readouterr().err
+    assert len(fedjax_dp.report(search / "trials")) == 1
+
+
+def test_a_search_that_can_go_on_must_finish_first(state, runs, tmp_path):
+    (search := tmp_path / "search").mkdir()
+    write_index(search, None, search="digest")
+    with pytest.raises(InputError, match="Run its command again"):
+        state(runs("final"), search)
