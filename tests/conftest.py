@@ -28,6 +28,10 @@ os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.05"
 gc.set_threshold(50_000)  # As the command line does.
 signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job would ignore Ctrl-C.
 
+from fedjax_dp.engine import hardware
+
+hardware.loop_on_the_gpu()  # As a run does, before JAX starts.
+
 import jax
 import pytest
 import safetensors.numpy

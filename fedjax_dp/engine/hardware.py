@@ -7,6 +7,7 @@ import functools
 import os
 import platform
 import re
+import shutil
 import sys
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -41,9 +42,10 @@ class _BlockSize(NamedTuple):
     overhead_in_feature_rows: int
 
 
-# For one core. A larger block only falls out of its caches. An accelerator's sizes are unmeasured.
+# For one core, a larger block only falls out of its caches. An H100 is busy with 64 images at
+# 224 px, and a wider batch waits half empty for a cohort's longest user.
 _CPU = _BlockSize(2048, 4 * 224**2, 64, 2**24, 192 * 2**20, 7)
-_ACCELERATOR = _BlockSize(32_768, 256 * 224**2, 2048, 2**28, 2**40, 8192)
+_ACCELERATOR = _BlockSize(32_768, 64 * 224**2, 2048, 2**28, 2**40, 8192)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +127,7 @@ class Hardware:
 def start(engine: EngineConfig) -> Hardware:
     """Joins any other processes, finds the devices, and turns on the compilation cache."""
     hosts.connect(engine.coordinator, engine.num_processes, engine.process_id)
+    loop_on_the_gpu()
     _one_cpu_device_a_core()
     hardware = find(engine.backend, engine.num_devices)
     hosts.require_equal_devices(hardware.devices)
@@ -150,6 +153,16 @@ def find(backend: str = "auto", count: int = 0) -> Hardware:
     if devices[0].platform == "cpu":
         _keep_freed_memory()
     return Hardware(tuple(devices[: count or None]))
+
+
+def loop_on_the_gpu() -> None:
+    """Has XLA put loops into CUDA graphs, unless the user has chosen, or JAX is running already.
+
+    Otherwise the host decides on every turn of a loop, which takes half of a head's time.
+    """
+    flags = os.environ.get("XLA_FLAGS", "")
+    if shutil.which("nvidia-smi") and "xla_gpu_enable_command_buffer" not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_command_buffer=+WHILE,+CONDITIONAL"
 
 
 def _one_cpu_device_a_core() -> None:

@@ -79,21 +79,22 @@ def gaussian(key: NoiseKey, count: int, dtype: np.dtype | type = np.float32) -> 
 def _draws(key: Array, first: Array | int, blocks: int, dtype: np.dtype | type) -> jax.Array:
     """Computes the normal draws [8 x blocks] of the stream's blocks from `first` on."""
 
-    def tails(numbers: jax.Array) -> jax.Array:
-        words = chacha20(key, numbers)
+    def tails(unroll: bool, numbers: jax.Array) -> jax.Array:
+        words = chacha20(key, numbers, unroll)
         return tail_from_bits(words[0::2], words[1::2], dtype).T.ravel()
 
-    def in_tiles(largest: int) -> jax.Array:
+    def in_tiles(largest: int, unroll: bool) -> jax.Array:
         # XLA's CPU code for the inverse normal is far slower where it is fused with the cipher. So
         # each has a loop of its own, of at least two turns, or XLA would drop it.
         tiles = max(2, math.ceil(blocks / largest))
         size = math.ceil(blocks / tiles)
         numbers = jnp.uint32(first) + jnp.arange(tiles * size, dtype=jnp.uint32)
-        draws = jax.lax.map(gaussian_from_tail, jax.lax.map(tails, numbers.reshape(tiles, size)))
+        tiled = jax.lax.map(functools.partial(tails, unroll), numbers.reshape(tiles, size))
+        draws = jax.lax.map(gaussian_from_tail, tiled)
         return draws.ravel()[: blocks * _DRAWS_PER_BLOCK]
 
     return jax.lax.platform_dependent(
-        cpu=lambda: in_tiles(_CPU_TILE), default=lambda: in_tiles(_ACCELERATOR_TILE)
+        cpu=lambda: in_tiles(_CPU_TILE, False), default=lambda: in_tiles(_ACCELERATOR_TILE, True)
     )
 
 
@@ -107,12 +108,13 @@ def gaussian_from_tail(tail: Array) -> jax.Array:
     return jnp.sign(tail) * jax.scipy.special.ndtri(jnp.abs(tail))
 
 
-def chacha20(key: Array, numbers: Array) -> jax.Array:
+def chacha20(key: Array, numbers: Array, unroll: bool = False) -> jax.Array:
     """Computes blocks of the ChaCha20 stream (RFC 8439) with a nonce of zero.
 
     Args:
         key: uint32 [8].
         numbers: uint32 [blocks], the places of the blocks in the stream.
+        unroll: whether to write the rounds out, which halves a GPU's time.
 
     Returns:
         Their words, as uint32 [16, blocks].
@@ -127,7 +129,8 @@ def chacha20(key: Array, numbers: Array) -> jax.Array:
     def double_round(_: int, rows: list[jax.Array]) -> list[jax.Array]:
         return shifted(_quarter_rounds(*shifted(_quarter_rounds(*rows), 1)), -1)
 
-    return start + jnp.concatenate(jax.lax.fori_loop(0, 10, double_round, jnp.split(start, 4)))
+    rows = jax.lax.fori_loop(0, 10, double_round, jnp.split(start, 4), unroll=unroll)
+    return start + jnp.concatenate(rows)
 
 
 def _quarter_rounds(a: jax.Array, b: jax.Array, c: jax.Array, d: jax.Array) -> list[jax.Array]:

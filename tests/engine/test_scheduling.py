@@ -55,8 +55,8 @@ def test_flair_shaped_film_fills_the_device(platform, side, cohort_size):
     least = sum(max(2 * -(-c.max() // 16), 2 * c.sum() / limits.examples) for c in unseen)
     real_share = 2 * sum(map(np.sum, unseen)) / (steps * shape.slots)
     assert shape.slots <= limits.examples and steps <= 1.2 * least
-    # A small cohort's longest user outlasts the others, and one wide batch cannot narrow for it.
-    assert real_share >= (0.35 if cohort_size == 200 and limits.examples > 64 else 0.9)
+    # A small cohort's longest user outlasts the others, and a wide batch cannot narrow for it.
+    assert real_share >= (0.8 if cohort_size == 200 and platform == "gpu" else 0.9)
 
 
 @pytest.mark.parametrize("longest", [3, 40])
