@@ -24,7 +24,7 @@ os.environ |= {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}  
 
 import jax
 import numpy as np
-from accelerator import random_backbone
+from accelerator import random_variables
 from jax.experimental import topologies
 from tabulate import tabulate
 from workloads import Workload, flair_sizes, settings, write_data
@@ -32,6 +32,7 @@ from workloads import Workload, flair_sizes, settings, write_data
 import fedjax_dp
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.models import resnet, transformer, vit
+from fedjax_dp.models.backbone import variable_shapes
 
 SIDE = 224
 BANDWIDTH = 3.35e12  # Bytes a second, of the H100 SXM5.
@@ -77,10 +78,15 @@ class _Reached(BaseException):
     """Carries a `Call` out of the run, past its handlers of errors."""
 
 
+def random_backbone(module: Any) -> fedjax_dp.Backbone:
+    variables = random_variables(Path(), None, variable_shapes(module, SIDE))
+    return fedjax_dp.Backbone(module, variables, r"(.*/)?(bn[12]|norm[12]?)/(scale|bias)")
+
+
 def first_call(name: str, dtype: str, memory_gb: float) -> Call:
     """Starts a run as if on a GPU, and stops it at its first `pmap` call."""
 
-    def pmap(function: Any, axis: str, in_axes: Any, **options: Any) -> Any:
+    def pmap(function: Any, axis: str, in_axes: Any = 0, **options: Any) -> Any:
         def stop(*arguments: Any) -> None:
             static = len(options.get("static_broadcasted_argnums", ()))  # These come first.
             bound = jax.tree_util.Partial(function, *arguments[:static])
@@ -102,7 +108,7 @@ def first_call(name: str, dtype: str, memory_gb: float) -> Call:
         config["seed"] = 0
         if module:
             config["model.dtype"] = dtype
-        backbone = module and random_backbone(module, SIDE)
+        backbone = module and random_backbone(module)
         try:
             fedjax_dp.train(config, Path(scratch, "run"), backbone=backbone)
         except _Reached as reached:
