@@ -139,7 +139,7 @@ def test_one_restart_and_then_a_run_on_drive_outlasts_the_runtime(
 
     del head_config["seed"]
     changes = head_config | {"data.name": "", "data.num_clients": 60, "model.tune": "head"}
-    changes |= {"checkpoint_every": 2}
+    changes |= {"data.user_ids": "as_given", "checkpoint_every": 2}
     cell_with("WORKDIR = ", notebook).source += f"\nCHANGES = {changes!r}"
     config = fedjax_dp.load_config("quickstart", changes)  # An earlier runtime was cut off in it.
     helpers.interrupted(config, tmp_path / "my drive/fedjax_dp/cpu/first", monkeypatch, after=5)
