@@ -3,6 +3,8 @@ import gc
 import importlib.metadata
 import importlib.util
 import os
+import random
+import secrets
 import shutil
 import signal
 import tempfile
@@ -56,6 +58,12 @@ def pytest_runtest_call():
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDJAX_DP_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture(autouse=True)
+def repeatable_secrets(request, monkeypatch):
+    """Each secret is still a new one, but a test gets the same ones every time."""
+    monkeypatch.setattr(secrets, "randbits", random.Random(request.node.name).getrandbits)
 
 
 @pytest.fixture(scope="session")
