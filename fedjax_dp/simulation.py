@@ -6,7 +6,7 @@ import hashlib
 import secrets
 import zlib
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -155,7 +155,8 @@ class Simulation:
         stage, finish = self._built[tree]
         # With a secret of its own, each beginning has other cohorts and other noise.
         seed = secrets.randbits(256) if self._config.seed is None else self._config.seed
-        job = Job([stage], [Member(self._plan, [Hyper()], "dp_fedavg")], seed)
+        # The optimisers hold their own rates, and each unused `Hyper` would be sent every round.
+        job = Job([stage], [Member(self._plan, [cast(Hyper, None)], "dp_fedavg")], seed)
         trained, frozen = tree.split(params)
         state = self._hardware.replicate(initial_state(job, trained))
         private = _Private(tree, job, finish, state, frozen, self._placed(frozen))

@@ -116,12 +116,6 @@ def standardized(kernel: _ArrayT, eps: float) -> _ArrayT:
     return centred / ((centred**2).mean(axis=(0, 1, 2)) + eps) ** 0.5
 
 
-def _max_pool(x: jax.Array, fill: float = -np.inf) -> jax.Array:
-    """Takes the maximum over 3x3 windows at stride 2, with one pixel of `fill` around the map."""
-    x = jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0)), constant_values=fill)
-    return nn.max_pool(x, (3, 3), (2, 2))
-
-
 class FrozenBatchNorm(nn.Module):
     """A per-channel affine map. Updating its statistics would release data that is not clipped."""
 
@@ -168,7 +162,7 @@ class ResNet(MixedPrecision):
         # The norm and ReLU are monotone, so pooling can come first (as a minimum where the scale
         # is negative). FiLM then needs no gradient of the pool, which is slow on every device.
         sign = jnp.where(norm.scale < 0, -1, 1).astype(x.dtype)
-        x = nn.relu(norm(sign * _max_pool(sign * x)))
+        x = nn.relu(norm(sign * nn.max_pool(sign * x, (3, 3), (2, 2), ((1, 1), (1, 1)))))
         block = nn.remat(Block) if self.remat else Block
         for stage, depth in enumerate(arch.depths):
             for unit in range(depth):
@@ -211,7 +205,7 @@ class BiT(MixedPrecision):
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
         x = Conv(self.arch.stem, 7, 2, self.eps, name="stem")(x)
-        x = _max_pool(x, fill=0.0)
+        x = nn.max_pool(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (2, 2))
         block = nn.remat(Bottleneck) if self.remat else Bottleneck
         for stage, depth in enumerate(self.arch.depths):
             for unit in range(depth):

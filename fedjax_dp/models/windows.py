@@ -33,10 +33,17 @@ class Window(NamedTuple):
 
     def taps(self, x: jax.Array, axis: int, fill: float = 0.0) -> list[jax.Array]:
         """Returns, for each tap, the element under it at every output position."""
-        span = (self.outputs(x.shape[axis]) - 1) * self.stride + 1
-        x = _pad(x, {axis: self.padding}, fill)
-        starts = range(0, self.reach + 1, self.dilation)
-        return [jax.lax.slice_in_dim(x, i, i + span, self.stride, axis) for i in starts]
+        inputs = x.shape[axis]
+        span = (self.outputs(inputs) - 1) * self.stride + 1
+        if not any(self.padding):
+            starts = range(0, self.reach + 1, self.dilation)
+            return [jax.lax.slice_in_dim(x, i, i + span, self.stride, axis) for i in starts]
+        taps = []
+        for i in range(self.size):  # Each has its own padding, or XLA would write out a shared one.
+            before = self.padding[0] - i * self.dilation
+            tap = _pad(x, {axis: (before, span - inputs - before)}, fill)
+            taps.append(jax.lax.slice_in_dim(tap, 0, span, self.stride, axis))
+        return taps
 
     def spread(self, taps: list[jax.Array], axis: int, inputs: int) -> jax.Array:
         """Adds each tap's values onto the inputs under it: the transpose of `taps`.
@@ -85,9 +92,18 @@ def pooled(x: jax.Array, windows: list[Window], pool: Pool, fill: float) -> jax.
     return x
 
 
+@jax.custom_jvp
 def first_largest(a: jax.Array, b: jax.Array) -> jax.Array:
     """Takes the maximum. As in XLA's pool, the first of two equals gets the whole gradient."""
-    return jnp.where((b > a) | jnp.isnan(b), b, a)
+    return jnp.maximum(a, b)
+
+
+@first_largest.defjvp
+def _first_largest_jvp(
+    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array]:
+    a, b = primals
+    return first_largest(a, b), jnp.where(b > a, tangents[1], tangents[0])
 
 
 def _pad(x: jax.Array, widths: dict[int, tuple[int, int]], fill: float = 0.0) -> jax.Array:
