@@ -63,6 +63,7 @@ def round_timer(
     def note_end(row: object) -> None:
         ends.append(time.perf_counter())
 
+    run: Callable[[], object]
     if work.as_function:
         run = functools.partial(simulate, *simulation_of(given), 1 + rounds, note_end)
     else:
@@ -88,7 +89,7 @@ def train_again(setup: build.Setup, callback: Callable[[Any], None]) -> None:
 def simulation_of(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Sets up `dp_fedavg` for the work of these settings, and also returns its parameters."""
     backbone = plugins.load_object(given["model.backbone"])("", given["model.image_size"])
-    mean, std = 255 * np.float32([backbone.mean, backbone.std])
+    mean, std = 255 * np.array([backbone.mean, backbone.std], np.float32)
     data = dict(np.load(given["data.path"]))
 
     def loss(params: Any, examples: Any, key: jax.Array) -> jax.Array:

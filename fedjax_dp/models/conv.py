@@ -108,7 +108,7 @@ def _outputs(conv: Convolution, x: jax.Array, kernel: jax.Array, *layouts: jax.A
     if form in _LAYOUTS:
         return _three_by_three(conv, form, x, layouts[0] if layouts else _LAYOUTS[form](kernel))
     if _suits_xla(conv):
-        _, strides, padding, dilation = zip(conv.down, conv.across, strict=True)
+        _, strides, padding, dilation = zip(*[conv.down, conv.across], strict=True)
         order = "NHWC", "HWIO", "NHWC"
         kernel = kernel.astype(x.dtype)
         return jax.lax.conv_general_dilated(x, kernel, strides, padding, None, dilation, order)

@@ -25,14 +25,12 @@ T = TypeVar("T")
 Convolve = Callable[[Convolution, jax.Array, jax.Array], jax.Array]  # Of x and the kernel.
 
 LAYOUTS = "layouts/"  # Among the frozen tensors, this begins the names of kernels' other layouts.
-_MOST_TAPS = 16  # Along one axis. Each is an operation to compile.
+_MOST_TAPS = 16  # Along one axis of a kernel. Each is an operation to compile.
+_MOST_POOLED = 64  # Elements in a pool's window, for the same reason.
 _LEAST_DENSE = 2**16  # Weights. A smaller dense layer is as fast in any form.
 _CACHED_WEIGHTS = 2**17  # What a core can train at once and keep in its cache.
 _CONVOLUTION, _DOT, _SUM = "conv_general_dilated", "dot_general", "reduce_sum"
-_POOLS = {
-    "reduce_window_max": (windows.first_largest, -np.inf),
-    "reduce_window_sum": (jnp.add, 0.0),
-}
+_POOLS = {"reduce_window_max": windows.max_pool, "reduce_window_sum": windows.sum_pool}
 _CONTROL_FLOW = ("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call")
 
 
@@ -42,7 +40,7 @@ def for_cpu(function: Callable[..., T], convolve: Convolve = conv.convolve) -> C
     def rewritten(*arguments: PyTree) -> T:
         jaxpr, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
         results = _replay(convolve, jaxpr, *jax.tree.leaves(arguments))
-        return jax.tree.structure(shapes).unflatten(results)
+        return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return rewritten
 
@@ -52,7 +50,8 @@ def with_layouts(function: Callable[..., T], frozen: Params, *arguments: PyTree)
 
     def convolve(convolution: Convolution, x: jax.Array, kernel: jax.Array) -> jax.Array:
         names = _layout_names(frozen, convolution, kernel)
-        return conv.convolve(convolution, x, kernel, [frozen[n] for n in names if n in frozen])
+        layouts = [jnp.asarray(frozen[name]) for name in names if name in frozen]
+        return conv.convolve(convolution, x, kernel, layouts)
 
     tensors = {name: value for name, value in frozen.items() if not name.startswith(LAYOUTS)}
     return for_cpu(function, convolve)(tensors, *arguments)
@@ -122,8 +121,7 @@ def _apply(
             by_channel = jnp.sum(inputs[0], sorted(options["axes"])[:-1], jnp.float32)
             y = jax.lax.optimization_barrier(by_channel).sum(axis=-1)
         else:
-            pool, fill = _POOLS[primitive.name]
-            y = windows.pooled(jnp.float32(inputs[0]), _pool_windows(options), pool, fill)
+            y = _POOLS[primitive.name](jnp.float32(inputs[0]), _pool_windows(options))
         return [y.astype(equation.outvars[0].aval.dtype)]  # type: ignore[attr-defined]
     if _has_work(equation):
         # These two are replayed in place, so that a frozen kernel is still known for what it is.
@@ -168,15 +166,16 @@ def _is_covered(equation: core.JaxprEqn) -> bool:
         return is_dense and kernel.ndim == 2 and kernel.size >= _LEAST_DENSE
     if name in _POOLS:
         return (
-            max(options["base_dilation"]) == 1 and max(options["window_dimensions"]) <= _MOST_TAPS
+            max(options["base_dilation"]) == 1
+            and np.prod(options["window_dimensions"]) <= _MOST_POOLED
         )
     sizes = [arrays[1].shape[axis] for axis in options["dimension_numbers"].rhs_spec[2:]]
     return len(sizes) in (1, 2) and max(sizes) <= _MOST_TAPS and options["batch_group_count"] == 1
 
 
-def _pool_windows(options: Json) -> list[Window]:
+def _pool_windows(options: Json) -> windows.Windows:
     names = "window_dimensions", "window_strides", "padding", "window_dilation"
-    return list(map(Window, *(options[name] for name in names)))
+    return tuple(map(Window, *(options[name] for name in names)))
 
 
 def _dense(convolve: Convolve, x: jax.Array, kernel: jax.Array) -> jax.Array:
@@ -199,7 +198,8 @@ def _convolution(convolve: Convolve, options: Json, x: jax.Array, kernel: jax.Ar
         x, kernel, slides = x[:, None], kernel[None], [Window(), *slides]
 
     (inputs, outputs), groups = kernel.shape[2:], options["feature_group_count"]
-    whole = Convolution(slides[0], slides[1], x.shape[1:3], inputs, outputs, kernel.dtype)
+    _, height, width, _ = x.shape
+    whole = Convolution(slides[0], slides[1], (height, width), inputs, outputs, kernel.dtype)
     if groups == 1:
         y = convolve(whole, x, kernel)
     elif inputs == 1:

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-Pool = Callable[[jax.Array, jax.Array], jax.Array]  # Joins two taps.
+Windows = tuple["Window", ...]  # One for each axis of an array.
 
 
 class Window(NamedTuple):
@@ -33,17 +34,10 @@ class Window(NamedTuple):
 
     def taps(self, x: jax.Array, axis: int, fill: float = 0.0) -> list[jax.Array]:
         """Returns, for each tap, the element under it at every output position."""
-        inputs = x.shape[axis]
-        span = (self.outputs(inputs) - 1) * self.stride + 1
-        if not any(self.padding):
-            starts = range(0, self.reach + 1, self.dilation)
-            return [jax.lax.slice_in_dim(x, i, i + span, self.stride, axis) for i in starts]
-        taps = []
-        for i in range(self.size):  # Each has its own padding, or XLA would write out a shared one.
-            before = self.padding[0] - i * self.dilation
-            tap = _pad(x, {axis: (before, span - inputs - before)}, fill)
-            taps.append(jax.lax.slice_in_dim(tap, 0, span, self.stride, axis))
-        return taps
+        span = (self.outputs(x.shape[axis]) - 1) * self.stride + 1
+        x = _pad(x, {axis: self.padding}, fill)
+        starts = range(0, self.reach + 1, self.dilation)
+        return [jax.lax.slice_in_dim(x, i, i + span, self.stride, axis) for i in starts]
 
     def spread(self, taps: list[jax.Array], axis: int, inputs: int) -> jax.Array:
         """Adds each tap's values onto the inputs under it: the transpose of `taps`.
@@ -84,26 +78,38 @@ def patches(x: jax.Array, down: Window, across: Window) -> jax.Array:
     return jax.lax.optimization_barrier(jnp.concatenate(shifted(x, down, across), axis=-1))
 
 
-def pooled(x: jax.Array, windows: list[Window], pool: Pool, fill: float) -> jax.Array:
-    """Pools with a window for each axis, the last axis first."""
-    for axis in reversed(range(x.ndim)):
-        if windows[axis] != Window():
-            x = functools.reduce(pool, windows[axis].taps(x, axis, fill))
-    return x
+def sum_pool(x: jax.Array, windows: Windows) -> jax.Array:
+    """Sums over a window for each axis."""
+    return _by_axis(x, windows, jnp.add, 0.0)
 
 
-@jax.custom_jvp
-def first_largest(a: jax.Array, b: jax.Array) -> jax.Array:
-    """Takes the maximum. As in XLA's pool, the first of two equals gets the whole gradient."""
-    return jnp.maximum(a, b)
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def max_pool(x: jax.Array, windows: Windows) -> jax.Array:
+    """Takes the maximum over a window for each axis, in one pass."""
+    taps = [_pad(x, dict(enumerate(window.padding for window in windows)), -np.inf)]
+    for axis, window in enumerate(windows):
+        taps = [tap for part in taps for tap in window.unpadded().taps(part, axis)]
+    return functools.reduce(jnp.maximum, taps)
 
 
-@first_largest.defjvp
-def _first_largest_jvp(
-    primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]
+@max_pool.defjvp
+def _max_pool_jvp(
+    windows: Windows, primals: tuple[jax.Array], tangents: tuple[jax.Array]
 ) -> tuple[jax.Array, jax.Array]:
-    a, b = primals
-    return first_largest(a, b), jnp.where(b > a, tangents[1], tangents[0])
+    """As in XLA's pool, the first of equal elements gets the whole gradient."""
+
+    def first_largest(x: jax.Array) -> jax.Array:
+        return _by_axis(x, windows, lambda a, b: jnp.where(b > a, b, a), -np.inf)
+
+    return max_pool(*primals, windows), jax.jvp(first_largest, primals, tangents)[1]
+
+
+def _by_axis(
+    x: jax.Array, windows: Windows, join: Callable[..., jax.Array], fill: float
+) -> jax.Array:
+    for axis in reversed(range(x.ndim)):
+        x = functools.reduce(join, windows[axis].taps(x, axis, fill))
+    return x
 
 
 def _pad(x: jax.Array, widths: dict[int, tuple[int, int]], fill: float = 0.0) -> jax.Array:
