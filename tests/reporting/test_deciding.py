@@ -167,6 +167,7 @@ def test_a_continued_run_is_compared_by_its_composed_epsilon(head_config, tmp_pa
     changes["c"] = {"privacy.epsilon": 4}
     for name, more in changes.items():
         fedjax_dp.train(config | more, tmp_path / name)
+    edit(tmp_path / "on", "summary", {"val": {"accuracy": 1.0}})  # No rival scores higher.
     on, a, b, _ = fedjax_dp.report(*(tmp_path / name for name in changes), out=tmp_path / "out")
     assert on["val_mean"] >= a["val_mean"] and on["composed_epsilon"] > 8
     assert [row["best"] for row in (on, a, b)] == [False, True, False]
