@@ -13,7 +13,7 @@ import fedjax_dp
 import helpers
 from fedjax_dp import guarantee
 from fedjax_dp.reporting import pages, run_page
-from reports import Page, fake_run
+from reports import Page, edit, fake_run
 from reports import without_pdfs as without_pdfs
 
 RATE = "server.learning_rate"
