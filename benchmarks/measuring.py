@@ -30,7 +30,7 @@ def report(**values: Any) -> None:
     """Answers the driver, and waits until it is this process's turn again."""
     print(json.dumps({"peak_mb": peak_megabytes()} | values), flush=True)
     if not sys.stdin.readline():
-        for child in multiprocessing.active_children():  # The driver has all that it needs.
+        for child in multiprocessing.active_children():  # The driver is gone.
             child.kill()
         os._exit(0)
 

@@ -88,8 +88,6 @@ def train_again(setup: build.Setup, callback: Callable[[Any], None]) -> None:
 
 def simulation_of(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Sets up `dp_fedavg` for the work of these settings, and also returns its parameters."""
-    backbone = plugins.load_object(given["model.backbone"])("", given["model.image_size"])
-    mean, std = 255 * np.array([backbone.mean, backbone.std], np.float32)
     data = dict(np.load(given["data.path"]))
 
     def loss(params: Any, examples: Any, key: jax.Array) -> jax.Array:
@@ -114,6 +112,9 @@ def simulation_of(given: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         batch_size=given["client.batch_size"],
         seed=given.get("seed"),
     )
+    # Only now may JAX start, since `dp_fedavg` has divided the CPU among devices.
+    backbone = plugins.load_object(given["model.backbone"])("", given["model.image_size"])
+    mean, std = 255 * np.array([backbone.mean, backbone.std], np.float32)
     features = jax.eval_shape(backbone.module.apply, backbone.variables, data["train_x"][:1])
     shape = features.shape[1], data["train_y"].max() + 1
     head = {"kernel": np.zeros(shape, np.float32), "bias": np.zeros(shape[1], np.float32)}

@@ -9,6 +9,7 @@ pfl, PyTorch and transformers into a virtual environment of their own.
 """
 
 import argparse
+import contextlib
 import json
 import os
 import socket
@@ -22,18 +23,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import psutil
 from workloads import EXTRACTIONS, WORKLOADS, write_data
 
 from fedjax_dp import files
 
 HERE = Path(__file__).parent
 PEER = ("pfl==0.6.0", "torch==2.13.0", "transformers==5.27.1")
-# fedjax_dp tunes glibc's allocator in this way, so pfl gets the same.
-MALLOC = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_ARENA_MAX": "1",
-    "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1),
-}
+# fedjax_dp has glibc keep freed memory, so the other side gets the same.
+MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 # Relative. pfl subtracts float32 weights, which rounds a small delta. In mixed precision, its
 # update is 0.15 away from the float32 one.
 TOLERANCE = {"float32": 1e-2, "bfloat16": 0.25}
@@ -80,7 +78,9 @@ class Side:
     def __init__(self, command: list[Any], folder: Path, workers: int = 1) -> None:
         self._log = folder / f"{Path(command[1]).stem}.log"
         # An empty cache, so that the compile time is that of a first run.
-        environment = os.environ | {"FEDJAX_DP_CACHE": str(folder / "cache")} | MALLOC
+        environment = os.environ | {"FEDJAX_DP_CACHE": str(folder / "cache")}
+        if Path(command[1]).stem != "side_ours":
+            environment |= MALLOC
         started = time.perf_counter()
         with self._log.open("w") as log:
             self._processes: list[Any] = [
@@ -101,6 +101,11 @@ class Side:
         return self._answer()
 
     def close(self) -> None:
+        workers = [psutil.Process(process.pid) for process in self._processes]
+        samplers = [child for worker in workers for child in worker.children()]  # pfl forks them.
+        for process in (*samplers, *workers):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
         for process in self._processes:
             process.communicate()
 
@@ -138,11 +143,11 @@ def disagreement(folder: Path) -> float:
 
 
 def take_turns(sides: list[Side], repeats: int) -> np.ndarray:
-    """Returns the seconds [repeats, sides], and ends the sides."""
-    seconds = [[side.turn()["seconds"] for side in sides] for _ in range(repeats)]
+    """Returns the seconds [repeats, sides] after one turn that warms up, and ends the sides."""
+    seconds = [[side.turn()["seconds"] for side in sides] for _ in range(1 + repeats)]
     for side in sides:
         side.close()
-    return np.array(seconds)
+    return np.array(seconds[1:])
 
 
 def spread(values: list[float]) -> str:
@@ -162,7 +167,6 @@ def compare(name: str, options: argparse.Namespace) -> str:
         theirs = Side([options.pfl_python, HERE / "side_pfl.py", name, folder], folder, workers)
         flops = theirs.turn()["flops_per_example"]
         error = disagreement(folder)
-        theirs.turn()  # Its first round, as ours, is not timed.
         seconds = take_turns([ours, theirs], options.repeats)
     # Measured for each row, since a shared machine's speed drifts.
     code = "import speed; print(speed.matmul_rate())"
@@ -194,7 +198,7 @@ def compare_extraction(name: str, options: argparse.Namespace) -> str:
         ours = Side([sys.executable, HERE / "side_ours.py", name, folder], folder)
         theirs = Side([options.pfl_python, HERE / "side_transformers.py", name, folder], folder)
         features, expected = np.load(folder / "ours.npy"), np.load(folder / "theirs.npy")
-        seconds = take_turns([ours, theirs], 1 + options.repeats)[1:]
+        seconds = take_turns([ours, theirs], options.repeats)
     error = np.linalg.norm(features - expected) / np.linalg.norm(expected)
     if not error < FEATURE_TOLERANCE[work.dtype]:
         sys.exit(f"{name}: the features differ by {error:.1e}, so the work is not the same.")

@@ -27,6 +27,7 @@ T = TypeVar("T")
 
 AXIS = "devices"
 _MOST_CPU_DEVICES = 8  # Each holds sums of its own, and all meet in every round.
+_LOOPS_ON_ONE_CORE = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"
 _CPU_INFO = Path("/proc/cpuinfo")
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -128,7 +129,7 @@ def start(engine: EngineConfig) -> Hardware:
     """Joins any other processes, finds the devices, and turns on the compilation cache."""
     hosts.connect(engine.coordinator, engine.num_processes, engine.process_id)
     loop_on_the_gpu()
-    _one_cpu_device_a_core()
+    _one_cpu_device_a_core(fills_cores=not engine.num_devices)
     hardware = find(engine.backend, engine.num_devices)
     hosts.require_equal_devices(hardware.devices)
     if engine.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
@@ -165,7 +166,7 @@ def loop_on_the_gpu() -> None:
         os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_command_buffer=+WHILE,+CONDITIONAL"
 
 
-def _one_cpu_device_a_core() -> None:
+def _one_cpu_device_a_core(fills_cores: bool = True) -> None:
     """Has JAX divide the CPU into devices, unless the user has, or JAX is running already.
 
     XLA spreads only large operations over the cores, and most of a block's are small.
@@ -176,6 +177,10 @@ def _one_cpu_device_a_core() -> None:
     cores = len(psutil.Process().cpu_affinity()) if sys.platform == "linux" else os.cpu_count()
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
+        # Every core is then busy, and sharing out a device's loops only moves them between caches.
+        flags = os.environ.get("XLA_FLAGS", "")
+        if fills_cores and (cores or 1) <= _MOST_CPU_DEVICES and "disable_hlo_passes" not in flags:
+            os.environ["XLA_FLAGS"] = f"{flags} {_LOOPS_ON_ONE_CORE}".strip()
 
 
 @functools.cache
