@@ -67,7 +67,8 @@ def with_starts(runs: Sequence[Run]) -> tuple[list[Guarantee], list[Hashable]]:
     A run's cohorts follow its seed or its secret, and the model that it started from. One whose
     public seed is unknown, as a start's is, may have drawn those of any that started where it did.
     """
-    listed, draws = {run.model for run in runs if run.model}, []
+    listed = {run.model for run in runs if run.model}
+    draws: list[tuple[Guarantee, str, int | None]] = []
     for run in runs:
         for index, start in enumerate(run.claim.earlier):
             if start.model not in listed:

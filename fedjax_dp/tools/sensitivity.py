@@ -13,9 +13,9 @@ from fedjax_dp.data import dataset, users
 from fedjax_dp.data.columns import Reindexed
 from fedjax_dp.data.store import ClientData, Split
 from fedjax_dp.engine import packing
-from fedjax_dp.engine.computation import Computation
 from fedjax_dp.engine.round import (
     Job,
+    Placement,
     State,
     Sums,
     add_noise,
@@ -58,7 +58,7 @@ def _measure(
     settings = settings._replace(aggregator=settings.aggregator.for_measuring())
     cohort_size = min(max(1, round(plan.sampler.rate * training.num_clients)), _MOST_USERS)
     absent = np.random.default_rng(0).permutation(training.ids)[cohort_size:]
-    added = _sizes_to_add(training.sizes, computation, config.client.max_examples)
+    added = _sizes_to_add(job.placements[index], config.client.max_examples)
 
     def sums_of(data: ClientData, params: Params, clip: float) -> tuple[State, Sums]:
         """Sums all but the `absent` users, in the layout that a run on `data` would have."""
@@ -105,10 +105,12 @@ def _measure(
     return params, ratios
 
 
-def _sizes_to_add(sizes: np.ndarray, computation: Computation, max_examples: int) -> list[int]:
+def _sizes_to_add(placement: Placement, max_examples: int) -> list[int]:
     """Gives a size of 1, the largest of each block shape in use, and one above all others."""
+    sizes, batching = placement.users.sizes, placement.executor.computation.batching
     occupied = {*sizes.tolist(), 4 * int(sizes.max())}
-    tops = {packing.slots_for(size, computation.batching, max_examples) for size in occupied}
+    tops = {packing.slots_for(size, batching, max_examples) for size in occupied}
+    tops |= {shape.slots for shape in placement.layout}  # Heads have a shorter ladder.
     return sorted({1, *(min(top, max_examples) for top in tops)})
 
 

@@ -41,7 +41,7 @@ def test_a_users_folder_keeps_its_mode_and_files(secret_config, tmp_path, open_u
     assert theirs.read_text() == "mine" and not is_private(run)
     (ours,) = set(theirs.parent.iterdir()) - {theirs}
     written = [path for path in run.glob("[!.]*") if path.name != "tensorboard"]
-    assert [path.name for path in [ours, *written] if not is_private(path)] == ["model.safetensors"]
+    assert [path.name for path in [ours, *written] if not is_private(path)] == []
 
 
 @pytest.mark.parametrize(
