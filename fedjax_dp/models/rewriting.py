@@ -30,7 +30,10 @@ _MOST_POOLED = 64  # Elements in a pool's window, for the same reason.
 _LEAST_DENSE = 2**16  # Weights. A smaller dense layer is as fast in any form.
 _CACHED_WEIGHTS = 2**17  # What a core can train at once and keep in its cache.
 _CONVOLUTION, _DOT, _SUM = "conv_general_dilated", "dot_general", "reduce_sum"
-_POOLS = {"reduce_window_max": windows.max_pool, "reduce_window_sum": windows.sum_pool}
+_POOLS: dict[str, Callable[..., jax.Array]] = {
+    "reduce_window_max": windows.max_pool,
+    "reduce_window_sum": windows.sum_pool,
+}
 _CONTROL_FLOW = ("scan", "while", "cond", "custom_jvp_call", "custom_vjp_call")
 
 
