@@ -15,6 +15,7 @@ import optax
 from numpy.typing import ArrayLike
 
 from fedjax_dp.aliases import Json, PyTree
+from fedjax_dp.config.rules import integer
 from fedjax_dp.config.schema import ClientConfig, Config, known
 from fedjax_dp.data import spelling
 from fedjax_dp.data.store import ClientData
@@ -101,10 +102,8 @@ def dp_fedavg(
         "seed": seed,
     }
     checked = {key: known(key).checked(value, key.split(".")[-1]) for key, value in given.items()}
-    if population is not None:  # Its range is that of the setting, less the 0 that means "unset".
-        checked["privacy.declared_population"] = known("cohort_size").checked(
-            population, "population"
-        )
+    if population is not None:
+        checked["privacy.declared_population"] = integer(1, 10**10).check(population, "population")
     config = Config().changed(checked)
     if not callable(loss):
         raise InputError("loss must be a function (params, examples, key) -> losses.")
@@ -415,18 +414,12 @@ def _plan(config: Config, true_users: int) -> Plan:
     stage_for = functools.partial(
         configured_stage, "dp_fedavg", config.rounds, config.cohort_size, privacy=privacy
     )
-    stage, cost = stage_for(privacy.declared_population or true_users), 0.0
-    # Under the other samplers, neighbours have equally many users, or the guarantee is not formal.
-    if config.secret and stage.sampler.independent_users and not privacy.declared_population:
-        cost = count.count_epsilon(privacy)
-    if cost:
-        counted = count.draw_count(true_users, cost, secrets.randbits(256)).users
-        fewest = (
-            config.cohort_size if stage.sampler.reads_cohort_size else 1
-        )  # No rate may exceed 1.
-        stage = stage_for(max(counted, fewest))
-    if cost or privacy.declared_population:
-        stage = stage.drawing_from(true_users)
+    population, cost = privacy.declared_population, 0.0
+    if config.secret and not population and (budget := count.count_epsilon(privacy)):
+        drawn = count.draw_count(true_users, budget, secrets.randbits(256))
+        if counted := count.as_population(drawn, [stage_for(true_users)]):
+            population, cost = counted.users, counted.epsilon
+    stage = stage_for(population).drawing_from(true_users) if population else stage_for(true_users)
     return calibration.make_plan([stage], privacy, count_epsilon=cost)
 
 

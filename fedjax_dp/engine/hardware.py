@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import importlib.util
 import os
 import platform
 import re
@@ -142,6 +143,9 @@ def start(engine: EngineConfig) -> Hardware:
 
 def find(backend: str = "auto", count: int = 0) -> Hardware:
     """The first `count` devices (0: all) of "cpu", "gpu", "tpu", or JAX's default backend."""
+    may_be_accelerated = shutil.which("nvidia-smi") or importlib.util.find_spec("libtpu")
+    if "cpu" in (backend, jax.config.values["jax_platforms"]) or not may_be_accelerated:
+        _keep_freed_memory()  # It must come before XLA starts its threads.
     try:
         devices = jax.local_devices(backend=None if backend == "auto" else backend)
     except (RuntimeError, AssertionError) as error:
@@ -151,8 +155,6 @@ def find(backend: str = "auto", count: int = 0) -> Hardware:
         ) from error
     if count > len(devices):
         raise InputError(f"engine.num_devices is {count}, but there are only {len(devices)}.")
-    if devices[0].platform == "cpu":
-        _keep_freed_memory()
     return Hardware(tuple(devices[: count or None]))
 
 

@@ -6,13 +6,15 @@ of the run is planned from it.
 """
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.config.schema import PrivacyConfig
-from fedjax_dp.privacy import randomness
+from fedjax_dp.privacy import accounting, randomness
+from fedjax_dp.privacy.plan import Plan, Stage
 
 _SHARE = 0.02  # Of epsilon. The count's deviation is then about 70 / epsilon users.
 
@@ -51,3 +53,17 @@ def draw_count(true_users: int, epsilon: float, secret: int, context: object = N
     up, down = np.floor(-np.log1p(-uniform) / epsilon)
     name = files.digest([secret, "count id", true_users, epsilon, context])[:32]
     return Count(max(1, true_users + int(up - down)), epsilon, name)
+
+
+def as_population(count: Count, stages: Sequence[Stage]) -> Count | None:
+    """Returns the count as a run of these stages states it, or None if it has no use for one.
+
+    It has none if its adjacency holds the number of users fixed, or if its sampler needs the true
+    number, which makes its guarantee only approximate.
+    """
+    by_coins = all(stage.sampler.independent_users for stage in stages)
+    if Plan(tuple(stages), delta=0).adjacency != accounting.ADD_OR_REMOVE or not by_coins:
+        return None
+    cohorts = [stage.sampler.cohort_size for stage in stages if stage.sampler.reads_cohort_size]
+    # No rate may exceed 1, and the paper's delta needs two users.
+    return count._replace(users=max(count.users, 2, *cohorts))

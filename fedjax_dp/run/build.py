@@ -35,7 +35,7 @@ from fedjax_dp.methods import correction
 from fedjax_dp.methods.method import Workload, vector_shapes
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
-from fedjax_dp.privacy import accounting, calibration, count
+from fedjax_dp.privacy import calibration, count
 from fedjax_dp.privacy.count import Count
 from fedjax_dp.privacy.plan import Plan, Stage
 from fedjax_dp.run import settings
@@ -308,23 +308,12 @@ def make_plan(
 
 
 def used_count(config: Config, data: Data) -> Count | None:
-    """Returns the noisy count, if the run needs it to hide the number of its users.
-
-    It does not if that number is declared or the adjacency holds it fixed. Nor does a run whose
-    guarantee is not formal, which is never fit for release.
-    """
+    """Returns the noisy count, unless the run has a declared population or no use for one."""
     privacy, users = config.privacy, data.dataset.splits["train"].num_clients
-    if not data.count or privacy.declared_population:
+    simulates = privacy.enabled and (privacy.population or privacy.noise_cohort_size)
+    if not data.count or privacy.declared_population or simulates:
         return None
-    if privacy.enabled and (privacy.population or privacy.noise_cohort_size):
-        return None
-    plan = Plan(tuple(_method_stages(config, data, users)), delta=0)
-    by_coins = all(stage.sampler.independent_users for stage in plan.stages)
-    if plan.adjacency != accounting.ADD_OR_REMOVE or not by_coins:
-        return None
-    cohorts = [s.sampler.cohort_size for s in plan.stages if s.sampler.reads_cohort_size]
-    # No rate may exceed 1, and the paper's delta needs two users.
-    return data.count._replace(users=max(data.count.users, 2, *cohorts))
+    return count.as_population(data.count, _method_stages(config, data, users))
 
 
 def stages_of(config: Config, data: Data) -> list[Stage]:

@@ -8,7 +8,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp.engine.executors import resident
 from fedjax_dp.engine.executors.resident import ResidentFeatures
 from fedjax_dp.engine.packing import Limits
@@ -33,7 +33,7 @@ def config(tmp_path):
     arrays = helpers.image_arrays(users=sum(SIZES) // 2)
     arrays["train_client"] = np.repeat(np.arange(len(SIZES)), SIZES)
     data = {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays), "cohort_size": 15}
-    model = {"model.backbone": tiny.SPEC, "model.image_size": 8, "engine.num_devices": 1}
+    model = {"model.backbone": tiny_backbone.SPEC, "model.image_size": 8, "engine.num_devices": 1}
     return (
         data | {"seed": 0} | model | LOCAL | {"server.optimizer": "sgd", "server.learning_rate": 3}
     )

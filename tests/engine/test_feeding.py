@@ -9,7 +9,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp.data import images, pixels
 from fedjax_dp.data.columns import EncodedImages
 from fedjax_dp.engine.feeding import RowCache
@@ -88,6 +88,6 @@ def test_an_image_is_sent_once_a_round_or_once_a_run(room, times, tmp_path, monk
     monkeypatch.setattr(RowCache, "fetch", counting)
     monkeypatch.setattr(Hardware, "row_cache_bytes", room * 8 * 8 * 3)
     monkeypatch.setattr(Hardware, "useful_limits", lambda *_: helpers.Limits(8, 8))
-    config = tiny.CONFIG | {"model.tune": "film", "rounds": 2, "client.epochs": 3}
+    config = tiny_backbone.CONFIG | {"model.tune": "film", "rounds": 2, "client.epochs": 3}
     fedjax_dp.train(config, tmp_path, data=helpers.image_arrays(users=80))
     assert sum(sent) == pytest.approx(times * 160, rel=0.1 * (room < 160))

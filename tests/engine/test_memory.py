@@ -8,7 +8,7 @@ import pytest
 import fedjax_dp
 import helpers
 import layouts
-import tiny
+import tiny_backbone
 from fedjax_dp.engine import hardware, memory
 from fedjax_dp.engine.executors.resident import ResidentFeatures
 from fedjax_dp.engine.executors.shared import SharedBatches
@@ -89,7 +89,11 @@ def test_a_block_that_does_not_fit_is_halved(kind, head_config, tmp_path, monkey
     if kind is SharedBatches:
         del config["privacy.epsilon"]
         config["data.path"] = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=30))
-        config |= {"model.backbone": tiny.SPEC, "model.image_size": 8, "model.tune": "film"}
+        config |= {
+            "model.backbone": tiny_backbone.SPEC,
+            "model.image_size": 8,
+            "model.tune": "film",
+        }
     if kind is VmappedUsers:
         helpers.only_vmapped(monkeypatch)
     fedjax_dp.train(config, tmp_path / "roomy")

@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp.engine.computation import Batching, Computation
 from fedjax_dp.engine.executors.resident import ResidentFeatures
 from fedjax_dp.engine.executors.vmapped import VmappedUsers
@@ -29,7 +29,7 @@ from fedjax_dp.privacy import blt
 CASES = {
     "ResidentFeatures": {"engine.num_devices": 2},
     "VmappedUsers": {"algorithm": "scaffold", "engine.num_devices": 2},
-    "SharedBatches": {"model": {"backbone": tiny.SPEC, "image_size": 8, "tune": "film"}},
+    "SharedBatches": {"model": {"backbone": tiny_backbone.SPEC, "image_size": 8, "tune": "film"}},
 }
 
 

@@ -16,7 +16,7 @@ from PIL import Image
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError, cli
 from fedjax_dp.exporting import tracing
 from fedjax_dp.storage.export import load_model, save_model
@@ -68,8 +68,8 @@ def test_the_path_of_the_weights_stays_behind(tmp_path):
     settings = load_model(OLD / "film_finished/model.safetensors")[1]["model"]
     settings |= {"weights": "/home/someone/weights.npz"}
     model = changed(tmp_path / "m.safetensors", OLD / "film_finished", model=settings)
-    export(model, tmp_path / "out", backbone=tiny.SPEC)
-    for path in ("someone", "tiny.py"):
+    export(model, tmp_path / "out", backbone=tiny_backbone.SPEC)
+    for path in ("someone", "tiny_backbone.py"):
         assert path.encode() not in b"".join(contents(tmp_path / "out").values())
 
 
@@ -79,11 +79,11 @@ def test_the_path_of_the_weights_stays_behind(tmp_path):
 @helpers.with_stored_weights
 def test_a_model_of_format_1_is_refused_for_its_faults(tmp_path, model, fault):
     with pytest.raises(InputError, match="Its guarantee is approximate") as e:
-        export(OLD / model, tmp_path / "a", False, backbone=tiny.SPEC)
+        export(OLD / model, tmp_path / "a", False, backbone=tiny_backbone.SPEC)
     assert fault in str(e.value) and "not a proven bound" in str(e.value)
     alone = shutil.copy(OLD / model / "model.safetensors", tmp_path)
     with pytest.raises(InputError, match="run folder"):
-        export(alone, tmp_path / "a", False, backbone=tiny.SPEC)
+        export(alone, tmp_path / "a", False, backbone=tiny_backbone.SPEC)
 
 
 def test_an_unfit_model_is_exported_only_as_one_without_privacy(shared_runs, tmp_path, capsys):
@@ -108,7 +108,7 @@ def test_an_unfit_model_is_exported_only_as_one_without_privacy(shared_runs, tmp
 @helpers.with_stored_weights
 def test_pytorch_scales_deep_images_as_training_did(tmp_path):
     model = changed(tmp_path / "m.safetensors", OLD / "film_finished", bit_depth=12)
-    assert export(model, tmp_path / "out", backbone=tiny.SPEC)["input"]["bit_depth"] == 12
+    assert export(model, tmp_path / "out", backbone=tiny_backbone.SPEC)["input"]["bit_depth"] == 12
     code = ast.parse((tmp_path / "out/model.py").read_text())
     code.body = [node for node in code.body if getattr(node, "name", "") == "_to_rgb"]
     exec(compile(code, "model.py", "exec"), scope := {"np": np, "Image": Image})
@@ -126,7 +126,7 @@ def test_class_names_stay_out_of_the_code(tmp_path):
 
 @helpers.with_stored_weights
 def test_the_code_imports_only_what_it_says(tmp_path):
-    export(OLD / "film_finished", tmp_path, backbone=tiny.SPEC)
+    export(OLD / "film_finished", tmp_path, backbone=tiny_backbone.SPEC)
     nodes = list(ast.walk(ast.parse((tmp_path / "model.py").read_text())))
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]

@@ -15,7 +15,7 @@ from PIL import Image
 import fedjax_dp
 import helpers
 import layouts
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.config.schema import DataConfig
@@ -590,11 +590,14 @@ def test_a_model_keeps_its_bit_depth(tmp_path):
             scan = np.full((8, 8), round((10 * i + 5) * (2**bits - 1) / 255), dtype)
             put(tmp_path / f"{bits}/{USERS[i]}/{LABELS[i]}/{i}.png", helpers.encoded(scan))
     data = {"path": tmp_path / "12", "bit_depth": 12}
-    fedjax_dp.train(tiny.CONFIG | {"data": data, "rounds": 1}, run := tmp_path / "run")
+    fedjax_dp.train(tiny_backbone.CONFIG | {"data": data, "rounds": 1}, run := tmp_path / "run")
     found = [
         (
-            [row["probabilities"] for row in fedjax_dp.predict(run, folder, backbone=tiny.SPEC)],
-            fedjax_dp.evaluate(run, folder, backbone=tiny.SPEC),
+            [
+                row["probabilities"]
+                for row in fedjax_dp.predict(run, folder, backbone=tiny_backbone.SPEC)
+            ],
+            fedjax_dp.evaluate(run, folder, backbone=tiny_backbone.SPEC),
         )
         for folder in (tmp_path / "8", tmp_path / "12")
     ]

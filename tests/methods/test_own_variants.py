@@ -10,7 +10,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.config.loading import resolve
@@ -203,7 +203,7 @@ def test_a_run_resumes_with_its_users_states(head_config, counter, tmp_path, mon
 
 def test_users_keep_their_film_and_share_the_head(tmp_path):
     arrays = helpers.image_arrays(users=3)
-    config = tiny.CONFIG | {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays)}
+    config = tiny_backbone.CONFIG | {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays)}
     config |= {"algorithm": f"{helpers.doc_example('personal.py', tmp_path)}:FILM", "rounds": 4}
     config |= {"model.tune": "film", "privacy": EXACT | {"clip": 100}, "client.learning_rate": 1}
     config |= {"server.optimizer": "sgd", "server.learning_rate": 1}

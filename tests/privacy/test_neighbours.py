@@ -12,7 +12,7 @@ import pytest
 import fedjax_dp
 import helpers
 import hub_folders
-import tiny
+import tiny_backbone
 from fedjax_dp.cli import main
 from fedjax_dp.data import dataset, users
 from fedjax_dp.engine import packing
@@ -115,7 +115,7 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
     "dropout": ({"client.dropout": 0.3}, FEATURES, SMALL, 3000, None),
     "distributed": (SKELLAM, FEATURES, ANY_SIZE, 500, None),
     "distributed, whitened": (SKELLAM | {"algorithm": "whitened"}, FEATURES, SMALL, 500, None),
-    "distributed, film": (SKELLAM | FILM, IMAGES, SMALL, 60, tiny.make),
+    "distributed, film": (SKELLAM | FILM, IMAGES, SMALL, 60, tiny_backbone.make),
     "local": ({"privacy.trust": "local"}, FEATURES, ANY_SIZE, 500, None),
     "silos": (SILOS | {"privacy.declared_population": 400}, FEATURES, ANY_SIZE, 500, None),
     "mime_lite": ({"algorithm": "mime_lite"}, FEATURES, ANY_SIZE, 2000, None),
@@ -124,10 +124,22 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
     "whitened start": ({"model.start": "start"}, FEATURES, ANY_SIZE, 2000, None),
     "own algorithm": ({"algorithm": "signum.py:SIGNUM"}, FEATURES, SMALL, 2000, None),
     "scaffold": ({"algorithm": "scaffold", "client.epochs": 2}, FEATURES, ANY_SIZE, 2000, None),
-    "own state": (FILM | {"algorithm": "personal.py:FILM"}, IMAGES, [1, 2, 7], 60, tiny.make),
-    "extracted": ({}, IMAGES, SMALL, 200, tiny.make),
-    "film": (FILM, IMAGES, ANY_SIZE, 60, tiny.make),
-    "all": ({"model.tune": "all", "engine.num_devices": 2}, IMAGES, ANY_SIZE, 60, tiny.make),
+    "own state": (
+        FILM | {"algorithm": "personal.py:FILM"},
+        IMAGES,
+        [1, 2, 7],
+        60,
+        tiny_backbone.make,
+    ),
+    "extracted": ({}, IMAGES, SMALL, 200, tiny_backbone.make),
+    "film": (FILM, IMAGES, ANY_SIZE, 60, tiny_backbone.make),
+    "all": (
+        {"model.tune": "all", "engine.num_devices": 2},
+        IMAGES,
+        ANY_SIZE,
+        60,
+        tiny_backbone.make,
+    ),
     "lora": ({"model.tune": "custom", "model.trainable": ".*lora_."}, IMAGES, SMALL, 60, small_vit),
     "mixing backbone": ({"model.tune": "film"}, IMAGES, [2], 300, batch_mixing),
 }

@@ -11,7 +11,7 @@ from PIL import Image
 import fedjax_dp
 import helpers
 import hub_folders
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError
 from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.methods.whitened import moments
@@ -130,7 +130,7 @@ def test_image_files_give_their_features_and_overlap_is_reported(tmp_path, capsy
         (tmp_path / folder).mkdir()
         for name, image in zip(names, pixels, strict=True):
             Image.fromarray(image).save(tmp_path / folder / f"{name}.png")
-    config = tiny.CONFIG | {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays)}
+    config = tiny_backbone.CONFIG | {"data.path": helpers.save_npz(tmp_path / "a.npz", arrays)}
     array, first, renamed = (
         helpers.set_up(config | {"algorithm": "closed_form", "head.public_data": tmp_path / name})
         for name in ("public.npy", "a", "b")

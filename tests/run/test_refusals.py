@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp.cli import main
 from fedjax_dp.config.schema import SETTINGS
 
@@ -94,7 +94,7 @@ def test_damaged_data(refused, tmp_path, change, message):
 
 def test_images_are_not_run_through_a_backbone_first(refused, tmp_path, resnet_file):
     images = {"data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())}
-    refused(images | {"model.backbone": tiny.SPEC}, "population is 8")
+    refused(images | {"model.backbone": tiny_backbone.SPEC}, "population is 8")
     (tmp_path / "cut.safetensors").write_bytes(resnet_file.read_bytes()[:10_000])
     images |= {"model.backbone": "resnet18", "cohort_size": 2}
     refused(images | {"model.weights": tmp_path / "cut.safetensors"}, "not a complete checkpoint")

@@ -10,7 +10,7 @@ import safetensors.numpy
 import fedjax_dp
 import helpers
 import hub_folders
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError, guarantee
 from fedjax_dp.cli import main
 from fedjax_dp.methods.whitened.descent import start_noise
@@ -246,7 +246,7 @@ def test_film_goes_on_from_a_head_and_not_back(tmp_path):
     config = {"data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())}
     config |= {"model.image_size": 8, "rounds": 1, "cohort_size": 4, "engine.num_devices": 1}
 
-    def train(name, backbone=tiny.make, **changes):
+    def train(name, backbone=tiny_backbone.make, **changes):
         changes = {key.replace("__", "."): value for key, value in changes.items()}
         return fedjax_dp.train(config | changes, tmp_path / name, backbone=backbone())
 

@@ -7,7 +7,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError
 from fedjax_dp.privacy.aggregators import Gaussian
 from helpers import unit
@@ -68,7 +68,7 @@ def test_resuming_in_any_stage_is_exact(head_config, tmp_path, monkeypatch):
 
 def test_film_rounds_follow_the_head_within_one_budget(tmp_path):
     data = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=200))
-    config = {key: value for key, value in tiny.CONFIG.items() if key != "privacy"}
+    config = {key: value for key, value in tiny_backbone.CONFIG.items() if key != "privacy"}
     config |= {"data.path": data, "algorithm": "whitened", "model.tune": "film", "rounds": 4}
     config |= {"cohort_size": 50, "head.rounds": 5, "server.learning_rate": 0.01}
     summary = fedjax_dp.train(config, tmp_path / "r")
@@ -87,7 +87,7 @@ def test_film_rounds_follow_the_head_within_one_budget(tmp_path):
     assert np.abs(model["backbone/LayerNorm_0/bias"]).max() > 0
     np.testing.assert_allclose(model["whitening/matrix"], model["whitening/matrix"].T, atol=1e-6)
     assert fedjax_dp.dry_run(config)["rounds_timed"] == 1 + 1 + 4 + 3
-    scores = fedjax_dp.evaluate(tmp_path / "r", data, backbone=tiny.SPEC)
+    scores = fedjax_dp.evaluate(tmp_path / "r", data, backbone=tiny_backbone.SPEC)
     assert {key: scores[key] for key in summary["test"]} == pytest.approx(summary["test"], rel=1e-5)
 
 

@@ -10,7 +10,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp.storage.rundir import read_secret
 
 pytestmark = pytest.mark.slow
@@ -40,7 +40,7 @@ def test_two_processes_match_one_and_only_the_first_writes(tmp_path, cache):
     config = {
         "data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=23)),
         "data.val_clients": 2,
-        "model.backbone": tiny.SPEC,
+        "model.backbone": tiny_backbone.SPEC,
         "model.image_size": 8,
         "client.batch_size": 1,
         "seed": 0,

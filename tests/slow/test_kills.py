@@ -11,7 +11,7 @@ import pytest
 import fedjax_dp
 import helpers
 import layouts
-import tiny
+import tiny_backbone
 from fedjax_dp.run.model import features
 
 pytestmark = pytest.mark.slow
@@ -53,7 +53,7 @@ def test_kills_change_nothing(tmp_path, monkeypatch):
     arrays, rng = helpers.image_arrays(users=1000), np.random.default_rng(0)
     for i, (x, y) in enumerate(zip(arrays["train_x"], arrays["train_y"], strict=True)):
         layouts.put(tmp_path / f"photos/{i % 100}/{y}/{i}.png", helpers.encoded(x))
-    config = tiny.CONFIG | {"data.path": tmp_path / "photos", "data.test_clients": 10}
+    config = tiny_backbone.CONFIG | {"data.path": tmp_path / "photos", "data.test_clients": 10}
     config |= {"rounds": 4, "checkpoint_every": 1, "cohort_size": 30, "model.image_size": 64}
     config |= {"privacy": {"noise_multiplier": 5, "sampling": "fixed"}}
 

@@ -17,7 +17,7 @@ from PIL import Image
 import fedjax_dp
 import helpers
 import hub_folders
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.models import tuning
@@ -216,8 +216,10 @@ def test_models_of_format_1(runtimes, tmp_path):
     for run in runtimes(model, tmp_path / "whitened"):
         np.testing.assert_allclose(run(x), predicted(model, x), atol=1e-5)
     x, model = np.load(OLD / "images.npz")["test_x"], OLD / "film_finished"
-    for run in runtimes(model, tmp_path / "film", backbone=tiny.SPEC):
-        np.testing.assert_allclose(run(x), predicted(model, x, backbone=tiny.SPEC), atol=1e-5)
+    for run in runtimes(model, tmp_path / "film", backbone=tiny_backbone.SPEC):
+        np.testing.assert_allclose(
+            run(x), predicted(model, x, backbone=tiny_backbone.SPEC), atol=1e-5
+        )
 
 
 def test_the_transform_reads_images_as_predict_does_and_needs_no_jax(torch, tmp_path):
@@ -246,10 +248,12 @@ def test_the_transform_reads_images_as_predict_does_and_needs_no_jax(torch, tmp_
 
 
 def test_the_onnx_file_describes_itself(onnx, tmp_path):
-    config = {"model.backbone": tiny.SPEC, "model.image_size": 8, "model.tune": "film"}
+    config = {"model.backbone": tiny_backbone.SPEC, "model.image_size": 8, "model.tune": "film"}
     config |= {"rounds": 1, "cohort_size": 5, "engine.num_devices": 1}
     fedjax_dp.train(config, tmp_path / "run", data=helpers.image_arrays(users=60))
-    said = fedjax_dp.export(tmp_path / "run", format="onnx", out=tmp_path, backbone=tiny.SPEC)
+    said = fedjax_dp.export(
+        tmp_path / "run", format="onnx", out=tmp_path, backbone=tiny_backbone.SPEC
+    )
     assert said["privacy"]["guarantee"] == "formal" and said["privacy"]["fit_for_release"]
     model = onnx.load(tmp_path / "model.onnx")
     assert "(uint8[N,H,W,3] images) => (float[N,3] probabilities)" in onnx.printer.to_text(model)

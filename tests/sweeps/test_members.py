@@ -8,7 +8,7 @@ import pytest
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.rules import Role
 from fedjax_dp.config.schema import SETTINGS
@@ -70,7 +70,11 @@ def test_a_member_equals_the_run_alone(head_config, tmp_path, family):
     changes, values = FAMILIES[family]
     if family == "head":
         images = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=60))
-        head_config |= {"data.path": images, "model.backbone": tiny.SPEC, "model.image_size": 8}
+        head_config |= {
+            "data.path": images,
+            "model.backbone": tiny_backbone.SPEC,
+            "model.image_size": 8,
+        }
     base = resolve(head_config | changes)
     points = [{"seed": 0}, *({key: value} for key, value in values.items())]
     assert len({grid.setup_key(base.changed(point)) for point in points}) == 1
@@ -87,7 +91,9 @@ def test_a_member_equals_the_run_alone(head_config, tmp_path, family):
 
 def test_members_train_all_of_a_convolution(tmp_path):
     """Both through `sweep`, and side by side in one job."""
-    config = tiny.CONFIG | {"model.backbone": f"{helpers.doc_example('mine.py', tmp_path)}:make"}
+    config = tiny_backbone.CONFIG | {
+        "model.backbone": f"{helpers.doc_example('mine.py', tmp_path)}:make"
+    }
     config |= {"data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())}
     config |= {"model.tune": "all", "rounds": 2, "privacy.noise_multiplier": 0}
     rates = [{"client.learning_rate": rate} for rate in (0.01, 0.02)]

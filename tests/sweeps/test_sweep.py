@@ -12,7 +12,7 @@ from scipy import special, stats
 
 import fedjax_dp
 import helpers
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError, guarantee
 from fedjax_dp.cli import main
 from fedjax_dp.config.loading import resolve
@@ -160,9 +160,9 @@ def test_a_process_leaves_held_members_until_last(config, tmp_path):
 
 def test_tuning_modes_of_a_backbone_from_python(tmp_path):
     data = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays())
-    config = tiny.CONFIG | {"data.path": data, "rounds": 2}
+    config = tiny_backbone.CONFIG | {"data.path": data, "rounds": 2}
     axes = {"model.tune": ["head", "all"], "privacy.clip": [0.1, 1]}
-    rows = fedjax_dp.sweep(config, tmp_path / "s", axes, backbone=tiny.make())
+    rows = fedjax_dp.sweep(config, tmp_path / "s", axes, backbone=tiny_backbone.make())
     assert [row["seeds"] for row in rows] == [1] * 4
     assert not any(row["selected"] for row in rows)  # There is no validation data.
     assert "No settings were chosen" in (tmp_path / "s/report.html").read_text()

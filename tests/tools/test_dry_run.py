@@ -5,7 +5,7 @@ import pytest
 import fedjax_dp
 import helpers
 import layouts
-import tiny
+import tiny_backbone
 from fedjax_dp.cli import main
 
 
@@ -23,7 +23,7 @@ def test_a_dry_run_gives_the_runs_plan_and_saves_nothing(head_config, tmp_path, 
 
 
 def test_a_dry_run_estimates_extraction_without_doing_it(tmp_path, cache):
-    config = tiny.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 2}
+    config = tiny_backbone.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 2}
     assert fedjax_dp.dry_run(config)["seconds"]["feature_extraction"] > 0
     assert not list(cache.glob("features/*/"))
     fedjax_dp.train(config, tmp_path / "run")

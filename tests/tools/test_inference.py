@@ -16,7 +16,7 @@ from PIL import Image
 import fedjax_dp
 import helpers
 import layouts
-import tiny
+import tiny_backbone
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.storage import export
@@ -42,7 +42,7 @@ from fedjax_dp.storage import export
     ],
 )
 def test_every_format_trains(tmp_path, write):
-    config = tiny.CONFIG | {"data.path": write(tmp_path / "data")}
+    config = tiny_backbone.CONFIG | {"data.path": write(tmp_path / "data")}
     scores = fedjax_dp.train(config, tmp_path / "run")["test"]
     assert scores.get("accuracy", scores.get("macro_ap")) == 1
 
@@ -53,7 +53,11 @@ def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trained")
     odd = next(layouts.folders(root / "data").glob("train/*/*/*.png"))
     Image.open(odd).resize((20, 12)).save(odd)
-    config = tiny.CONFIG | {"data.path": root / "data", "model.tune": "film", "augment.crop": True}
+    config = tiny_backbone.CONFIG | {
+        "data.path": root / "data",
+        "model.tune": "film",
+        "augment.crop": True,
+    }
     config["rounds"] = 4
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEDJAX_DP_CACHE", str(root / "cache"))
@@ -64,12 +68,12 @@ def test_predict_and_evaluate_agree_with_training(trained, tmp_path):
     root, summary = trained
     assert (summary["parameters"]["adapter"], summary["test"]["accuracy"]) == (24, 1)
     alone = shutil.copy(root / "run/model.safetensors", tmp_path / "alone.safetensors")
-    results = fedjax_dp.predict(alone, root / "data/test", backbone=tiny.make())
+    results = fedjax_dp.predict(alone, root / "data/test", backbone=tiny_backbone.make())
     truths = [result["input"].split("/")[-2] for result in results]
     assert [result["label"] for result in results] == truths
     loss = -np.mean([np.log(r["probabilities"][t]) for r, t in zip(results, truths, strict=True)])
     assert loss == pytest.approx(summary["test"]["loss"], rel=1e-4)
-    scores = fedjax_dp.evaluate(root / "run", root / "data", backbone=tiny.SPEC)
+    scores = fedjax_dp.evaluate(root / "run", root / "data", backbone=tiny_backbone.SPEC)
     assert (scores.pop("split"), scores.pop("examples")) == ("test", 4)
     assert scores.pop("breakdown") == summary["breakdown"]["test"]
     assert scores.pop("scored") == "all examples of the data's test split"
@@ -78,7 +82,7 @@ def test_predict_and_evaluate_agree_with_training(trained, tmp_path):
 
 def test_the_commands(trained, tmp_path, capsys):
     root, _ = trained
-    own, red = f"--backbone={tiny.SPEC}", next(root.glob("data/test/*/red/*.png"))
+    own, red = f"--backbone={tiny_backbone.SPEC}", next(root.glob("data/test/*/red/*.png"))
     odd_name = shutil.copy(red, tmp_path / "a\tb.png")
     assert main(["predict", str(root / "run"), str(odd_name), own]) == 0
     assert capsys.readouterr().out.split("\t")[:2] == [repr(str(odd_name)), "red"]
@@ -93,7 +97,7 @@ def test_the_commands(trained, tmp_path, capsys):
 
 def test_mistakes_in_using_a_model(trained, tmp_path):
     root, _ = trained
-    run, images, backbone = root / "run", root / "data/test", tiny.make()
+    run, images, backbone = root / "run", root / "data/test", tiny_backbone.make()
     other = fedjax_dp.Backbone(
         backbone.module, {"params": backbone.variables["params"] | {"extra": np.ones(1)}}
     )
@@ -121,7 +125,7 @@ def test_mistakes_in_using_a_model(trained, tmp_path):
 def test_a_model_file_cannot_name_code_to_run(trained, tmp_path):
     params, description = export.load_model(trained[0] / "run/model.safetensors")
     assert description["model"]["backbone"] == "custom"
-    description["model"]["backbone"] = tiny.SPEC
+    description["model"]["backbone"] = tiny_backbone.SPEC
     export.save_model(tmp_path / "model.safetensors", params, description)
     with pytest.raises(InputError, match="Pass --backbone"):
         fedjax_dp.predict(tmp_path, trained[0] / "data/test")
@@ -142,30 +146,34 @@ def test_a_multi_label_model_on_features(head_config, tmp_path):
 
 
 def test_a_backbone_from_python_with_chosen_leaves(tmp_path):
-    config = tiny.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 2}
+    config = tiny_backbone.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 2}
     config |= {"model.tune": "custom", "model.trainable": "mix/kernel"}
-    fedjax_dp.train(config, tmp_path / "run", backbone=tiny.make())
+    fedjax_dp.train(config, tmp_path / "run", backbone=tiny_backbone.make())
     found = helpers.tensors(tmp_path / "run")
     assert set(found) == {"backbone/mix/kernel", "head/kernel", "head/bias"}
-    assert (found["backbone/mix/kernel"] != tiny.make().variables["params"]["mix"]["kernel"]).all()
+    assert (
+        found["backbone/mix/kernel"] != tiny_backbone.make().variables["params"]["mix"]["kernel"]
+    ).all()
     with pytest.raises(InputError, match=r"none does.*mix/kernel"):
         fedjax_dp.train(config | {"model.trainable": "mixer"}, tmp_path / "other")
     with pytest.raises(InputError, match="defines no nothing"):
-        fedjax_dp.train(config | {"model.backbone": f"{tiny.__file__}:nothing"}, tmp_path / "other")
+        fedjax_dp.train(
+            config | {"model.backbone": f"{tiny_backbone.__file__}:nothing"}, tmp_path / "other"
+        )
 
 
 def test_editing_a_backbones_code_rebuilds_its_features(tmp_path, cache):
-    config = tiny.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 1}
+    config = tiny_backbone.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 1}
     for i, (gain, entries) in enumerate([(1.0, 2), (1.0, 2), (2.0, 4)]):
-        fedjax_dp.train(config, tmp_path / str(i), backbone=tiny.make(gain=gain))
+        fedjax_dp.train(config, tmp_path / str(i), backbone=tiny_backbone.make(gain=gain))
         assert len(list(cache.glob("features/*/"))) == entries
     with pytest.raises(InputError, match="the backbone's code changed"):
-        fedjax_dp.train(config, tmp_path / "0", backbone=tiny.make(gain=2.0))
+        fedjax_dp.train(config, tmp_path / "0", backbone=tiny_backbone.make(gain=2.0))
 
 
 def test_a_module_that_mixes_its_batch_cannot_mix_users(tmp_path, cache):
     centred = nn.Sequential([lambda x: x.mean(axis=(1, 2)) - x.mean()])
-    config = tiny.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 1}
+    config = tiny_backbone.CONFIG | {"data.path": layouts.parquet(tmp_path / "data"), "rounds": 1}
     fedjax_dp.train(config, tmp_path / "run", backbone=fedjax_dp.Backbone(centred, {}))
     features = np.concatenate([np.load(path) for path in cache.glob("features/*/*.npy")])
     assert np.abs(features.mean(axis=1)).max() < 1e-5 < np.abs(features).max()
@@ -174,8 +182,13 @@ def test_a_module_that_mixes_its_batch_cannot_mix_users(tmp_path, cache):
 def test_using_a_model_traces_no_backward_pass(trained, monkeypatch):
     root, _ = trained
     monkeypatch.delattr(jax, "vjp")
-    assert len(fedjax_dp.predict(root / "run", root / "data/test", backbone=tiny.SPEC)) == 4
-    assert fedjax_dp.evaluate(root / "run", root / "data", backbone=tiny.SPEC)["accuracy"] == 1
+    assert (
+        len(fedjax_dp.predict(root / "run", root / "data/test", backbone=tiny_backbone.SPEC)) == 4
+    )
+    assert (
+        fedjax_dp.evaluate(root / "run", root / "data", backbone=tiny_backbone.SPEC)["accuracy"]
+        == 1
+    )
 
 
 @pytest.mark.parametrize("multi_label", [False, True])
@@ -225,11 +238,11 @@ def test_a_runs_own_file_is_read_as_the_run_read_it(head_config, tmp_path, setti
 
 
 def test_a_runs_own_images_are_resized_as_the_run_resized_them(tmp_path):
-    config = tiny.CONFIG | {"data.path": layouts.folders(tmp_path / "data"), "rounds": 1}
+    config = tiny_backbone.CONFIG | {"data.path": layouts.folders(tmp_path / "data"), "rounds": 1}
     config |= {"data.mixed_sizes": True, "data.val_clients": 1, "privacy.sampling": "full"}
     summary = fedjax_dp.train(config, tmp_path / "run")
     scores = fedjax_dp.evaluate(
-        tmp_path / "run", tmp_path / "data", split="val", backbone=tiny.SPEC
+        tmp_path / "run", tmp_path / "data", split="val", backbone=tiny_backbone.SPEC
     )
     assert "held out" in scores["scored"]
     assert scores["loss"] == pytest.approx(summary["val"]["loss"], rel=1e-5)
