@@ -29,7 +29,8 @@ from fedjax_dp.run.model.workloads import training_limits
 def splits_for(dataset: Dataset, max_examples: int) -> list[str]:
     """Lists those of the test and validation splits that have a user with two examples or more."""
     held_out = (name for name in ("test", "val") if name in dataset.splits and max_examples > 1)
-    if usable := [name for name in held_out if (dataset.splits[name].sizes > 1).any()]:
+    usable: list[str] = [name for name in held_out if (dataset.splits[name].sizes > 1).any()]
+    if usable:
         return usable
     raise InputError(
         "personalize.epochs needs held-out users with two examples or more. Give the test data "
