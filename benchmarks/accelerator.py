@@ -95,7 +95,7 @@ def timer_of(name: str, data: Path) -> tuple[Callable[[], float], Callable[[], f
     if work.as_function:
         return side_ours.round_timer(work._replace(rounds=10), data), lambda: None
     config = checked_config(settings(work, data) | {"rounds": _MOST_ROUNDS + 1})
-    machine = hardware.start(config.engine)
+    machine = hardware.start(config.engine, config.trains_on_images)
     setup = build.set_up(config, build.load_data(config), machine)
     if name.startswith("extract"):
         assert setup.network

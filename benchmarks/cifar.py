@@ -22,7 +22,8 @@ EXPERIMENT: Settings = {"seed": 0, "privacy.paper_delta": True}
 def features(name: str, changes: Settings) -> Arrays:
     """Those of a shipped config, with the keys of an .npz. They are extracted if need be."""
     config = settings.checked_config(fedjax_dp.load_config(name, EXPERIMENT | changes))
-    setup = build.set_up(config, build.load_data(config), hardware.start(config.engine))
+    machine = hardware.start(config.engine)
+    setup = build.set_up(config, build.load_data(config), machine)
     splits = setup.splits
     train, owners = splits["train"], np.empty(len(splits["train"].rows), int)
     owners[train.rows] = np.repeat(np.arange(train.num_clients), train.sizes)

@@ -68,7 +68,7 @@ def round_timer(
         run = functools.partial(simulate, *simulation_of(given), 1 + rounds, note_end)
     else:
         config = checked_config(given, backbone)
-        machine = hardware.start(config.engine)
+        machine = hardware.start(config.engine, config.trains_on_images)
         setup = build.set_up(config, build.load_data(config), machine, backbone)
         run = functools.partial(train_again, setup, note_end)
 
@@ -191,7 +191,7 @@ def time_training(work: Workload, folder: Path) -> None:
 def time_extraction(work: Workload, folder: Path) -> None:
     """Times what fills the feature cache."""
     config = checked_config(settings(work, folder / "data.npz") | {"model.resize": "whole"})
-    machine = hardware.start(config.engine)
+    machine = hardware.start(config.engine, config.trains_on_images)
     network = load_network(config.model, config.augment, machine)
     assert network
     forward, images = extractor(network, machine), np.load(folder / "data.npz")["train_x"]

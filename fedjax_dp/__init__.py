@@ -7,6 +7,7 @@ The names in `__all__` are the public interface. Submodules are internal.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from fedjax_dp.errors import DivergedError, InputError
@@ -33,6 +34,9 @@ if TYPE_CHECKING:
     from fedjax_dp.tools.statement import statement as statement
 
 __version__ = "0.4.0"
+
+# This thread of pyarrow's would open a second malloc arena, which slows training on images.
+os.environ.setdefault("JE_ARROW_MALLOC_CONF", "background_thread:false")
 
 # Imported on first use, since JAX and the accountant take seconds to load.
 _HOMES = {

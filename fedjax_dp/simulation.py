@@ -112,7 +112,8 @@ def dp_fedavg(
             raise InputError(
                 f"{name}_optimizer must be an optax optimiser, such as optax.sgd(0.1)."
             )
-    machine = hardware.start(dataclasses.replace(config.engine, compilation_cache=False))
+    on_images = any(np.ndim(leaf) > 3 for leaf in jax.tree.leaves(examples))
+    machine = hardware.start(dataclasses.replace(config.engine, compilation_cache=False), on_images)
     if jax.process_count() > 1:
         raise InputError("dp_fedavg uses one process. For several, use fedjax_dp.train.")
     users, ids = _grouped(examples, user_ids, config.for_release)

@@ -243,6 +243,11 @@ class Config:
         return self.secret and self.privacy.enabled
 
     @property
+    def trains_on_images(self) -> bool:
+        """Says whether the backbone computes in the rounds, and not only once for each image."""
+        return self.model.tune != "head" or self.augment.enabled
+
+    @property
     def watches_validation(self) -> bool:
         return self.keep == "best" or self.patience > 0
 

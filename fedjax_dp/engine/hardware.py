@@ -126,12 +126,15 @@ class Hardware:
         return tree if self.is_cpu else self.shard(tree)
 
 
-def start(engine: EngineConfig) -> Hardware:
-    """Joins any other processes, finds the devices, and turns on the compilation cache."""
+def start(engine: EngineConfig, on_images: bool = False) -> Hardware:
+    """Joins any other processes, finds the devices, and turns on the compilation cache.
+
+    `on_images` says whether a backbone will compute in the rounds, and not only before them.
+    """
     hosts.connect(engine.coordinator, engine.num_processes, engine.process_id)
     loop_on_the_gpu()
     _one_cpu_device_a_core(fills_cores=not engine.num_devices)
-    hardware = find(engine.backend, engine.num_devices)
+    hardware = find(engine.backend, engine.num_devices, on_images)
     hosts.require_equal_devices(hardware.devices)
     if engine.compilation_cache and not jax.config.values["jax_compilation_cache_dir"]:
         jax.config.update("jax_compilation_cache_dir", str(files.cache_dir("compiled")))
@@ -141,11 +144,11 @@ def start(engine: EngineConfig) -> Hardware:
     return hardware
 
 
-def find(backend: str = "auto", count: int = 0) -> Hardware:
+def find(backend: str = "auto", count: int = 0, on_images: bool = False) -> Hardware:
     """The first `count` devices (0: all) of "cpu", "gpu", "tpu", or JAX's default backend."""
     may_be_accelerated = shutil.which("nvidia-smi") or importlib.util.find_spec("libtpu")
     if "cpu" in (backend, jax.config.values["jax_platforms"]) or not may_be_accelerated:
-        _keep_freed_memory()  # It must come before XLA starts its threads.
+        _keep_freed_memory(arenas=1 if on_images else 2)  # Before XLA starts its threads.
     try:
         devices = jax.local_devices(backend=None if backend == "auto" else backend)
     except (RuntimeError, AssertionError) as error:
@@ -207,14 +210,15 @@ def _sharding(devices: tuple[jax.Device, ...], *axes: str) -> NamedSharding:
     return NamedSharding(Mesh(np.array(devices), (AXIS,)), PartitionSpec(*axes))
 
 
-@functools.cache
-def _keep_freed_memory() -> None:
+def _keep_freed_memory(arenas: int) -> None:
     """Has glibc reuse large buffers rather than return them to the kernel.
 
     XLA's CPU runtime allocates its scratch space anew for each call. By default each such buffer
     is a fresh mapping whose pages all fault again, which can take as long as the arithmetic.
+    Only glibc's first arena keeps buffers of over 64 MB, as images need. But a head's many small
+    allocations wait for each other in a single arena. The first choice in a process stays.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, 1)):
+        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, arenas)):
             ctypes.CDLL(None).mallopt(option, value)

@@ -139,7 +139,8 @@ class Node:
 
     @functools.cached_property
     def _public(self) -> Public:
-        return self.recipe.set_up(self.config, hardware.start(self.config.engine))
+        machine = hardware.start(self.config.engine, self.config.trains_on_images)
+        return self.recipe.set_up(self.config, machine)
 
     @functools.cached_property
     def _job(self) -> Job:

@@ -99,7 +99,7 @@ def _fused_agrees(query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> b
     agrees = all(np.linalg.norm(a - b) <= _TOLERANCE * np.linalg.norm(b) for a, b in pairs)
     agrees &= all((result == result[0]).all() for result in fused)
     if not agrees:
-        log.warning("cuDNN's attention is not used, since it fails a check of its results.")
+        log.info("cuDNN's attention is not used, since it fails a check of its results.")
     return agrees
 
 

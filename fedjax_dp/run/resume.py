@@ -63,7 +63,7 @@ def opened(config: Config, workdir: PathLike) -> Iterator[tuple[Config, Hardware
         The config with its algorithm's own settings and a stored run's defaults, the devices, and
         the folder.
     """
-    machine = hardware.start(config.engine)
+    machine = hardware.start(config.engine, config.trains_on_images)
     with hosts.watched(), contextlib.ExitStack() as stack, jax.default_device(machine.devices[0]):
         with hosts.share_errors():  # Only now, since the user's file may start JAX.
             config = settings.with_own_defaults(config)

@@ -66,10 +66,12 @@ class SweepFolder:
         self.base, self.root, self._backbone, self._in_memory = base, root, backbone, data
         self.path = root / TRIALS if base.sweep.trials else root
         stored = next(_records(self.path), {})
-        self._hardware = resume.with_stored_devices(hardware.start(base.engine), base, stored)
+        members = list(map(base.changed, points))
+        machine = hardware.start(base.engine, any(config.trains_on_images for config in members))
+        self._hardware = resume.with_stored_devices(machine, base, stored)
         self._stores: dict[Hashable, Store] = {}
         self._latest_data: dict[str, Data] = {}
-        configs = [config for config in map(base.changed, points) if config.secret]
+        configs = [config for config in members if config.secret]
         budgets = (count_epsilon(config.privacy) for config in configs)
         self._count_epsilon = min(filter(None, budgets), default=0.0)
         self.secret = (_stored_secret(root) or secrets.randbits(256)) if configs else 0

@@ -50,7 +50,7 @@ def dry_run(
     settings.warn_of_idle(loaded, () if data is None else ("data.name", "data.path"))
     if loaded.engine.coordinator:
         raise InputError("A dry run uses one process. Leave engine.coordinator empty.")
-    machine = hardware.start(loaded.engine)
+    machine = hardware.start(loaded.engine, loaded.trains_on_images)
     loaded = settings.with_own_defaults(loaded)
     extraction: list[float] = []
 

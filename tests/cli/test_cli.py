@@ -2,6 +2,7 @@ import json
 import subprocess
 import sys
 
+import jax
 import pytest
 
 import fedjax_dp
@@ -45,7 +46,7 @@ def test_a_file_flags_and_python_give_the_same_run(head_config, tmp_path, monkey
     out, err = capsys.readouterr()
     assert "test: accuracy" in out
     assert "guarantee: formal" in out
-    assert "Backend cpu" in err
+    assert f"Backend {jax.default_backend()}" in err
     assert main(["train", "--config", "mine.py", "--workdir", "file"]) == 0
     saved = fedjax_dp.load_config("flags/config.json")
     assert saved == fedjax_dp.load_config(head_config)

@@ -31,7 +31,7 @@ def two_devices(monkeypatch):
     monkeypatch.setattr(hardware, "find", functools.partial(two_at_most, hardware.find))
 
 
-def two_at_most(find, backend="auto", count=0):
+def two_at_most(find, backend="auto", count=0, on_images=False):
     return find(backend, count or min(2, jax.device_count()))
 
 

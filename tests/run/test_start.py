@@ -103,7 +103,7 @@ def test_a_start_of_format_1_is_no_proven_bound(head_config, tmp_path):
         (IID, IID | {"data.partition_seed": 1}, "approximate", "in another way"),
         (IID, IID | {"data.num_clients": 41}, "approximate", "in another way"),
         (IID, {}, "approximate", "in another way"),
-        ({"keep": "best", "data.val_clients": 5}, {}, "formal", "even if they train now"),
+        ({"keep": "best", "data.val_clients": 5}, {}, "formal", "if they train now"),
     ],
 )
 def test_users_whom_the_composed_epsilon_misses(head_config, tmp_path, first, then, label, warning):
