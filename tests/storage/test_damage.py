@@ -75,8 +75,11 @@ def test_a_full_disk_loses_nothing(head_config, tmp_path, monkeypatch, capsys):
     helpers.interrupted(config, tmp_path / "run", monkeypatch, 3)
     for size, place in ((100, "run.json"), (7000, "checkpoints/4")):
         fails(size, place)
-        assert [path.name for path in tmp_path.glob("run/checkpoints/*")] == ["2"]
+        assert saved_rounds(tmp_path / "run/checkpoints") == [2]
+    # A thread of Orbax can write after the failed save was cleared. The next start clears that.
+    (tmp_path / "run/checkpoints/4.orbax-checkpoint-tmp/late").mkdir(parents=True, exist_ok=True)
     fails(12_000, "report.html")
+    assert sorted(path.name for path in tmp_path.glob("run/checkpoints/*")) == ["4", "6"]
     assert main(command) == 0
     assert "Resuming after round 6." in capsys.readouterr().err
     assert helpers.results(tmp_path / "run") == helpers.results(tmp_path / "whole")
