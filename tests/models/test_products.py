@@ -200,3 +200,15 @@ def test_fused_attention_is_used_only_if_it_agrees(stand_in, is_used, monkeypatc
     jax.eval_shape(lambda x: attention.attend(x, x, x, Form(jnp.bfloat16)), x)
     attention._fused_agrees.cache_clear()
     assert len(calls) == 1 + is_used  # The first is the check.
+
+
+def test_the_check_of_fused_attention_can_be_reached_under_pmap(monkeypatch):
+    form = Form(jnp.bfloat16)
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(attention, "_fused", lambda *a: attention._unfused(*a, form))
+    attention._fused_agrees.cache_clear()
+    x = jnp.ones((jax.local_device_count(), 2, 5, 2, 8), jnp.bfloat16)
+    mixed = jax.pmap(lambda x: attention.attend(x, x, x, form), "devices")(x)
+    assert attention._fused_agrees((5, 2, 8), (5, 2, 8))
+    attention._fused_agrees.cache_clear()
+    np.testing.assert_allclose(np.asarray(mixed, np.float32), 1, atol=0.01)
