@@ -54,6 +54,13 @@ def pytest_runtest_call():
         raise
 
 
+@pytest.fixture
+def cpu_only():
+    """A `skipif` would start JAX as `helpers` is imported, and a fork would then hang."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("needs a CPU")
+
+
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("FEDJAX_DP_CACHE", str(tmp_path / "cache"))

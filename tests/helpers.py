@@ -41,7 +41,7 @@ ROOT = Path(__file__).parent.parent
 XLA_FLAGS = os.environ["TEST_XLA_FLAGS"]  # For another process, with one device.
 FUZZ_CASES = int(os.environ.get("FUZZ_CASES", 30))  # For each format.
 # The stored runs' backbone draws its weights, whose last bits are those of a CPU.
-with_stored_weights = pytest.mark.skipif(jax.default_backend() != "cpu", reason="needs a CPU")
+with_stored_weights = pytest.mark.usefixtures("cpu_only")
 
 
 def feature_arrays(users=60, width=8, classes=3, seed=0):
