@@ -148,7 +148,7 @@ def find(backend: str = "auto", count: int = 0, on_images: bool = False) -> Hard
     """The first `count` devices (0: all) of "cpu", "gpu", "tpu", or JAX's default backend."""
     may_be_accelerated = shutil.which("nvidia-smi") or importlib.util.find_spec("libtpu")
     if "cpu" in (backend, jax.config.values["jax_platforms"]) or not may_be_accelerated:
-        _keep_freed_memory(arenas=1 if on_images else 2)  # Before XLA starts its threads.
+        _keep_freed_memory(arenas=1 if on_images else 0)  # Before XLA starts its threads.
     try:
         devices = jax.local_devices(backend=None if backend == "auto" else backend)
     except (RuntimeError, AssertionError) as error:
@@ -216,7 +216,8 @@ def _keep_freed_memory(arenas: int) -> None:
     XLA's CPU runtime allocates its scratch space anew for each call. By default each such buffer
     is a fresh mapping whose pages all fault again, which can take as long as the arithmetic.
     Only glibc's first arena keeps buffers of over 64 MB, as images need. But a head's many small
-    allocations wait for each other in a single arena. The first choice in a process stays.
+    allocations wait for each other where devices share an arena, so it passes 0, which leaves
+    their number to glibc. The first choice in a process stays.
     """
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.

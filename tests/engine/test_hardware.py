@@ -20,7 +20,7 @@ def test_a_t4_has_no_bfloat16_units(capability, has_units):
 
 
 @pytest.mark.parametrize(
-    ("has_gpu", "on_images", "arenas"), [(False, True, [1]), (False, False, [2]), (True, True, [])]
+    ("has_gpu", "on_images", "arenas"), [(False, True, [1]), (False, False, [0]), (True, True, [])]
 )
 def test_only_a_cpu_hosts_allocator_is_tuned(monkeypatch, has_gpu, on_images, arenas):
     asked = []
