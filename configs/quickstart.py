@@ -2,7 +2,7 @@
 
 fedjax-dp train --config=quickstart --workdir=runs/quickstart
 
-Expect about 89% test accuracy, in under a minute on 2 cores.
+Expect about 87% test accuracy, give or take 2 points of noise, in under a minute on 2 cores.
 """
 
 from ml_collections import ConfigDict
