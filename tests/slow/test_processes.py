@@ -70,9 +70,9 @@ def test_a_second_writer_is_refused(head_config, tmp_path):
 def test_compiled_programs_are_kept_and_give_the_same_bits(head_config, tmp_path, cache):
     def train(name, **environment):
         command = ["train", *helpers.flags(head_config), f"--workdir={tmp_path / name}"]
-        return helpers.finish(
-            helpers.launch(*command, JAX_COMPILATION_CACHE_DIR="", **environment)
-        )[1]
+        # With the tests' own flags, nothing would compile for long enough to be kept.
+        environment |= {"JAX_COMPILATION_CACHE_DIR": "", "XLA_FLAGS": ""}
+        return helpers.finish(helpers.launch(*command, **environment))[1]
 
     train("a")
     assert list(cache.glob("compiled/*"))
