@@ -128,7 +128,7 @@ def test_bfloat16_gradients_are_near_the_usual_and_each_examples_own(kind, tune,
     ],
 )
 def test_plain_forms_have_forward_and_second_derivatives(kind, tune, dtype, on_cpu):
-    """Along one direction, against the usual gradient in float32 and its central difference."""
+    """Along one direction, against the usual gradient in float32 and its differences."""
     (images,) = normal((2, 16, 16, 3))
     model, usual = small_model(kind, tune, dtype, on_cpu), small_model(kind, tune, "float32", False)
     shapes = (x.shape for x in model.params.values())
@@ -144,7 +144,9 @@ def test_plain_forms_have_forward_and_second_derivatives(kind, tune, dtype, on_c
         return jax.jvp(plain, (step,), (1.0,))[1], jax.grad(jax.grad(plain))(step)
 
     slope = jax.jit(jax.grad(functools.partial(loss, usual, False)))
-    expected = slope(0.0), (slope(1e-4) - slope(-1e-4)) / 2e-4
+    # The slope jumps where a ReLU switches, so the median leaves out a step that crosses one.
+    differences = np.diff([slope(step) for step in 5e-5 * np.arange(-3, 4)]) / 5e-5
+    expected = slope(0.0), np.median(differences)
     tolerance = 0.01 if dtype == "float32" else 0.1
     np.testing.assert_allclose(jax.jit(derivatives)(0.0), expected, rtol=tolerance)
 
