@@ -28,7 +28,6 @@ T = TypeVar("T")
 
 AXIS = "devices"
 _MOST_CPU_DEVICES = 8  # Each holds sums of its own, and all meet in every round.
-_LOOPS_ON_ONE_CORE = "--xla_disable_hlo_passes=cpu-parallel-task-assigner"
 _CPU_INFO = Path("/proc/cpuinfo")
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
@@ -166,9 +165,8 @@ def loop_on_the_gpu() -> None:
 
     Otherwise the host decides on every turn of a loop, which takes half of a head's time.
     """
-    flags = os.environ.get("XLA_FLAGS", "")
-    if shutil.which("nvidia-smi") and "xla_gpu_enable_command_buffer" not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_enable_command_buffer=+WHILE,+CONDITIONAL"
+    if shutil.which("nvidia-smi"):
+        _default_xla_flag("xla_gpu_enable_command_buffer", "+WHILE,+CONDITIONAL")
 
 
 def _one_cpu_device_a_core(fills_cores: bool = True) -> None:
@@ -183,9 +181,15 @@ def _one_cpu_device_a_core(fills_cores: bool = True) -> None:
     with contextlib.suppress(RuntimeError):
         jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
         # Every core is then busy, and sharing out a device's loops only moves them between caches.
-        flags = os.environ.get("XLA_FLAGS", "")
-        if fills_cores and (cores or 1) <= _MOST_CPU_DEVICES and "disable_hlo_passes" not in flags:
-            os.environ["XLA_FLAGS"] = f"{flags} {_LOOPS_ON_ONE_CORE}".strip()
+        if fills_cores and (cores or 1) <= _MOST_CPU_DEVICES:
+            _default_xla_flag("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
+
+
+def _default_xla_flag(name: str, value: str) -> None:
+    """Sets a flag for XLA to read when it starts, unless the user has set it."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if name not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
 @functools.cache
