@@ -2,7 +2,9 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -16,11 +18,56 @@ from fedjax_dp.aliases import PyTree
 LORA = "lora"  # The Flax collection that holds low-rank adapters.
 Rgb = tuple[float, float, float]
 HALF: Rgb = (0.5, 0.5, 0.5)
+_FINEST_GRID, _MOST_POOLED = 4, 1024  # Cells a side, and features. Each feature takes in noise.
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
 class MixedPrecision(nn.Module):
     """A module that takes bfloat16 for its kernels alone, and keeps the rest in float32."""
+
+
+class Layered(MixedPrecision):
+    """A network of stages or blocks, any of which a head can read. Images [N, S, S, 3] -> [N, D].
+
+    Attributes:
+        layers: the numbers, from 1 and rising, of the layers whose features it returns end to end.
+            Nothing after the highest is computed. Empty: the last layer.
+    """
+
+    layers: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
+
+    @property
+    def depth(self) -> int:
+        """The number of the last layer."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def outputs(self, x: jax.Array) -> Iterator[jax.Array]:
+        """Yields what each layer gives, and for the last one the network's usual features."""
+        raise NotImplementedError
+
+    @nn.nowrap
+    def pooled(self, x: jax.Array) -> jax.Array:
+        """Averages an earlier layer's map [N, H, W, C] over the finest grid that is small."""
+        grid = min(_FINEST_GRID, math.isqrt(max(1, _MOST_POOLED // x.shape[-1])))
+        cells = np.kron(_cell_weights(x.shape[1], grid), _cell_weights(x.shape[2], grid))
+        pixels = x.astype(jnp.float32).reshape(len(x), -1, x.shape[-1])
+        return jnp.matmul(cells, pixels, precision="highest").reshape(len(x), -1)
+
+    @nn.compact
+    def __call__(self, x: jax.Array) -> jax.Array:
+        layers, features = self.layers or (self.depth,), []
+        for layer, output in enumerate(itertools.islice(self.outputs(x), layers[-1]), start=1):
+            if layer in layers:
+                features.append(output if layer == self.depth else self.pooled(output))
+        return jnp.concatenate(features, axis=-1)
+
+
+def _cell_weights(length: int, cells: int) -> np.ndarray:
+    """Returns [cells, length], which averages the pixels that each cell touches along one side."""
+    cell, pixel = np.ogrid[:cells, :length]
+    touches = (pixel * cells < (cell + 1) * length) & ((pixel + 1) * cells > cell * length)
+    return np.float32(touches / touches.sum(axis=1, keepdims=True))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -5,6 +5,7 @@ Reads the keys of timm and torchvision, which are the same, those of transformer
 
 import dataclasses
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_dp.models import backbone, checkpoints
-from fedjax_dp.models.backbone import HALF, Backbone, Loaded, MixedPrecision, Options
+from fedjax_dp.models.backbone import HALF, Backbone, Layered, Loaded, Options
 
 FILM = r"(.*/)?bn[123]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
 BIT_FILM = r"(.*/norm3|norm)/(scale|bias)"  # The norm after each 3x3 convolution, and the last one.
@@ -148,14 +149,18 @@ class Block(nn.Module):
         return nn.relu(x + y)
 
 
-class ResNet(MixedPrecision):
-    """Maps images [N, S, S, 3] to features [N, D]."""
+class ResNet(Layered):
+    """Its layers are its stages."""
 
     remat: bool = False
     arch: Architecture = R18
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    @property
+    def depth(self) -> int:
+        return len(self.arch.depths)
+
+    @nn.nowrap
+    def outputs(self, x: jax.Array) -> Iterator[jax.Array]:
         arch = self.arch
         x = Conv(arch.stem, 7, 2, name="conv1")(x)
         norm = FrozenBatchNorm(arch.stem, name="bn1")
@@ -165,11 +170,13 @@ class ResNet(MixedPrecision):
         x = nn.relu(norm(sign * nn.max_pool(sign * x, (3, 3), (2, 2), ((1, 1), (1, 1)))))
         block = nn.remat(Block) if self.remat else Block
         for stage, depth in enumerate(arch.depths):
+            if stage:
+                yield x
             for unit in range(depth):
                 stride = 1 if unit else 2 if stage else arch.first_stride
                 name = f"layer{stage + 1}_{unit}"
                 x = block(arch.convolutions(stage, stride), name=name)(x)
-        return x.mean(axis=(1, 2))
+        yield x.mean(axis=(1, 2))
 
 
 class Bottleneck(nn.Module):
@@ -192,8 +199,8 @@ class Bottleneck(nn.Module):
         return x + conv(width, 1, name="conv3")(y)
 
 
-class BiT(MixedPrecision):
-    """Maps images [N, S, S, 3] to features [N, D].
+class BiT(Layered):
+    """Its layers are its stages.
 
     Kernels are standardised with `eps` at each call. With None they must be standardised already.
     """
@@ -202,16 +209,22 @@ class BiT(MixedPrecision):
     remat: bool = False
     arch: BitArchitecture = BIT_R50
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    @property
+    def depth(self) -> int:
+        return len(self.arch.depths)
+
+    @nn.nowrap
+    def outputs(self, x: jax.Array) -> Iterator[jax.Array]:
         x = Conv(self.arch.stem, 7, 2, self.eps, name="stem")(x)
         x = nn.max_pool(jnp.pad(x, ((0, 0), (1, 1), (1, 1), (0, 0))), (3, 3), (2, 2))
         block = nn.remat(Bottleneck) if self.remat else Bottleneck
         for stage, depth in enumerate(self.arch.depths):
+            if stage:
+                yield x
             for unit in range(depth):
                 name = f"stage{stage}_{unit}"
                 x = block(self.arch, stage, unit == 0, self.eps, name=name)(x)
-        return nn.relu(_GroupNorm(self.arch.groups, name="norm")(x)).mean(axis=(1, 2))
+        yield nn.relu(_GroupNorm(self.arch.groups, name="norm")(x)).mean(axis=(1, 2))
 
 
 def load(file: Path, options: Options, arch: Architecture = R18) -> Loaded:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import flax.linen as nn
@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_dp.models.attention import attend
-from fedjax_dp.models.backbone import LORA, MixedPrecision
+from fedjax_dp.models.backbone import LORA, Layered
 from fedjax_dp.models.products import PLAIN, Form, KernelLayer, as_rows, low_rank_product, product
 
 PROJECTIONS = ("query", "key", "value", "out")
@@ -214,15 +214,19 @@ class AttentionPool(_Layers):
         return x + self.mlp(self.normalize("norm", x))
 
 
-class VisionTransformer(MixedPrecision):
-    """Maps images [N, S, S, 3] to features [N, D]. Pixels past the last patch are unused."""
+class VisionTransformer(Layered):
+    """Its layers are its blocks. Pixels past the last patch are unused."""
 
     arch: Architecture
     remat: bool = False
     on_cpu: bool = False
 
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    @property
+    def depth(self) -> int:
+        return self.arch.depth
+
+    @nn.nowrap
+    def outputs(self, x: jax.Array) -> Iterator[jax.Array]:
         arch, n = self.arch, len(x)
         grid = x.shape[1] // arch.patch
         x = x[:, : grid * arch.patch, : grid * arch.patch]
@@ -242,9 +246,16 @@ class VisionTransformer(MixedPrecision):
             x = LayerNorm(arch.eps, name="pre_norm")(x)
         block = nn.remat(Block) if self.remat else Block
         for i in range(arch.depth):
+            if i:
+                yield x
             # Only the class token leaves the last block, so its other outputs are not computed.
             outputs = 1 if i == arch.depth - 1 and not arch.attention_pool else None
             x = block(arch, form, outputs, name=f"block{i}")(x)
+        yield self._features(x, form)
+
+    @nn.nowrap
+    def _features(self, x: jax.Array, form: Form) -> jax.Array:
+        arch = self.arch
         norm = LayerNorm(arch.eps, name="norm")
         if arch.attention_pool:
             return AttentionPool(arch, form, name="pool")(norm(x))
