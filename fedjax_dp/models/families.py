@@ -6,8 +6,9 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from fedjax_dp.models import resnet, transformer
+from fedjax_dp.models import mobile, resnet, transformer
 from fedjax_dp.models.hub import Entries
+from fedjax_dp.models.mobile import in_eights
 
 _MAX_DEPTH = 256
 _TANH_GELUS = ("gelu_pytorch_tanh", "gelu_new", "gelu_fast")
@@ -38,12 +39,32 @@ _VIT_SIZES = {  # Width, depth and heads.
     "huge": (1280, 32, 16),
 }
 _TIMM_VIT = rf"vit_({'|'.join(_VIT_SIZES)})_patch(8|14|16|32)_(224|384)"
+_MOBILE = {
+    "mobilenetv3_small_050": mobile.mobilenet(is_large=False, wider=0.5),
+    "mobilenetv3_small_075": mobile.mobilenet(is_large=False, wider=0.75),
+    "mobilenetv3_small_100": mobile.mobilenet(is_large=False, wider=1.0),
+    "mobilenetv3_large_075": mobile.mobilenet(is_large=True, wider=0.75),
+    "mobilenetv3_large_100": mobile.mobilenet(is_large=True, wider=1.0),
+    "efficientnet_b0": mobile.efficientnet(wider=1.0, deeper=1.0),
+    "efficientnet_b1": mobile.efficientnet(wider=1.0, deeper=1.1),
+    "efficientnet_b2": mobile.efficientnet(wider=1.1, deeper=1.2),
+    "efficientnet_b3": mobile.efficientnet(wider=1.2, deeper=1.4),
+    "efficientnet_b4": mobile.efficientnet(wider=1.4, deeper=1.8),
+    "efficientnet_b5": mobile.efficientnet(wider=1.6, deeper=2.2),
+    "efficientnet_b6": mobile.efficientnet(wider=1.8, deeper=2.6),
+    "efficientnet_b7": mobile.efficientnet(wider=2.0, deeper=3.1),
+}
 
 
 class Design(NamedTuple):
     """A network's shape, the image size that it is for, and a transformer's `vit.load` terms."""
 
-    arch: resnet.Architecture | resnet.BitArchitecture | transformer.Architecture
+    arch: (
+        resnet.Architecture
+        | resnet.BitArchitecture
+        | mobile.Architecture
+        | transformer.Architecture
+    )
     side: int = 224
     family: str = ""
     grid: int = 0
@@ -98,8 +119,11 @@ def _timm_family(config: Entries) -> tuple[Callable[[Entries], Design], str]:
     name = str(config.get("architecture"))
     if match := re.fullmatch(_TIMM_VIT, name):
         return functools.partial(_timm_vit, match[1], int(match[2]), int(match[3])), "token"
+    if arch := _MOBILE.get(name.removeprefix("tf_")):
+        return functools.partial(_timm_mobile, arch, name.startswith("tf_")), "avg"
     if name not in _TIMM:
-        config.refuse("architecture", f"{', '.join(_TIMM)} or a ViT like vit_small_patch16_224")
+        names = ", ".join([*_TIMM, *_MOBILE])
+        config.refuse("architecture", f"{names} or a ViT like vit_small_patch16_224")
     return _TIMM[name], "avg"
 
 
@@ -151,22 +175,20 @@ def _bit(config: Entries) -> Design:
 def _timm_bit(depths: tuple[int, ...], factor: float, config: Entries) -> Design:
     depths, widths = _stages(config, ("layers", "channels"), depths, _WIDTHS)
     factor = config.number("width_factor", factor, 64)
-    stem = _in_eights(config.size("stem_chs", 64) * factor)
+    stem = in_eights(config.size("stem_chs", 64) * factor)
     return _widened(config, resnet.BitArchitecture(depths, widths, stem=stem), factor)
 
 
 def _widened(config: Entries, arch: resnet.BitArchitecture, factor: float) -> Design:
-    widths = tuple(_in_eights(width * factor) for width in arch.widths)
-    inner = tuple(_in_eights(width / 4) for width in widths)
+    widths = tuple(in_eights(width * factor) for width in arch.widths)
+    inner = tuple(in_eights(width / 4) for width in widths)
     if any(width % arch.groups for width in (arch.stem, *widths, *inner)):
         config.refuse("num_groups", "a divisor of every width")
     return Design(dataclasses.replace(arch, widths=widths, inner=inner))
 
 
-def _in_eights(width: float) -> int:
-    """The nearest multiple of 8, or the next if that is over a tenth too low."""
-    nearest = max(8, int(width + 4) // 8 * 8)
-    return nearest + 8 if nearest < 0.9 * width else nearest
+def _timm_mobile(arch: mobile.Architecture, from_tensorflow: bool, config: Entries) -> Design:
+    return Design(dataclasses.replace(arch, from_tensorflow=from_tensorflow))
 
 
 def _blocks(

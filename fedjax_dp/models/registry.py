@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_dp import files, plugins
 from fedjax_dp.errors import InputError, log
-from fedjax_dp.models import families, hub, processors, resnet, transformer, vit
+from fedjax_dp.models import families, hub, mobile, processors, resnet, transformer, vit
 from fedjax_dp.models.backbone import Backbone, Loaded, Options, blank_images, weights_digest
 from fedjax_dp.models.families import Design
 from fedjax_dp.models.hub import Entries
@@ -69,6 +69,8 @@ def _load(design: Design, file: Path, options: Options) -> Loaded:
         return resnet.load(file, options, design.arch)
     if isinstance(design.arch, resnet.BitArchitecture):
         return resnet.load_bit(file, options, design.arch)
+    if isinstance(design.arch, mobile.Architecture):
+        return mobile.load(file, options, design.arch)
     return vit.load(file, options, design.arch, design.family, design.grid)
 
 
