@@ -8,6 +8,7 @@ import numpy as np
 
 from fedjax_dp.data import images
 from fedjax_dp.data.images import Fit
+from fedjax_dp.data.rgb import Window
 
 
 class Column(Protocol):
@@ -32,7 +33,7 @@ class EncodedImages:
     offsets: np.ndarray
     native: tuple[int, ...] = ()
     fit: Fit = Fit(224)  # noqa: RUF009
-    bit_depth: int = 0
+    window: Window | None = None
     claim: object = None  # Keeps the file from being removed for as long as this column lives.
 
     @property
@@ -46,9 +47,7 @@ class EncodedImages:
             for i, row in enumerate(distinct):
                 file.seek(self.offsets[row])
                 content = file.read(self.offsets[row + 1] - self.offsets[row])
-                pixels[i] = images.decode(
-                    content, None if self.native else self.fit, self.bit_depth
-                )
+                pixels[i] = images.decode(content, None if self.native else self.fit, self.window)
         return pixels[inverse.reshape(rows.shape)]
 
 

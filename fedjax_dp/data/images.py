@@ -1,24 +1,26 @@
 """Turns image files and arrays, however they were saved, into uint8 pixels of one size."""
 
+import collections
 import contextlib
 import io
+import math
 import os
-import re
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, TiffImagePlugin
 
 from fedjax_dp import placeholders
+from fedjax_dp.data import rgb
+from fedjax_dp.data.rgb import Picture, Window
 from fedjax_dp.errors import InputError, explained, strerror
 
 if TYPE_CHECKING:
     import jax
 
-MAX_PIXELS = 2**26  # An 8,192 x 8,192 image.
 MAX_FILE_BYTES = 2**28
 MAGIC_BYTES = 132
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM")
@@ -28,9 +30,12 @@ SUFFIXES = (
     *(".heic", ".heif", ".avif"),  # These get an error, rather than being taken for stray files.
 )
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
+_PNG = b"\x89PNG\r\n\x1a\n"
+_CHECKED_ARRAYS = 200  # The images of an array whose contrast is looked at.
 _ArrayT = TypeVar("_ArrayT", np.ndarray, "jax.Array")
 
-# MAX_PIXELS is lower than the size that Pillow warns of, and gives a clearer message.
+# Pillow warns of metadata, which is not used, and of sizes, of which rgb.MAX_PIXELS is the limit.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.(Tiff|Jpeg)ImagePlugin")
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, module="PIL")
 
 
@@ -57,7 +62,7 @@ def resized(pixels: np.ndarray, fit: Fit) -> np.ndarray:
     return np.dstack([np.asarray(Image.fromarray(plane).resize(size, how)) for plane in planes])
 
 
-def encoded(pixels: np.ndarray, kind: str, **options: int) -> bytes:
+def encoded(pixels: np.ndarray, kind: str, **options: object) -> bytes:
     buffer = io.BytesIO()
     Image.fromarray(pixels).save(buffer, kind, **options)
     return buffer.getvalue()
@@ -70,13 +75,81 @@ def read_file(path: Path) -> bytes:
         return path.read_bytes()
 
 
-def decode(content: bytes, fit: Fit | None = None, bit_depth: int = 0) -> np.ndarray:
+def window_of(text: str, bit_depth: int = 0) -> Window | None:
+    """Parses the settings data.window and data.bit_depth."""
+    if not text:
+        return Window(0, 2**bit_depth - 1, clips=False) if bit_depth else None
+    try:
+        low, high = map(float, text.strip("()[] ").split(","))
+    except ValueError:
+        low = high = math.nan
+    if not 0 < high - low < math.inf:
+        raise InputError(f"data.window must be LOW,HIGH, as in -1000,400, not {text!r}.")
+    if bit_depth and (low, high) != (0, 2**bit_depth - 1):
+        raise InputError("data.window and data.bit_depth disagree. Set only one of them.")
+    return Window(low, high)
+
+
+def decode(content: bytes, fit: Fit | None = None, window: Window | None = None) -> np.ndarray:
     """Decodes an image file to upright RGB pixels [H, W, 3], resized if `fit` is given."""
-    image = _opened(content)
-    if fit:
-        image.draft(None, (2 * fit.side,) * 2)  # A large JPEG decodes faster at a small scale.
-    pixels = pixels_of(image, bit_depth)
+    pixels = picture(content, window, fit).pixels
     return resized(pixels, fit) if fit else pixels
+
+
+def picture(
+    source: bytes | Image.Image, window: Window | None = None, fit: Fit | None = None
+) -> Picture:
+    """Reads an image file or a PIL image. A large JPEG decodes faster if it is to `fit`."""
+    try:
+        image = _opened(source) if isinstance(source, bytes) else source
+        if fit:
+            image.draft(None, (2 * fit.side,) * 2)
+        return rgb.read(image, window)
+    except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
+        if isinstance(source, bytes) and (bare := _without_metadata(source)) != source:
+            return picture(bare, window, fit)
+        raise InputError(f"the image cannot be decoded: {error}") from error
+
+
+class Losses:
+    """Counts the images that lose contrast or frames as they are read.
+
+    A few such images are a data set's odd ones, such as dark frames. Many are misread.
+    """
+
+    def __init__(self, window: Window | None) -> None:
+        self._window = window
+        self._read, self._lossy = collections.Counter[str](), collections.Counter[str]()
+        self._first: dict[str, str] = {}
+
+    def add(self, read: Picture, where: str) -> None:
+        self._read[read.kind] += 1
+        if read.loss:
+            self._lossy[read.kind] += 1
+            self._first.setdefault(read.kind, f"{where}: {read.loss}")
+
+    def check(self) -> list[str]:
+        """Refuses the images if many have a loss, and otherwise returns what to warn of."""
+        notes = []
+        for kind, lossy in self._lossy.items():
+            if kind == "deep":
+                # A window that was given may rightly leave slices of air or background blank.
+                among, bearable = self._read[kind], 0.5 if self._window else 0.1
+                problem = (
+                    f"The contrast of {lossy:,} of {among:,} images is lost in 8 bits, as in "
+                    f"{self._first[kind]}. Set data.window=LOW,HIGH to the values that are to be "
+                    "black and white, or data.bit_depth to the bits that the camera gives."
+                )
+            else:
+                among, bearable = self._read.total(), 0.1
+                problem = (
+                    f"{lossy:,} of {among:,} images are animations or stacks, as "
+                    f"{self._first[kind]}. Save the frames to use as one file each."
+                )
+            if lossy > bearable * among:
+                raise InputError(problem)
+            notes.append(problem)
+        return notes
 
 
 def unread_format(content: bytes) -> str | None:
@@ -89,128 +162,103 @@ def unread_format(content: bytes) -> str | None:
 
 
 def _opened(content: bytes) -> Image.Image:
-    try:
+    with contextlib.suppress(Image.UnidentifiedImageError):
         return Image.open(io.BytesIO(content), formats=_FORMATS)
-    except Image.UnidentifiedImageError as error:
-        kind = placeholders.described(content) or unread_format(content)
-        kind = kind or f"not an image in any of {', '.join(_FORMATS)}. Replace or remove it"
-        raise InputError(f"it is {kind}") from error
-    except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
-        raise InputError(f"the image cannot be decoded: {error}") from error
-
-
-def pixels_of(image: Image.Image, bit_depth: int = 0) -> np.ndarray:
-    """Turns a PIL image of any mode into upright RGB pixels [H, W, 3]."""
-    with explained("the image cannot be decoded", Exception):
-        if image.width * image.height > MAX_PIXELS:
-            raise ValueError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
-        if not image.width * image.height:
-            raise ValueError("it has no pixels")
-        if image.mode.startswith("I") or (0 < bit_depth < 16 and _is_deep(image)):
-            values = _deep_values(image)
-            scaled = values * _depth_scale(values, bit_depth or 16, "it")
-            image = Image.fromarray(np.rint(scaled).astype(np.uint8))
-        return np.asarray(_to_rgb(ImageOps.exif_transpose(image)))
-
-
-def decode_with_peak(content: bytes, bit_depth: int) -> tuple[np.ndarray, int | None]:
-    """Decodes an image file, and gives its highest value if it has 16 bits."""
-    image = _opened(content)
-    deep = _is_deep(image)
-    return pixels_of(image, bit_depth), int(_deep_values(image).max()) if deep else None
-
-
-def _is_deep(image: Image.Image) -> bool:
-    """Colour shows its 16 bits only in how the file is to be decoded, and only until it is."""
-    tiles = str(getattr(image, "tile", ""))
-    return image.mode.startswith("I") or bool(re.search(";16[BLN]", tiles))
-
-
-def _deep_values(image: Image.Image) -> np.ndarray:
-    """Upright and in 0..65535. Of colour, Pillow keeps only the upper 8 bits."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        return np.asarray(image)
-    return np.asarray(image.convert("RGB")).astype(np.uint16) << 8
-
-
-def _depth_scale(values: np.ndarray, bits: int, name: str) -> float:
-    """Never from the values themselves, or one user's pixels would change another's."""
-    if values.min() < 0 or values.max() >= 2**bits:
-        raise InputError(
-            f"{name} has values from {values.min():,} to {values.max():,}, which do not fit in "
-            f"{bits} bits (see data.bit_depth)"
+    if content.startswith(tuple(TiffImagePlugin.PREFIXES)):
+        tags = Image.Exif()
+        tags.load_from_fp(io.BytesIO(content))
+        rgb.check_bands(tags)
+        bits = tags.get(ExifTags.Base.BitsPerSample, "no")
+        raise ValueError(
+            f"it is a damaged TIFF, or one whose samples of {bits} bits are in a form that is not "
+            "read. Save it as PNG, or as grey float32"
         )
-    return 255 / (2**bits - 1)
+    kind = placeholders.described(content) or unread_format(content)
+    kind = kind or f"not an image in any of {', '.join(_FORMATS)}. Replace or remove it"
+    raise ValueError(f"it is {kind}")
+
+
+def _without_metadata(content: bytes) -> bytes:
+    """Drops a PNG's profile, texts and so on, for whose size or faults Pillow refuses it whole."""
+    if not content.startswith(_PNG):
+        return content
+    chunks, start = [_PNG], len(_PNG)
+    while start < len(content):
+        end = start + 12 + int.from_bytes(content[start : start + 4], "big")
+        name = content[start + 4 : start + 8]
+        if name[:1].isupper() or name in (b"tRNS", b"eXIf", b"acTL", b"fcTL", b"fdAT"):
+            chunks.append(content[start:end])
+        start = end
+    return b"".join(chunks)
 
 
 def as_file(image: Image.Image) -> bytes:
     """Gives the file that a PIL image came from, if it is unchanged, or else a lossless one."""
-    pixels = pixels_of(image)
-    if image.mode.startswith("I"):
-        pixels = _deep_values(image).astype(np.uint16)
-    with contextlib.suppress(InputError):
+    with explained("the image cannot be decoded", Exception):
+        values = rgb.values_of(image)
+    with contextlib.suppress(Exception):
         content = read_file(Path(os.fsdecode(getattr(image, "filename", ""))))
-        if np.array_equal(decode(content), pixels):
+        if np.array_equal(rgb.values_of(_opened(content)), values):
             return content
-    return encoded(pixels, "PNG", compress_level=1)
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode == "F":
-        values = np.asarray(image)
-        image = Image.fromarray(to_uint8(values, pixel_scale([values], "it")))
-    elif image.has_transparency_data:
-        image = image.convert("LA") if image.mode == "La" else image  # Its only conversion.
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
+    if not rgb.is_deep(image):
+        return encoded(values, "PNG", compress_level=1)
+    tags = {ExifTags.Base.PhotometricInterpretation: int(not rgb.is_negative(image))}
+    kind = np.float32 if values.dtype.kind == "f" else np.int32
+    values = values.astype(np.uint16 if values.dtype.char == "H" else kind)
+    return encoded(values, "TIFF", tiffinfo=tags)
 
 
 def array_inputs(
-    x: np.ndarray, name: str, bit_depth: int, splits: Sequence[np.ndarray] = ()
+    x: np.ndarray, name: str, window: Window | None, splits: Sequence[np.ndarray] = ()
 ) -> Iterator[np.ndarray]:
-    """Streams features [N, D] or images. Those get one scale with the images of all `splits`."""
+    """Streams features [N, D] or images. Those must be on one scale with all `splits`' images."""
     if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold images or feature vectors, not {x.dtype} {x.shape}.")
     if x.ndim == 2:
         return iter(x)
-    pixels = channels_last(x, name)
-    scale = pixel_scale([split for split in splits if split.ndim > 2] or [x], name, bit_depth)
-    return (to_uint8(image, scale) for image in pixels)
+    batch, losses = channels_last(x, name), Losses(window)
+    if x.dtype == np.uint8:
+        return iter(batch)
+    scale, is_given = window, rgb.is_windowed(x, window) and x.dtype != bool
+    if not is_given:
+        scale = _usual_window([split for split in splits if split.ndim > 2] or [x], name)
+
+    def pixels(row: int) -> np.ndarray:
+        with explained(f"{name}, row {row}", ValueError, end="."):
+            return rgb.to_uint8(batch[row], scale)
+
+    # Whole numbers in 0..255 lose nothing, and one image alone may rightly lie outside a window.
+    if (is_given and len(x) > 1) or (not is_given and x.dtype.kind == "f"):
+        for row in range(0, len(x), math.ceil(len(x) / _CHECKED_ARRAYS)):
+            read = pixels(row)
+            loss = rgb.lost_contrast(batch[row], read, window)
+            losses.add(Picture(read, "deep", loss), f"{name}, row {row}")
+        losses.check()
+    return map(pixels, range(len(x)))
 
 
-def pixel_scale(arrays: list[np.ndarray], name: str, bit_depth: int = 0) -> float:
-    """Finds the factor that takes these images to 0..255, decided once for all splits.
+def _usual_window(arrays: list[np.ndarray], name: str) -> Window:
+    """Tells whether these images are in 0..1 or in 0..255.
 
-    Every image that is not black must agree with it, so no user can change the others' scale.
+    Every image that is not black must agree, so no user can change the others' scale.
     """
-    deep = [array for array in arrays if array.dtype != np.uint8]
-    if bit_depth and deep and all(array.dtype.kind in "iu" for array in deep):
-        return min(_depth_scale(array, bit_depth, name) for array in deep)
     low = float(np.min([array.min() for array in arrays]))
     high = float(np.max([array.max() for array in arrays]))
     if not np.isfinite([low, high]).all():
         raise InputError(f"{name} holds NaN or infinite pixels.")
-    fractional = any(array.dtype.kind in "fb" for array in arrays)
-    if fractional and low > -1e-3 and high < 1 + 1e-3:
-        return 255.0
+    fractional = [array for array in arrays if array.dtype.kind in "fb"]
+    if len(fractional) == len(arrays) and low > 1 - rgb.WHITE and high < rgb.WHITE:
+        return Window(0, 1)
     if low >= 0 and high <= 255 and (high >= 16 or not fractional):
-        peaks = [array.max(axis=tuple(range(1, array.ndim))) for array in arrays if array.ndim > 2]
-        if any(((peak > 0) & (peak < 1 + 1e-3)).any() for peak in peaks if peak.dtype.kind == "f"):
+        peaks = [array.max(axis=tuple(range(1, array.ndim))) for array in fractional]
+        if any(((peak > 0) & (peak < rgb.WHITE)).any() for peak in peaks):
             raise InputError(f"{name} mixes images in 0..1 and in 0..255. Save them all as uint8.")
-        return 1.0
+        return Window(0, 255)
     raise InputError(
         f"{name} has pixels from {low:g} to {high:g}. Save images as 0..255 or as floats in 0..1, "
         "without normalising them: the backbone's own normalisation is applied in training. For "
-        "whole numbers of more than 8 bits, set data.bit_depth."
+        "a camera's or scanner's values, set data.window=LOW,HIGH or data.bit_depth."
     )
-
-
-def to_uint8(images: np.ndarray, scale: float) -> np.ndarray:
-    if images.dtype == np.uint8:
-        return images
-    return np.rint(np.clip(images.astype(np.float32) * scale, 0, 255)).astype(np.uint8)
 
 
 def channels_last(images: np.ndarray, name: str) -> np.ndarray:

@@ -30,7 +30,7 @@ _SPARE_BYTES = 2**31  # The cache leaves this much of its disk free.
 def cached(column: Column, digest: str) -> Column:
     """Puts the cache in front of a column of image files, whose content `digest` names."""
     if isinstance(column, EncodedImages):
-        how = column.native or column.fit, column.bit_depth, PIL.__version__
+        how = column.native or column.fit, column.window, PIL.__version__
         name = files.digest([FORMAT_VERSION, digest, how])[:32]
         with contextlib.suppress(OSError):  # Training needs no cache.
             return CachedPixels(column, files.cache_dir("pixels") / name)

@@ -29,6 +29,7 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.data.columns import Column, EncodedImages, MultiHot
+from fedjax_dp.data.images import window_of
 from fedjax_dp.errors import InputError, explained
 
 FORMAT_VERSION = 3  # Stores have had checksums since 3.
@@ -179,9 +180,9 @@ def _open_split(folder: Path, info: Json, labels: Labels) -> Split:
     x: Column
     content = _claimed(folder / "x.bin")
     if info["dtype"] == "encoded":
-        native, bit_depth = tuple(info["shape"][1:]), info.get("bit_depth", 0)
-        ends = column("x_ends")
-        x = EncodedImages(folder / "x.bin", ends, native, bit_depth=bit_depth, claim=content)
+        native, ends = tuple(info["shape"][1:]), column("x_ends")
+        window = window_of(info.get("window", ""), info.get("bit_depth", 0))
+        x = EncodedImages(folder / "x.bin", ends, native, window=window, claim=content)
         if len(content) != ends[-1]:
             raise ValueError(f"{x.file} is cut short")
     else:

@@ -16,7 +16,7 @@ from fedjax_dp.ingest.reading import SKIP, Reading
 from fedjax_dp.ingest.roles import LABEL_WORD, NO_FLAGS, Roles, label_answers
 from fedjax_dp.ingest.table import Column, Table, one_to_one, truth
 
-_DARK_16_BITS, _DARK_8_BITS = 2**14, 2**5
+_DARK = 32
 _PEOPLE = (
     "patient|subject|subj|owner|person|participant|individual|volunteer|donor|customer|member|"
     "author|photographer|uploader|contributor|speaker|signer|driver|student|user|client|writer|"
@@ -273,19 +273,11 @@ def check_classes(classes: Sequence[str], reading: Reading) -> None:
         reading.object_to(f"{problem} List the classes to keep.", others)
 
 
-def check_pixels(brightest: int, deep_peaks: Sequence[int], reading: Reading) -> None:
-    """Warns of dark images, given the brightest stored pixel and that of each 16-bit image."""
-    if deep_peaks and not reading.config.bit_depth and np.median(deep_peaks) < _DARK_16_BITS:
-        usual, bits = int(np.median(deep_peaks)), max(8, max(deep_peaks).bit_length())
-        reading.warn(
-            f"The 16-bit images are read as nearly black: their brightest pixel is typically "
-            f"{usual:,} of 65,535, and the brightest of all needs {bits} bits. Set data.bit_depth "
-            "to the bits that the camera or scanner gives."
-        )
-    elif brightest < _DARK_8_BITS:
+def check_pixels(brightest: int, reading: Reading) -> None:
+    if brightest < _DARK:
         reading.warn(
             f"The images are nearly black: the brightest pixel is {brightest} of 255. Save them "
-            "with the whole range, or check data.bit_depth if they have 16 bits."
+            "with the whole range, or set data.window if they have more than 8 bits."
         )
 
 

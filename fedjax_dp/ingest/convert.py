@@ -29,6 +29,7 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
     """Writes the store for `source` into the empty `folder`, with the notes of the `reading`."""
     collector = labels.LabelCollector(source.class_names, reading)
     writers: dict[str, _SplitWriter] = {}
+    losses = images.Losses(reading.window)
     with contextlib.ExitStack() as stack, np.errstate(over="ignore"):
         bar = stack.enter_context(progress_bar("Converting", source.rows, "row"))
         for example in source.examples:
@@ -36,7 +37,9 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
             if not collector.add(example.split, example.y, example.where, _owner(example)):
                 continue
             if example.split not in writers:
-                writers[example.split] = _SplitWriter(folder / example.split, stack, reading)
+                writers[example.split] = _SplitWriter(
+                    folder / example.split, stack, reading, losses
+                )
             writers[example.split].add(example)
     classes, y = collector.finish()
     if not y:
@@ -58,9 +61,8 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
         validating = writers["val"].numberings["client"].index if "val" in writers else {}
         checks.check_users(ids, owners, y["train"], validating, reading)
     if "images" in kinds.values():
-        peaks = [peak for writer in writers.values() for peak in writer.deep_peaks]
-        brightest = max(writer.brightest for writer in writers.values())
-        checks.check_pixels(brightest, peaks, reading)
+        reading.warnings += losses.check()
+        checks.check_pixels(max(writer.brightest for writer in writers.values()), reading)
     meta = {"labels": classes._asdict(), "splits": splits, "notes": reading.notes()}
     (folder / "meta.json").write_text(
         files.to_json({"format_version": store.FORMAT_VERSION} | meta)
@@ -80,10 +82,12 @@ class _SplitWriter:
     are of the pixels either way, so a file's format cannot change a run.
     """
 
-    def __init__(self, folder: Path, stack: contextlib.ExitStack, reading: Reading) -> None:
+    def __init__(
+        self, folder: Path, stack: contextlib.ExitStack, reading: Reading, losses: images.Losses
+    ) -> None:
         files.private_dir(folder)
-        self.folder, self.kind, self._bit_depth = folder, "", reading.config.bit_depth
-        self.brightest, self.deep_peaks = 0, list[int]()  # Of all pixels; of each 16-bit image.
+        self.folder, self.kind, self.brightest = folder, "", 0
+        self._reading, self._losses = reading, losses
         self.numberings = {name: labels.Numbering(what) for name, what in _IDS.items()}
         if reading.config.user_ids == "merged":
             self.numberings["client"] = labels.Numbering(_IDS["client"], merges_twins=True)
@@ -133,9 +137,9 @@ class _SplitWriter:
 
     def _decoded(self, content: bytes, example: Example) -> np.ndarray:
         with explained(example.where, InputError, end="."):
-            pixels, peak = images.decode_with_peak(content, self._bit_depth)
-        if peak is not None:
-            self.deep_peaks.append(peak)
+            picture = images.picture(content, self._reading.window)
+        self._losses.add(picture, example.where)
+        pixels = picture.pixels
         self._file_sizes.append(self._encoded_file.write(content))
         self._shape = self._shape or pixels.shape
         self._shape_hash.update(str(pixels.shape).encode())
@@ -191,7 +195,8 @@ class _SplitWriter:
         x_digest = files.digest([info, self._value_hash.hexdigest()])
         if not self._keeps_arrays:
             np.save(self.folder / "x_ends.npy", np.cumsum([0, *self._file_sizes], dtype=np.int64))
-            info |= {"dtype": "encoded", "bit_depth": self._bit_depth}
+            config = self._reading.config
+            info |= {"dtype": "encoded", "window": config.window, "bit_depth": config.bit_depth}
         identities = self._identities(y) if "client" in columns else {}
         for name, values in (columns | identities).items():
             np.save(self.folder / f"{name}.npy", values)

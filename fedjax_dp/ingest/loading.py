@@ -20,10 +20,11 @@ from fedjax_dp.ingest.readers import memory, paper
 from fedjax_dp.ingest.readers.memory import InMemory
 from fedjax_dp.ingest.reading import TABLE_SETTINGS, Reading
 
-_CONVERTER_VERSION = 8  # Raise it when the same files would convert to something else.
-_STORE_SETTINGS = (
+_CONVERTER_VERSION = 9  # Raise it when the same files would convert to something else.
+# The settings that shape a store, as the partition's do not.
+READING_SETTINGS = (
     *TABLE_SETTINGS,
-    *("silo_column", "classes", "label_separators", "bit_depth"),
+    *("silo_column", "classes", "label_separators", "encoding", "window", "bit_depth"),
     *("multi_label", "mixed_sizes", "user_ids"),
 )
 
@@ -54,8 +55,7 @@ def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
 
 
 def reading_settings(config: DataConfig) -> tuple[object, ...]:
-    """Gives the values of the settings that shape a store, as the partition's do not."""
-    return tuple(getattr(config, key) for key in _STORE_SETTINGS)
+    return tuple(getattr(config, key) for key in READING_SETTINGS)
 
 
 def _from_files(reading: Reading) -> Store:

@@ -1,11 +1,13 @@
 """What the steps of a reading share: the settings, the images' index, and the notes they make."""
 
 import dataclasses
+import functools
 
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import DataConfig
-from fedjax_dp.data import spelling
+from fedjax_dp.data import images, spelling
 from fedjax_dp.data.reading import ROLES, flag, objection
+from fedjax_dp.data.rgb import Window
 from fedjax_dp.errors import InputError
 from fedjax_dp.ingest.image_files import ImageIndex
 
@@ -32,6 +34,10 @@ class Reading:
     warnings: list[str] = dataclasses.field(default_factory=list)
     objections: list[str] = dataclasses.field(default_factory=list)
     classes_from_rows: bool = False  # Whether classes that seem declared were made of the rows.
+
+    @functools.cached_property
+    def window(self) -> Window | None:
+        return images.window_of(self.config.window, self.config.bit_depth)
 
     def meanings(self, setting: str) -> dict[str, str]:
         """Parses a setting such as data.split_values, which is "0=train,1=test"."""

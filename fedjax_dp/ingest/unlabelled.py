@@ -44,8 +44,9 @@ def _batch(x: np.ndarray, bit_depth: int) -> tuple[list[int], np.ndarray]:
     indices = list(range(len(x)))
     if x.ndim == 2:
         return indices, x.astype(np.float32)
-    pixels = images.channels_last(x, "The array")
-    return indices, images.to_uint8(pixels, images.pixel_scale([x], "The array", bit_depth))
+    return indices, np.stack(
+        [*images.array_inputs(x, "The array", images.window_of("", bit_depth))]
+    )
 
 
 def _images_in(item: Path | Image.Image) -> Sequence[Path | Image.Image]:
@@ -61,7 +62,7 @@ class ImageFiles:
     """A column of image files or PIL images. They are resized as floats, as the device does it."""
 
     def __init__(self, items: Sequence[Path | Image.Image], fit: Fit, bit_depth: int = 0) -> None:
-        self._items, self._fit, self._bit_depth = items, fit, bit_depth
+        self._items, self._fit, self._window = items, fit, images.window_of("", bit_depth)
         self.shape = (len(items), fit.side, fit.side, 3)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
@@ -73,8 +74,8 @@ class ImageFiles:
         if isinstance(item, Path):
             content = images.read_file(item)
             with explained(str(item), InputError, end="."):
-                pixels = images.decode(content, bit_depth=self._bit_depth)
+                pixels = images.decode(content, window=self._window)
         else:
             with explained(f"Input {row}", InputError, end="."):
-                pixels = images.pixels_of(item, self._bit_depth)
+                pixels = images.picture(item, self._window).pixels
         return resized(pixels.astype(np.float32), self._fit)

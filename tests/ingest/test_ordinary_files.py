@@ -554,15 +554,12 @@ def test_twelve_bits(tmp_path, monkeypatch, kind):
             put(tmp_path / f"d/{i:02}/a.png", content)
         return helpers.store_at(tmp_path / "d", bit_depth=bit_depth)
 
-    if kind == "array":
-        with pytest.raises(InputError, match=r"data\.bit_depth"):
-            read(0)
-    else:
-        assert "needs 11 bits. Set data.bit_depth" in warnings(read(0))
+    with pytest.raises(InputError, match=r"data\.bit_depth"):
+        read(0)
     store = read(12)
     assert store.splits["train"].x[np.arange(12)][:, 0, 0, 0].tolist() == [10 * i + 5 for i in ROWS]
     assert not warnings(store)
-    with pytest.raises(InputError, match=r"do not fit in 10 bits \(see data\.bit_depth"):
+    with pytest.raises(InputError, match=r"outside 0 to 1,023 \(see data\.bit_depth"):
         read(10)
 
 
@@ -579,8 +576,10 @@ def deep_colour_pixel(*rgb):
 
 def test_twelve_bits_in_colour_and_to_predict_on():
     png = deep_colour_pixel(4095, 2048, 0)
-    assert images.decode_with_peak(png, 0)[1] == 0xF00
-    np.testing.assert_allclose(images.decode(png, bit_depth=12)[0, 0], [255, 128, 0], atol=16)
+    assert "upper 8 bits" in images.picture(png).loss
+    np.testing.assert_allclose(
+        images.decode(png, window=images.window_of("", 12))[0, 0], [255, 128, 0], atol=16
+    )
     assert read_inputs(np.full((1, 8, 8), 4095, np.uint16), 12)[1].min() == 255
 
 

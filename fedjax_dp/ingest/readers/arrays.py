@@ -16,6 +16,7 @@ import numpy as np
 
 from fedjax_dp import files, placeholders
 from fedjax_dp.data import images
+from fedjax_dp.data.rgb import Window
 from fedjax_dp.data.spelling import SPLITS, split_named
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import checks, names
@@ -127,7 +128,7 @@ def _source(path: str, chosen: _Chosen, loaded: _Arrays, reading: Reading) -> So
     splits = {split: arrays for split, arrays in splits.items() if arrays}
     every_x = [arrays["x"] for arrays in splits.values() if {"x", "y"} <= arrays.keys()]
     how = reading.config
-    tables = [_table(path, s, arrays, every_x, how.bit_depth) for s, arrays in splits.items()]
+    tables = [_table(path, s, arrays, every_x, reading.window) for s, arrays in splits.items()]
     source = from_tables(path, tables, reading)
     fields = {"input": "x", "label": "y", "user": how.client_column or "client"}
     for role, field in (fields | {"silo": how.silo_column}).items():
@@ -137,7 +138,7 @@ def _source(path: str, chosen: _Chosen, loaded: _Arrays, reading: Reading) -> So
 
 
 def _table(
-    path: str, split: str, arrays: _Arrays, every_x: list[np.ndarray], bit_depth: int
+    path: str, split: str, arrays: _Arrays, every_x: list[np.ndarray], window: Window | None
 ) -> Table:
     needed = ("x", "y") if split == "train" else ("x",)
     if lacking := [field for field in needed if field not in arrays]:
@@ -147,7 +148,7 @@ def _table(
         lengths = ", ".join(f"{split}_{field} has {len(array)}" for field, array in arrays.items())
         raise InputError(f"{path}: the numbers of rows differ: {lengths}.")
     x, name = arrays["x"], f"{path}: {split}_x"
-    columns["x"].inputs = lambda: images.array_inputs(x, name, bit_depth, every_x)
+    columns["x"].inputs = lambda: images.array_inputs(x, name, window, every_x)
     return Table(name, len(x), columns, rows_of(f"{path}, split {split}"), split)
 
 
@@ -228,7 +229,7 @@ def _leaf_table(path: Path, split: str | None, spill: Path, reading: Reading) ->
     starts = {user: row for row, user in reversed([*enumerate(users)])}
     with spill.open("wb") as file:
         for user, (x, y) in held.items():
-            np.save(file, _leaf_inputs(f"{path}, user {user!r}", x, y, reading.config.bit_depth))
+            np.save(file, _leaf_inputs(f"{path}, user {user!r}", x, y, reading.window))
 
     def inputs() -> Iterator[np.ndarray]:
         with spill.open("rb") as file:
@@ -243,7 +244,7 @@ def _leaf_table(path: Path, split: str | None, spill: Path, reading: Reading) ->
     return Table(str(path), len(labels), columns, where, split, path)
 
 
-def _leaf_inputs(name: str, x: np.ndarray, y: list, bit_depth: int) -> np.ndarray:
+def _leaf_inputs(name: str, x: np.ndarray, y: list, window: Window | None) -> np.ndarray:
     """Gives one user's images [N, H, W, C] or features [N, D]."""
     if x.shape[:1] != (len(y),):
         raise InputError(f"{name}: x and y differ in length.")
@@ -253,4 +254,4 @@ def _leaf_inputs(name: str, x: np.ndarray, y: list, bit_depth: int) -> np.ndarra
         x = x.reshape(-1, _FEMNIST_SIDE, _FEMNIST_SIDE)
     if x.ndim > 2 and x.size and x.dtype.kind in "iu" and x.max() <= 1:
         x = x.astype(float)  # JSON does not tell 1.0 from 1.
-    return np.array([*images.array_inputs(x, f"{name}: x", bit_depth)]) if y else np.empty(0)
+    return np.array([*images.array_inputs(x, f"{name}: x", window)]) if y else np.empty(0)

@@ -10,8 +10,8 @@ import pyarrow as pa
 from PIL import Image
 
 from fedjax_dp import files
-from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import images
+from fedjax_dp.data.rgb import Window
 from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest.examples import Source, from_tables
@@ -93,7 +93,7 @@ def _table(name: str, split: str | None, table: object, reading: Reading) -> Tab
         # Paths make a manifest, except in Hugging Face's tables, whose labels keep their classes.
         is_paths = kind == "values" and b"huggingface" not in (metadata or {})
         is_paths = is_paths and all(isinstance(c, str | os.PathLike) for c in _objects(cells))
-        inputs = functools.partial(_inputs, name, key, cells, reading.config)
+        inputs = functools.partial(_inputs, name, key, cells, reading)
         values = functools.partial(_values, cells, kind)
         return Column(values, kind, None if is_paths else inputs, declared.get(key, ()))
 
@@ -143,7 +143,7 @@ def _plain(cell: object) -> Any:
     return cell if isinstance(cell, Cell) else str(cell)
 
 
-def _inputs(table: str, key: str, cells: _Cells, how: DataConfig) -> Iterable[np.ndarray | bytes]:
+def _inputs(table: str, key: str, cells: _Cells, reading: Reading) -> Iterable[np.ndarray | bytes]:
     """Arrays of one shape and type are read as in an .npz, and other cells as image files."""
     name = f"{table}: {key!r}"
     if isinstance(cells, pa.ChunkedArray) and isinstance(cells.type, pa.FixedShapeTensorType):
@@ -160,16 +160,16 @@ def _inputs(table: str, key: str, cells: _Cells, how: DataConfig) -> Iterable[np
         # One image of another type must not change the type, and so the scale, of the others.
         if not odd and (rows[0].ndim < 2 or len({row.dtype for row in rows}) == 1):
             cells = np.stack(rows)
-    if isinstance(cells, np.ndarray) and not (how.mixed_sizes and cells.ndim > 2):
-        return images.array_inputs(cells, name, how.bit_depth)
-    return (_image_file(cell, rows_of(table)(i), how.bit_depth) for i, cell in enumerate(cells))
+    if isinstance(cells, np.ndarray) and not (reading.config.mixed_sizes and cells.ndim > 2):
+        return images.array_inputs(cells, name, reading.window)
+    return (_image_file(cell, rows_of(table)(i), reading.window) for i, cell in enumerate(cells))
 
 
 def _is_array(cell: object) -> bool:
     return isinstance(cell, list | tuple) or getattr(cell, "ndim", 0) > 0
 
 
-def _image_file(cell: object, where: str, bit_depth: int) -> bytes:
+def _image_file(cell: object, where: str, window: Window | None) -> bytes:
     if isinstance(cell, Mapping):  # As Hugging Face keeps an image.
         cell = cell.get("bytes") or cell.get("path")
     with explained(where, InputError, ValueError, end="."):
@@ -179,7 +179,7 @@ def _image_file(cell: object, where: str, bit_depth: int) -> bytes:
             return images.read_file(files.user_path(cell))
         if _is_array(cell):
             batch = np.atleast_2d(np.asarray(cell))[None]
-            (pixels,) = images.array_inputs(batch, "the input", bit_depth)
+            (pixels,) = images.array_inputs(batch, "the input", window)
             cell = Image.fromarray(np.broadcast_to(pixels, (*pixels.shape[:2], 3)))
         if isinstance(cell, Image.Image):
             return images.as_file(cell)

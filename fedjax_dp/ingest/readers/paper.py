@@ -19,7 +19,8 @@ import numpy as np
 
 from fedjax_dp import placeholders
 from fedjax_dp.aliases import Json
-from fedjax_dp.data import images
+from fedjax_dp.data import images, rgb
+from fedjax_dp.data.rgb import Window
 from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import archives
@@ -63,7 +64,7 @@ def digits(reading: Reading) -> Source:
     reading.refuse_table_settings("digits", *COLUMN_SETTINGS)
     reading.note(format="scikit-learn's images", label="the digit", split="every fifth for testing")
     loaded = load_digits()
-    x, y = images.to_uint8(loaded.images[..., None], 255 / 16), loaded.target.tolist()
+    x, y = rgb.to_uint8(loaded.images[..., None], Window(0, 16)), loaded.target.tolist()
     splits = ("train" if row % 5 else "test" for row in range(len(y)))
     return Source("digits", map(Example, splits, x, y, map(rows_of("digits"), range(len(y)))))
 
@@ -295,7 +296,7 @@ def _tff_example(split: str, values: Mapping[str, np.ndarray], where: str, clien
     with explained(problem, KeyError, ValueError, cause=repr):
         label = values["label"].item()
         if "pixels" in values:
-            pixels = images.to_uint8(values["pixels"].reshape(28, 28, 1), 255)
+            pixels = rgb.to_uint8(values["pixels"].reshape(28, 28, 1), Window(0, 1))
             return Example(split, pixels, label, where, client)
-        pixels = images.to_uint8(values["image"].reshape(32, 32, 3), 1)
+        pixels = rgb.to_uint8(values["image"].reshape(32, 32, 3), Window(0, 255))
         return Example(split, pixels, label, where, client, values["coarse_label"].item())

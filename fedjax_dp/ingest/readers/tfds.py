@@ -85,7 +85,7 @@ def _kind(feature: tfds.features.FeatureConnector) -> Kind:
 def _input(x: np.ndarray | bytes, where: str) -> np.ndarray | bytes:
     if getattr(x, "ndim", 0) > 1 and np.asarray(x).dtype != np.uint8:
         raise InputError(f"{where}: an image tensor must be uint8.")
-    return x if isinstance(x, bytes) else next(array_inputs(np.asarray(x)[None], where, 0))
+    return x if isinstance(x, bytes) else next(array_inputs(np.asarray(x)[None], where, None))
 
 
 def _explained(name: object) -> contextlib.AbstractContextManager[None]:
