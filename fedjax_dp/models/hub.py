@@ -16,6 +16,7 @@ K = TypeVar("K")
 T = TypeVar("T")
 PICKLES = (".pth", ".pt", ".bin", ".ckpt", ".pkl")
 _WHOLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+ADAPTER = "adapter_config.json"
 _SUFFIXES = (".safetensors", ".npz", ".json", *PICKLES)
 _MAX_SIZE = 2**20
 
@@ -56,18 +57,42 @@ def locate(place: str, key: str = "model.weights") -> Path:
             if not find(place, shard.name):
                 raise InputError(f"{key}: {place} lacks the shard {shard.name}. Fetch it again.")
         return file
+    if is_hub_id(place):  # It exists, or `find` would have said so.
+        refuse_adapter(_snapshot(place, (ADAPTER,)))
+        raise InputError(
+            f"{key}: {place} has no {_WHOLE} on the Hugging Face hub or, offline, in the cache. "
+            "Weights in a pytorch_model.bin are never opened: a pickle can run code. Convert "
+            "it to safetensors, as transformers' `save_pretrained` does, and give that folder."
+        )
     if not path.is_dir():
         raise InputError(
-            f"{key}: {place} does not exist, here or with a {_WHOLE} on the Hugging Face hub as "
-            "far as that can be reached. Give a .safetensors or .npz, its folder or a hub id."
+            f"{key}: {place} does not exist. Give a .safetensors or .npz, its folder or a hub id."
         )
-    others = [*path.glob("[!.]*.safetensors"), *path.glob("[!.]*.npz")]
-    others = others or [file for file in sorted(path.iterdir()) if file.suffix in PICKLES][:1]
-    if len(others) != 1:
+    if len(others := _checkpoints_in(path)) != 1:
         raise InputError(
             f"{key}: {path} holds {len(others)} checkpoints. Name the one to use in model.weights."
         )
     return others[0]
+
+
+def _checkpoints_in(folder: Path) -> list[Path]:
+    readable = [*folder.glob("[!.]*.safetensors"), *folder.glob("[!.]*.npz")]
+    return readable or [file for file in sorted(folder.iterdir()) if file.suffix in PICKLES][:1]
+
+
+def owns_its_folder(file: Path) -> bool:
+    """Says whether the settings beside a file of tensors are its own, and not another's."""
+    return file.name in (_WHOLE, _INDEX) or _checkpoints_in(file.parent) == [file]
+
+
+def refuse_adapter(folder: Path) -> None:
+    """Refuses a folder with a PEFT adapter, which transformers would apply and we would not."""
+    if (folder / ADAPTER).exists() or any(folder.glob("adapter_model.*")):
+        raise InputError(
+            f"{folder} holds a PEFT adapter, which is not applied. Merge it into its base model "
+            "with `merge_and_unload().save_pretrained(NEW_FOLDER)`, and give that folder. To use "
+            "the base model alone, give a folder without the adapter's files."
+        )
 
 
 def shards(file: Path) -> list[Path]:

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import re
+from pathlib import Path
 from typing import NamedTuple
 
 from fedjax_dp.models import hub
@@ -48,16 +49,32 @@ def inputs(checkpoint: hub.Checkpoint, config: Entries, older: bool = False) -> 
     """
     if "pretrained_cfg" in config:
         return _timm(config.section("pretrained_cfg"))
-    names = (_OWN_FILE, _SHARED_FILE) if older else (_SHARED_FILE, _OWN_FILE)
     for place in checkpoint.places:
-        file = hub.find(place, *names)
-        if file and file.name == _SHARED_FILE:
-            if "image_processor" in (shared := Entries.of(file)):
-                return _transformers(shared.section("image_processor"), config, older)
-            file = hub.find(place, _OWN_FILE)
-        if file:
-            return _transformers(Entries.of(file), config, older)
+        if processor := _processor(place, older):
+            return _transformers(processor, config, older)
     return None
+
+
+def statistics(folder: Path, mean: Rgb, std: Rgb) -> tuple[Rgb, Rgb]:
+    """Reads only the mean and the deviation in a folder's settings. These are their defaults."""
+    file = folder / "config.json"
+    config = Entries.of(file) if file.is_file() else Entries({}, "")
+    if "pretrained_cfg" in config:
+        config = config.section("pretrained_cfg")
+    elif processor := _processor(str(folder.absolute())):
+        return _normalisation(processor, mean, std)
+    return config.channels("mean", mean, -1e6), config.channels("std", std, 1e-6)
+
+
+def _processor(place: str, older: bool = False) -> Entries | None:
+    """Finds the settings of the image processor in a folder or hub id."""
+    names = (_OWN_FILE, _SHARED_FILE) if older else (_SHARED_FILE, _OWN_FILE)
+    file = hub.find(place, *names)
+    if file and file.name == _SHARED_FILE:
+        if "image_processor" in (shared := Entries.of(file)):
+            return shared.section("image_processor")
+        file = hub.find(place, _OWN_FILE)
+    return Entries.of(file) if file else None
 
 
 def _is_square(processor: Entries, kind: str, older: bool) -> bool:
@@ -94,15 +111,21 @@ def _transformers(config: Entries, model: Entries, older: bool) -> Inputs:
     side, resized, whole = _geometry(config, kind, _is_square(config, kind, older))
     resample = config.choice("resample", 2 if kind == "ViT" else 3, {2: "bilinear", 3: "bicubic"})
     usual_mean, usual_std = (CLIP_MEAN, CLIP_STD) if kind == "Bit" else (HALF, HALF)
+    mean, std = _normalisation(config, usual_mean, usual_std)
+    config.finish(_HARMLESS)
+    return Inputs(side, resized, whole, resample, mean, std)
+
+
+def _normalisation(config: Entries, usual_mean: Rgb, usual_std: Rgb) -> tuple[Rgb, Rgb]:
+    """Reads an image processor's mean and deviation, for pixels that end at 1."""
     mean = config.channels("image_mean", usual_mean, -1e6)
     std = config.channels("image_std", usual_std, 1e-6)
     if not config.flag("do_normalize", True):
         mean, std = (0.0,) * 3, (1.0,) * 3
     factor = config.number("rescale_factor", 1 / 255)
-    peak = 255 * (factor if config.flag("do_rescale", True) else 1)  # Our pixels end at 1.
-    config.finish(_HARMLESS)
+    peak = 255 * (factor if config.flag("do_rescale", True) else 1)
     mean, std = ((red / peak, green / peak, blue / peak) for red, green, blue in (mean, std))
-    return Inputs(side, resized, whole, resample, mean, std)
+    return mean, std
 
 
 def _geometry(config: Entries, kind: str, whole: bool) -> tuple[int, int, bool]:

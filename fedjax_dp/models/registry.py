@@ -40,7 +40,11 @@ def load_backbone(
     if isinstance(source, str) and source in BACKBONES:
         design, default_weights, least_size = BACKBONES[source]
         _warn_if_small(source, options.image_size, design.side, least_size)
-        return _load(design, hub.locate(weights or default_weights), options)
+        file = hub.locate(weights or default_weights)
+        loaded = _load(design, file, options, trained_on)
+        if weights and loaded.digest != trained_on and hub.owns_its_folder(file):
+            return _with_statistics_of(file.parent, loaded)
+        return loaded
     if isinstance(source, str) and is_checkpoint(source):
         return _from_config(hub.Checkpoint(source, weights), options, trained_on)
     if isinstance(source, str):
@@ -57,6 +61,8 @@ def load_backbone(
 def read_config(checkpoint: hub.Checkpoint) -> Entries:
     if file := checkpoint.find("config.json"):
         return Entries.of(file)
+    if adapter := checkpoint.find(hub.ADAPTER):
+        hub.refuse_adapter(adapter.parent)
     raise InputError(
         f"model.backbone: {checkpoint.backbone} is neither a folder nor a Hugging Face id with a "
         "config.json. If it has moved, give its new place as model.backbone, or as --weights to "
@@ -64,7 +70,9 @@ def read_config(checkpoint: hub.Checkpoint) -> Entries:
     )
 
 
-def _load(design: Design, file: Path, options: Options) -> Loaded:
+def _load(design: Design, file: Path, options: Options, trained_on: str) -> Loaded:
+    if not trained_on:  # A stored model is held to its digest, whatever lies beside its weights.
+        hub.refuse_adapter(file.parent)
     if isinstance(design.arch, resnet.Architecture):
         return resnet.load(file, options, design.arch)
     if isinstance(design.arch, resnet.BitArchitecture):
@@ -72,6 +80,17 @@ def _load(design: Design, file: Path, options: Options) -> Loaded:
     if isinstance(design.arch, mobile.Architecture):
         return mobile.load(file, options, design.arch)
     return vit.load(file, options, design.arch, design.family, design.grid)
+
+
+def _with_statistics_of(folder: Path, loaded: Loaded) -> Loaded:
+    """Gives a named backbone the mean and deviation that its weights were saved with."""
+    usual = loaded.backbone.mean, loaded.backbone.std
+    mean, std = processors.statistics(folder, *usual)
+    if np.allclose((mean, std), usual):  # A copy of the default weights keeps their digest.
+        return loaded
+    log.info("Taking the mean %s and the deviation %s from %s.", mean, std, folder)
+    backbone = dataclasses.replace(loaded.backbone, mean=mean, std=std)
+    return Loaded(backbone, files.digest([mean, std, loaded.digest]))
 
 
 def _from_config(checkpoint: hub.Checkpoint, options: Options, trained_on: str) -> Loaded:
@@ -84,7 +103,7 @@ def _from_config(checkpoint: hub.Checkpoint, options: Options, trained_on: str) 
         raise InputError(f"LoRA needs a transformer, and {name} is none. Try model.tune=film.")
     if options.pre_logits and design.family != "vit":
         log.warning("model.pre_logits has no effect on %s, which has no such layer.", name)
-    bare, tensors_digest = _load(design, checkpoint.tensor_file(), options)
+    bare, tensors_digest = _load(design, checkpoint.tensor_file(), options, trained_on)
 
     def with_inputs(inputs: processors.Inputs | None) -> Loaded:
         backbone = inputs.applied_to(bare) if inputs else bare

@@ -1,6 +1,7 @@
 """Which of a checkpoint's files are read, and how. The hub is a loopback server."""
 
 import json
+import shutil
 
 import huggingface_hub.constants
 import pytest
@@ -9,8 +10,8 @@ from fake_hub import NEW, OLD, FakeHub
 import helpers
 import hub_folders
 from fedjax_dp import InputError
-from fedjax_dp.models import hub, processors, registry
-from fedjax_dp.models.backbone import Options
+from fedjax_dp.models import hub, processors, registry, resnet
+from fedjax_dp.models.backbone import Backbone, Loaded, Options
 
 OWN, SHARED = "preprocessor_config.json", "processor_config.json"
 
@@ -125,3 +126,72 @@ def test_a_partial_cache_works_offline_but_never_with_guessed_preprocessing(
         offline()
     huggingface_hub.hf_hub_download("me/tiny", OWN)
     assert offline().digest == load(folder).digest
+
+
+def test_a_repository_of_pickles_is_refused_as_that(served):
+    served.commits[OLD] |= {"config.json": b"{}", "pytorch_model.bin": b"never read"}
+    with pytest.raises(InputError, match=r"no model\.safetensors.*\.bin.*Convert") as error:
+        hub.locate("me/tiny")
+    assert "exist" not in str(error.value)
+
+
+def test_a_repository_of_an_adapter_is_refused_as_that(served):
+    served.commits[OLD] |= {"adapter_config.json": b"{}", "adapter_model.safetensors": b""}
+    for name, weights in (("me/tiny", ""), ("resnet18", "me/tiny")):
+        with pytest.raises(InputError, match="PEFT adapter"):
+            registry.load_backbone(name, weights, Options(8))
+
+
+def test_an_adapter_is_never_silently_left_out(tmp_path):
+    base, adapter = hub_folders.vit(tmp_path / "base"), tmp_path / "adapter"
+    digest = load(base).digest
+    for folder in (adapter, both := shutil.copytree(base, tmp_path / "both")):
+        folder.mkdir(exist_ok=True)
+        (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+        shutil.copy(base / "model.safetensors", folder / "adapter_model.safetensors")
+    places = [(adapter, ""), (both, ""), (base, adapter), (base, both / "model.safetensors")]
+    for name, weights in [*places, ("vit_b16", adapter), ("vit_b16", both)]:
+        with pytest.raises(InputError, match=r"PEFT adapter.*merge_and_unload"):
+            registry.load_backbone(str(name), str(weights), Options(16))
+    assert load(both, trained_on=digest).digest == digest  # A model that was trained without it.
+
+
+MEAN, STD = (0.7, 0.5, 0.6), (0.2, 0.3, 0.1)
+
+
+@pytest.fixture
+def named(tmp_path, monkeypatch):
+    """Loads `resnet18` with weights that need not be read."""
+    loaded = Loaded(Backbone(None, {}), "digest of the tensors")
+    monkeypatch.setattr(resnet, "load", lambda *_: loaded)
+    (tmp_path / "model.safetensors").touch()
+    return lambda weights, trained_on="": registry.load_backbone(
+        "resnet18", str(weights), Options(32), trained_on
+    )
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("config.json", {"pretrained_cfg": {"mean": MEAN, "std": STD, "input_size": [3, 8, 9]}}),
+        ("config.json", {"architecture": "resnet18", "mean": MEAN, "std": STD}),
+        (OWN, {"image_mean": MEAN, "image_std": STD, "size": 8}),
+        (SHARED, {"image_processor": {"image_mean": MEAN, "image_std": STD}}),
+    ],
+)
+def test_a_named_backbone_takes_its_weights_mean(named, tmp_path, file, content):
+    before = named(tmp_path)
+    (tmp_path / file).write_text(json.dumps(content))
+    for weights in (tmp_path, tmp_path / "model.safetensors"):
+        now = named(weights)
+        assert now.backbone.mean + now.backbone.std == pytest.approx(MEAN + STD)
+    assert now.digest != before.digest and named(tmp_path, now.digest) == now
+    assert named(tmp_path, before.digest) == before  # A stored model stays as it was trained.
+    (tmp_path / "another.npz").touch()
+    assert named(tmp_path / "another.npz") == before
+
+
+def test_a_copy_of_the_default_weights_keeps_their_digest(named, tmp_path):
+    before = named(tmp_path)
+    (tmp_path / OWN).write_text(json.dumps({"image_mean": Backbone.mean, "resample": 3}))
+    assert named(tmp_path) == before
