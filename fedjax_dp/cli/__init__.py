@@ -167,6 +167,8 @@ def _parser() -> ArgumentParser:
     export.add_argument("--out", required=True, help="the folder to write to")
     no_guarantee = "export a model that is not fit for release, as one that claims no privacy"
     export.add_argument("--no_guarantee", action="store_true", help=no_guarantee)
+    int8 = "ONNX with 8-bit weights, at about a quarter of the size"
+    export.add_argument("--int8", action="store_true", help=int8)
     for command in (predict, evaluate, export):
         command.add_argument("model", help="a run folder or its model.safetensors")
         command.add_argument("--weights", default="", help="the pretrained weights, if they moved")

@@ -40,6 +40,7 @@ def export(
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
     no_guarantee: bool = False,
+    int8: bool = False,
 ) -> Json:
     """Writes a model for ONNX Runtime or PyTorch, or a run's recipe as an app for Flower.
 
@@ -50,12 +51,15 @@ def export(
         weights, backbone: as for `predict`.
         no_guarantee: export it as a model that claims no privacy. Without this, a private model
             that is not fit for release is refused.
+        int8: store the weights of an ONNX model in 8 bits.
 
     Returns:
         What export.json says of the model, with "format" and the paths of the "files" written.
     """
     if format not in ("onnx", "torch", "flower"):
         raise InputError(f"The format must be onnx, torch or flower, not {format!r}.")
+    if int8 and format != "onnx":
+        raise InputError("--int8 is for --format=onnx alone.")
     if format == "onnx" and importlib.util.find_spec("onnx") is None:
         raise InputError("Exporting to ONNX needs an extra: pip install onnx.")
     folder = files.user_path(out)
@@ -75,6 +79,7 @@ def export(
             "input": _input(saved, graph.input.shape[1:]),
             "class_names": saved.class_names,
             "multi_label": saved.multi_label,
+            "weights": "int8" if int8 else "float32",
             "weights_digest": saved.description["weights_digest"],
             "privacy": privacy,
         }

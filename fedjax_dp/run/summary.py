@@ -1,6 +1,8 @@
 """What a run says of itself: warnings before it trains, and its summary and model file after."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Iterator
 
 import jax
@@ -99,6 +101,9 @@ def summarise(
         log.warning("%d updates were NaN or infinite, and counted as zero.", dropped)
     if journal.plan.trust == "distributed":
         summary["secure_aggregation"] = _secure_aggregation(journal.rows, config.privacy.bits)
+    if claim.at_sites:  # In how many rounds each site answered.
+        names = (row["unprotected"].get("sites", ["unrecorded"]) for row in journal.rows)
+        summary["sites"] = dict(collections.Counter(itertools.chain.from_iterable(names)))
     if chosen := _chosen_by_method(setup, config, journal, params):
         summary["method"] = chosen
     summary |= {
