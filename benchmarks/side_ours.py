@@ -15,7 +15,7 @@ import numpy as np
 import optax
 import safetensors.numpy
 from measuring import report
-from workloads import CHECK_RATE, EXTRACTIONS, WORKLOADS, Workload, settings
+from workloads import ALL_EXTRACTIONS, CHECK_RATE, WORKLOADS, Workload, settings
 
 import fedjax_dp
 from fedjax_dp import plugins
@@ -207,7 +207,7 @@ def time_extraction(work: Workload, folder: Path) -> None:
 
 if __name__ == "__main__":
     name, folder = sys.argv[1], Path(sys.argv[2])
-    if name in EXTRACTIONS:
-        time_extraction(EXTRACTIONS[name], folder)
+    if name in ALL_EXTRACTIONS:
+        time_extraction(ALL_EXTRACTIONS[name], folder)
     else:
         time_training(WORKLOADS[name], folder)

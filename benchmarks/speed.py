@@ -4,8 +4,8 @@
 
 Each side first runs a whole command in a new process with an empty cache, which also gives its peak
 memory. One round without noise then checks that the two do the same work, and the timed rounds
-follow. The extraction of features is timed against transformers. On first use, the script installs
-pfl, PyTorch and transformers into a virtual environment of their own.
+follow. The extraction of features is timed against transformers or timm. On first use, the script
+installs them, pfl and PyTorch into a virtual environment of their own.
 """
 
 import argparse
@@ -24,12 +24,13 @@ from typing import Any
 
 import numpy as np
 import psutil
-from workloads import EXTRACTIONS, WORKLOADS, write_data
+from workloads import ALL_EXTRACTIONS, WORKLOADS, write_data
 
 from fedjax_dp import files
 
 HERE = Path(__file__).parent
 PEER = ("pfl==0.6.0", "torch==2.13.0", "transformers==5.27.1")
+TIMM = "timm==1.0.32"  # Installed without torchvision: see bare_timm.py.
 # fedjax_dp has glibc keep freed memory, so the other side gets the same.
 MALLOC = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 # Relative. pfl subtracts float32 weights, which rounds a small delta. In mixed precision, its
@@ -42,16 +43,17 @@ TRAINING_COLUMNS = (
     "| Effective share of matmul GFLOP/s | Update error |"
 )
 EXTRACTION_COLUMNS = (
-    "| Work | Ours, ms an image | transformers, ms an image | Times faster "
-    "| Peak MB, ours / transformers | Feature error |"
+    "| Work | Ours, ms an image | PyTorch, ms an image | Times faster "
+    "| Peak MB, ours / PyTorch | Feature error |"
 )
 
 
 def pfl_python() -> str:
-    folder = files.cache_dir("benchmarks") / "-".join(PEER).replace("==", "-")
+    folder = files.cache_dir("benchmarks") / "-".join([*PEER, TIMM]).replace("==", "-")
     if not (folder / "ready").exists():
         subprocess.run([sys.executable, "-m", "venv", folder], check=True)
         subprocess.run([folder / "bin/pip", "install", "--quiet", *PEER], check=True)
+        subprocess.run([folder / "bin/pip", "install", "--quiet", "--no-deps", TIMM], check=True)
         (folder / "ready").touch()
     return str(folder / "bin/python")
 
@@ -191,12 +193,12 @@ def compare(name: str, options: argparse.Namespace) -> str:
 
 
 def compare_extraction(name: str, options: argparse.Namespace) -> str:
-    work = EXTRACTIONS[name]
+    work = ALL_EXTRACTIONS[name]
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         write_data(work, folder / "data.npz")
         ours = Side([sys.executable, HERE / "side_ours.py", name, folder], folder)
-        theirs = Side([options.pfl_python, HERE / "side_transformers.py", name, folder], folder)
+        theirs = Side([options.pfl_python, HERE / "side_extraction.py", name, folder], folder)
         features, expected = np.load(folder / "ours.npy"), np.load(folder / "theirs.npy")
         seconds = take_turns([ours, theirs], options.repeats)
     error = np.linalg.norm(features - expected) / np.linalg.norm(expected)
@@ -214,10 +216,10 @@ def compare_extraction(name: str, options: argparse.Namespace) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    known = [*WORKLOADS, *EXTRACTIONS]
+    known = [*WORKLOADS, *ALL_EXTRACTIONS]
     parser.add_argument("workloads", nargs="*", help=f"of {', '.join(known)}; default: all")
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--pfl_python", help="a Python that has pfl and transformers already")
+    parser.add_argument("--pfl_python", help="a Python that has pfl, transformers and timm")
     cores = len(os.sched_getaffinity(0))
     parser.add_argument("--pfl_workers", type=int, default=cores, help="they share the cores")
     arguments = parser.parse_args()
@@ -227,7 +229,7 @@ def main() -> None:
     print(f"{cores} cores")
     tables = (
         (WORKLOADS, compare, TRAINING_COLUMNS),
-        (EXTRACTIONS, compare_extraction, EXTRACTION_COLUMNS),
+        (ALL_EXTRACTIONS, compare_extraction, EXTRACTION_COLUMNS),
     )
     for works, row, columns in tables:
         if names := [name for name in arguments.workloads or known if name in works]:

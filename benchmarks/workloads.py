@@ -74,6 +74,16 @@ WORKLOADS = {
 # Only the images and the backbone matter in these. One repetition takes each image once.
 _EXTRACTION = Workload(np.full(8, 4), 8, 1, 16, 1, 224, 10, backbone="dinov2_s")
 EXTRACTIONS = {"extract": _EXTRACTION, "extract_bf16": _EXTRACTION._replace(dtype="bfloat16")}
+_MOBILE = {
+    "mobilenet": "timm/mobilenetv3_large_100.ra_in1k",
+    "mobilenet_small": "timm/mobilenetv3_small_100.lamb_in1k",
+    "efficientnet": "timm/efficientnet_b0.ra_in1k",
+}
+ALL_EXTRACTIONS = EXTRACTIONS | {
+    row.replace("extract", f"extract_{name}"): work._replace(backbone=hub_id, sizes=np.full(32, 4))
+    for name, hub_id in _MOBILE.items()
+    for row, work in EXTRACTIONS.items()
+}
 
 
 def write_data(work: Workload, path: Path) -> None:

@@ -101,8 +101,9 @@ def _outputs(conv: Convolution, x: jax.Array, kernel: jax.Array, *layouts: jax.A
     form = conv.form(None if layouts else len(x))
     shape = (len(x), *conv.output_pixels, conv.outputs)
     if form == "depthwise":
-        weights = kernel.reshape(-1, conv.outputs).astype(x.dtype)
-        return functools.reduce(jnp.add, map(jnp.multiply, _shifted(conv, x), weights))
+        # The padding is left outside, where it joins the step that computes x.
+        x, weights = padded(x, conv.down, conv.across), kernel.astype(x.dtype)
+        return _apart(functools.partial(_shifted_products, conv), x, weights)
     if form == "dense":
         return product(x.reshape(len(x), -1), layouts[0], on_cpu=True).reshape(shape)
     if form in _LAYOUTS:
@@ -176,6 +177,12 @@ def _suits_xla(conv: Convolution) -> bool:
     return taps > 1 and taps * conv.inputs >= 64 and is_large and not wants_bfloat16
 
 
+def _shifted_products(conv: Convolution, x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """Applies a depthwise kernel to an x that is padded."""
+    taps, weights = shifted(x, conv.down, conv.across), kernel.reshape(-1, conv.outputs)
+    return functools.reduce(jnp.add, map(jnp.multiply, taps, weights))
+
+
 def _shifted(conv: Convolution, x: jax.Array) -> list[jax.Array]:
     """Returns the pixel under each tap, at every output position."""
     x = _apart(functools.partial(padded, down=conv.down, across=conv.across), x)
@@ -244,7 +251,7 @@ def _compute(*operands: jax.Array, unknown: str, conv: Convolution) -> jax.Array
     compute = functools.partial(forms[unknown], conv)
     is_strided = max(conv.down.stride, conv.across.stride) > 1
     apart = {
-        "y": conv.depthwise,
+        "y": False,
         "x": conv.depthwise or is_strided,
         "kernel": conv.form(len(operands[0])) != "winograd",  # Which shares tiles with x's.
     }

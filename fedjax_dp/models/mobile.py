@@ -13,12 +13,15 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
+import jax.numpy as jnp
 
 from fedjax_dp.models import backbone, checkpoints, resnet
 from fedjax_dp.models.backbone import Backbone, Layered, Loaded, Options
+from fedjax_dp.models.products import product
 
 FILM = r"(.*/)?bn[123]/(scale|bias)"
 _KEYS = {r"_(\d)": r".\1", r"\.se_": ".se.conv_"}
+_LEAST_ROUNDED = 2**13  # Weights in a kernel.
 
 
 class Shape(NamedTuple):
@@ -115,13 +118,14 @@ def _widened(groups: Groups, factor: float) -> Groups:
 
 
 class Conv(nn.Module):
-    """A square convolution. `same` pads as TensorFlow does, with any odd pixel at the end."""
+    """A square convolution."""
 
     features: int
     size: int = 1
     stride: int = 1
-    same: bool = False
     depthwise: bool = False
+    from_tensorflow: bool = False
+    on_cpu: bool = False
     has_bias: bool = False
 
     @nn.compact
@@ -129,14 +133,20 @@ class Conv(nn.Module):
         groups = self.features if self.depthwise else 1
         shape = (self.size, self.size, x.shape[-1] // groups, self.features)
         kernel = self.param("kernel", nn.initializers.he_normal(), shape)
-        y = jax.lax.conv_general_dilated(
-            x.astype(kernel.dtype),
-            kernel,
-            window_strides=(self.stride,) * 2,
-            padding="SAME" if self.same else [(self.size // 2,) * 2] * 2,
-            dimension_numbers=("NHWC", "HWIO", "NHWC"),
-            feature_group_count=groups,
-        )
+        # On a CPU, only a wide product gains more from bfloat16 than rounding its input costs.
+        is_wide = self.size == 1 and kernel.size >= _LEAST_ROUNDED
+        if self.on_cpu and is_wide and kernel.dtype == jnp.bfloat16:
+            y = product(x, kernel[0, 0], on_cpu=True)
+        else:
+            dtype = jnp.float32 if self.on_cpu else kernel.dtype
+            y = jax.lax.conv_general_dilated(
+                x.astype(dtype),
+                kernel.astype(dtype),
+                window_strides=(self.stride,) * 2,
+                padding="SAME" if self.from_tensorflow else [(self.size // 2,) * 2] * 2,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                feature_group_count=groups,
+            )
         return y + self.param("bias", nn.initializers.zeros, shape[-1:]) if self.has_bias else y
 
 
@@ -159,6 +169,7 @@ class Block(nn.Module):
 
     arch: Architecture
     shape: Shape
+    conv: Callable[..., Conv]
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
@@ -171,12 +182,12 @@ class Block(nn.Module):
 
         y, inner = x, in_eights(x.shape[-1] * expansion)
         if expansion > 1:
-            y = activation(normalized(Conv(inner, name="conv_pw")(y)))
-        y = Conv(inner, size, stride, self.arch.from_tensorflow, depthwise=True, name="conv_dw")(y)
+            y = activation(normalized(self.conv(inner, name="conv_pw")(y)))
+        y = self.conv(inner, size, stride, depthwise=True, name="conv_dw")(y)
         y = activation(normalized(y))
         if excites:
             y *= self._gates(y.mean(axis=(1, 2), keepdims=True), x.shape[-1])
-        y = normalized(Conv(width, name="conv_pwl" if expansion > 1 else "conv_pw")(y))
+        y = normalized(self.conv(width, name="conv_pwl" if expansion > 1 else "conv_pw")(y))
         return x + y if stride == 1 and x.shape == y.shape else y
 
     @nn.nowrap
@@ -187,8 +198,8 @@ class Block(nn.Module):
             squeezed, activation, gate = in_eights(inner / 4), nn.relu, nn.hard_sigmoid
         else:
             squeezed, activation, gate = inputs // 4, nn.silu, nn.sigmoid
-        y = activation(Conv(squeezed, has_bias=True, name="se_reduce")(means))
-        return gate(Conv(inner, has_bias=True, name="se_expand")(y))
+        y = activation(self.conv(squeezed, has_bias=True, name="se_reduce")(means))
+        return gate(self.conv(inner, has_bias=True, name="se_expand")(y))
 
 
 class MobileNet(Layered):
@@ -196,6 +207,7 @@ class MobileNet(Layered):
 
     arch: Architecture
     remat: bool = False
+    on_cpu: bool = False
 
     @property
     def depth(self) -> int:
@@ -205,18 +217,19 @@ class MobileNet(Layered):
     def outputs(self, x: jax.Array) -> Iterator[jax.Array]:
         arch, activation = self.arch, _activation(self.arch)
         norm = functools.partial(Norm, from_tensorflow=arch.from_tensorflow)
-        x = Conv(arch.stem, 3, 2, arch.from_tensorflow, name="conv_stem")(x)
+        conv = functools.partial(Conv, from_tensorflow=arch.from_tensorflow, on_cpu=self.on_cpu)
+        x = conv(arch.stem, 3, 2, name="conv_stem")(x)
         x = activation(norm(arch.stem, name="bn1")(x))
         block = nn.remat(Block) if self.remat else Block
         for number, group in enumerate(arch.groups):
             if group[0].stride > 1:
                 yield x
             for unit, shape in enumerate(group):
-                x = block(arch, shape, name=f"blocks_{number}_{unit}")(x)
-        x = norm(arch.top, name="bn2")(Conv(arch.top, name="conv_top")(x))
+                x = block(arch, shape, conv, name=f"blocks_{number}_{unit}")(x)
+        x = norm(arch.top, name="bn2")(conv(arch.top, name="conv_top")(x))
         x = activation(x).mean(axis=(1, 2), keepdims=True)
         if arch.hidden:
-            x = activation(Conv(arch.hidden, has_bias=True, name="conv_head")(x))
+            x = activation(conv(arch.hidden, has_bias=True, name="conv_head")(x))
         yield x.reshape(len(x), -1)
 
 
@@ -228,5 +241,5 @@ def load(file: Path, options: Options, arch: Architecture) -> Loaded:
     tensors = checkpoints.read_tensors(file)
     shapes = backbone.variable_shapes(MobileNet(arch), options.image_size)
     variables = checkpoints.import_strictly(file, tensors, shapes, _KEYS | top)
-    module = MobileNet(arch, options.remat)
+    module = MobileNet(arch, options.remat, options.on_cpu)
     return Loaded(Backbone(module, variables, FILM), backbone.weights_digest(variables))
