@@ -64,6 +64,7 @@ def federate(store: Store, how: DataConfig) -> Dataset:
     everyone = users.grouped(with_users(store, how))
     splits = {name: users.grouped(store.splits[name]) for name in store.splits if name != "train"}
     splits = {"train": everyone} | splits | hold_out(everyone, how)
+    _warn_of_copies(store, splits, how)
     digests = {f"the {name} data": split.digest for name, split in store.splits.items()}
     digests["the classes"] = files.digest([store.labels.names, store.labels.multi_label])
     digests["the user ids"] = hashlib.sha256(everyone.ids.tobytes()).hexdigest()
@@ -124,6 +125,24 @@ def hold_out(everyone: ClientData, how: DataConfig) -> dict[str, ClientData]:
     tested = rank < how.test_clients
     masks = {"train": rank >= held, "test": tested, "val": (rank < held) & ~tested}
     return {name: everyone.select(mask) for name, mask in masks.items() if mask.any()}
+
+
+def _warn_of_copies(store: Store, splits: dict[str, ClientData], how: DataConfig) -> None:
+    """Counts the held-out images whose pixels are those of a training image."""
+    taken_from_training = {"val": how.val_clients, "test": how.test_clients}
+    keys = {}
+    for name, data in splits.items():
+        stored = store.splits["train" if taken_from_training.get(name) else name].image_keys
+        if stored is None:
+            return
+        keys[name] = stored[data.rows]
+    for name in sorted(keys.keys() - {"train"}):
+        if copies := int(np.isin(keys[name], keys["train"]).sum()):
+            log.warning(
+                "%s of the %s %s images are copies of training images, which flatters their "
+                "score. Remove the duplicates.",
+                *(f"{copies:,}", f"{len(keys[name]):,}", name),
+            )
 
 
 def _rare_classes(dataset: Dataset) -> list[str]:

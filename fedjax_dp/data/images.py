@@ -31,6 +31,7 @@ SUFFIXES = (
 )
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _PNG = b"\x89PNG\r\n\x1a\n"
+_DARK = 32
 _CHECKED_ARRAYS = 200  # The images of an array whose contrast is looked at.
 _ArrayT = TypeVar("_ArrayT", np.ndarray, "jax.Array")
 
@@ -108,7 +109,8 @@ def picture(
     except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
         if isinstance(source, bytes) and (bare := _without_metadata(source)) != source:
             return picture(bare, window, fit)
-        raise InputError(f"the image cannot be decoded: {error}") from error
+        damage = "" if isinstance(error, rgb.UnreadableError) else "the image cannot be decoded: "
+        raise InputError(f"{damage}{error}") from error
 
 
 class Losses:
@@ -121,9 +123,11 @@ class Losses:
         self._window = window
         self._read, self._lossy = collections.Counter[str](), collections.Counter[str]()
         self._first: dict[str, str] = {}
+        self._brightest = 0
 
     def add(self, read: Picture, where: str) -> None:
         self._read[read.kind] += 1
+        self._brightest = max(self._brightest, int(read.pixels.max()))
         if read.loss:
             self._lossy[read.kind] += 1
             self._first.setdefault(read.kind, f"{where}: {read.loss}")
@@ -149,6 +153,11 @@ class Losses:
             if lossy > bearable * among:
                 raise InputError(problem)
             notes.append(problem)
+        if self._read and self._brightest < _DARK:
+            notes.append(
+                f"The images are nearly black: the brightest pixel is {self._brightest} of 255. "
+                "Save them with the whole range, or set data.window if they have more than 8 bits."
+            )
         return notes
 
 
@@ -169,13 +178,13 @@ def _opened(content: bytes) -> Image.Image:
         tags.load_from_fp(io.BytesIO(content))
         rgb.check_bands(tags)
         bits = tags.get(ExifTags.Base.BitsPerSample, "no")
-        raise ValueError(
+        raise rgb.UnreadableError(
             f"it is a damaged TIFF, or one whose samples of {bits} bits are in a form that is not "
             "read. Save it as PNG, or as grey float32"
         )
     kind = placeholders.described(content) or unread_format(content)
     kind = kind or f"not an image in any of {', '.join(_FORMATS)}. Replace or remove it"
-    raise ValueError(f"it is {kind}")
+    raise rgb.UnreadableError(f"it is {kind}")
 
 
 def _without_metadata(content: bytes) -> bytes:
@@ -212,6 +221,12 @@ def array_inputs(
     x: np.ndarray, name: str, window: Window | None, splits: Sequence[np.ndarray] = ()
 ) -> Iterator[np.ndarray]:
     """Streams features [N, D] or images. Those must be on one scale with all `splits`' images."""
+    if x.size and x.dtype.kind in "SU":
+        raise InputError(
+            f"{name} holds text, such as {str(x.flat[0])[:40]!r}, and not images or feature "
+            "vectors. File names are followed only in a manifest: list them in a CSV file, with "
+            "the columns path, label and user."
+        )
     if x.ndim < 2 or not x.size or x.dtype.kind not in "biuf":
         raise InputError(f"{name} must hold images or feature vectors, not {x.dtype} {x.shape}.")
     if x.ndim == 2:

@@ -17,10 +17,14 @@ def flag(setting: str, value: str) -> str:
     return f"--config.data.{setting}={shlex.quote(value)}"
 
 
-def classes_flag(names: Iterable[str]) -> str:
+def csv_row(names: Iterable[str]) -> str:
     row = io.StringIO()
     csv.writer(row, lineterminator="").writerow(names)
-    return flag("classes", row.getvalue())
+    return row.getvalue()
+
+
+def classes_flag(names: Iterable[str]) -> str:
+    return flag("classes", csv_row(names))
 
 
 def objection(problem: str, *answers: str) -> str:

@@ -30,6 +30,10 @@ _TURNS = {
 }
 
 
+class UnreadableError(ValueError):
+    """A sound image cannot be made into RGB pixels. The message says why."""
+
+
 class Window(NamedTuple):
     """The values of an image of more than 8 bits that become black and white.
 
@@ -79,12 +83,12 @@ def to_uint8(values: np.ndarray, window: Window | None = None) -> np.ndarray:
         return values
     low, high = float(values.min()), float(values.max())
     if not np.isfinite([low, high]).all():
-        raise ValueError("it holds NaN or infinite pixels")
+        raise UnreadableError("it holds NaN or infinite pixels")
     if window is None or not is_windowed(values, window):
         white = 1 if high < WHITE else 255
         window = Window(0, 65535 if values.dtype.kind in "iu" else white, clips=False)
     if not window.clips and (low < -_SLACK or high > window.high + _SLACK):
-        raise ValueError(
+        raise UnreadableError(
             f"it has {'negative ' if low < 0 else ''}values from {low:,g} to {high:,g}, outside 0 "
             f"to {window.high:,g} (see data.bit_depth). Set data.window=LOW,HIGH to the values "
             "that are to be black and white"
@@ -131,9 +135,9 @@ def is_negative(image: Image.Image) -> bool:
 def values_of(image: Image.Image) -> np.ndarray:
     """Gives the upright values: [H, W] as stored if the image is deep, or else uint8 [H, W, 3]."""
     if image.width * image.height > MAX_PIXELS:
-        raise ValueError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
+        raise UnreadableError(f"{image.width} x {image.height} is over {MAX_PIXELS:,} pixels")
     if not image.width * image.height:
-        raise ValueError("it has no pixels")
+        raise UnreadableError("it has no pixels")
     deep, tags = is_deep(image), _tiff_tags(image)
     if tags:
         _prepare_tiff(image, tags)
@@ -159,7 +163,7 @@ def check_bands(tags: Mapping[int, Any]) -> None:
     colours = {2: 3, 5: 4, 6: 3, 8: 3}.get(tags.get(_TAG.PhotometricInterpretation, 1), 1)
     has_alpha = bool(np.any(tags.get(_TAG.ExtraSamples, 0)))
     if (bands := tags.get(_TAG.SamplesPerPixel, 1)) > colours + has_alpha:
-        raise ValueError(
+        raise UnreadableError(
             f"it is a TIFF of {bands} bands, which are not just grey or colour channels. Save one "
             "band as grey, or three as RGB"
         )
@@ -178,14 +182,14 @@ def _prepare_tiff(image: Any, tags: Mapping[int, Any]) -> None:
             image.seek(page)
             is_preview_or_mask = image.tag_v2.get(_TAG.NewSubfileType, 0) & 0b101
             if not is_preview_or_mask and image.width > (width + 1) // 2:
-                raise ValueError(
+                raise UnreadableError(
                     f"it is a stack of {image.n_frames} pages. Save the pages to use as one file "
                     "each, or save their projection"
                 )
         image.seek(0)
     in_planes = tags.get(_TAG.PlanarConfiguration) == 2 and len(image.getbands()) > 1
     if in_planes and max(tags[_TAG.BitsPerSample]) > 8:
-        raise ValueError("its 16-bit colours lie in separate planes. Save them interleaved")
+        raise UnreadableError("its 16-bit colours lie in separate planes. Save them interleaved")
     for i, tile in enumerate(image.tile):
         if tile[0] == "libtiff":  # It swaps big-endian numbers, which Pillow would swap back.
             layout, *others = tile.args

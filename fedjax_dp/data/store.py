@@ -10,6 +10,7 @@
     SPLIT/silo.npy     optional: each row's silo, as an index into the split's "silos" in meta.json
     SPLIT/user_ids.npy optional, with client.npy: a 64-bit hash of each user's id
     SPLIT/row_keys.npy optional, with client.npy: a 64-bit checksum of each row's content
+    SPLIT/image_keys.npy optional: a 64-bit checksum of each image's pixels
 
 Rows keep the order of the source and users are an index over them. Every partition of a data set
 therefore shares one store and one feature cache.
@@ -87,6 +88,7 @@ class Split(NamedTuple):
     user_ids: np.ndarray | None = None
     row_keys: np.ndarray | None = None
     silos: Silos | None = None
+    image_keys: np.ndarray | None = None
 
 
 class Labels(NamedTuple):

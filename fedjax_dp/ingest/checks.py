@@ -9,14 +9,13 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from fedjax_dp.data import spelling
-from fedjax_dp.data.reading import FEW_USERS, classes_flag, flag
+from fedjax_dp.data.reading import FEW_USERS, classes_flag, csv_row, flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import layout, names
 from fedjax_dp.ingest.reading import SKIP, Reading
 from fedjax_dp.ingest.roles import LABEL_WORD, NO_FLAGS, Roles, label_answers
 from fedjax_dp.ingest.table import Column, Table, one_to_one, truth
 
-_DARK = 32
 _PEOPLE = (
     "patient|subject|subj|owner|person|participant|individual|volunteer|donor|customer|member|"
     "author|photographer|uploader|contributor|speaker|signer|driver|student|user|client|writer|"
@@ -30,6 +29,8 @@ _PERSON_FOLDER = re.compile(rf"(?i)({_PEOPLE}|sub|case)[ _-]?\w?\d")
 _PART_NAMES = {"split", "subset", "fold", "kfold", "partition"}
 _SPLIT_FIX = "Say what each value means with data.split_column and data.split_values."
 _SIZE = re.compile(r"\d ?px$|(^|\D)(\d{2,4})x\2$")
+_BOX = re.compile(r"(?i)(?<![a-z])(x(min|max|c|center)?|w|b?box|left)(?![a-z])")
+_FRACTION = re.compile(r"-?\d*[.,]\d*[1-9]\d*")
 _NO_CLASS = re.compile(r"(?i)^(masks|labels|annotations)$|(^|[ _-])(gt|ground[ _]?truth|seg)$")
 
 
@@ -99,8 +100,12 @@ def _share_no_class(users: Iterable[object], labels: Iterable[object]) -> bool:
 def _check_label(table: Table, roles: Roles) -> None:
     """A "y" may be a coordinate, and columns of 0 and 1 may be a patient's history."""
     labels, spare, why = roles.labels, table.spare(roles.taken()), ""
-    if labels == table.named("y") and any(spare[x].sample for x in table.named("x") if x in spare):
-        why = "beside an 'x' it looks like a coordinate"
+    if labels == table.named("y"):
+        boxes = (name for name in spare if spare[name].sample and _BOX.search(name))
+        cells = table.columns[labels[0]].sample if table.images else ()
+        fractions = filter(_FRACTION.fullmatch, cells)
+        if hint := next(itertools.chain(boxes, fractions), None):
+            why = f"beside {hint!r} it looks like a coordinate"
     if len(labels) > 1:
         for name, column in spare.items():
             values = {spelling.canonical(text) for text in column.counts if truth(text) is None}
@@ -263,7 +268,7 @@ def check_users(
 def check_classes(classes: Sequence[str], reading: Reading) -> None:
     """Checks classes that were taken from the rows."""
     if twins := spelling.near_twins(classes):
-        merged = ",".join(f"{name}={group[-1]}" for group in twins for name in group[:-1])
+        merged = csv_row(f"{name}={group[-1]}" for group in twins for name in group[:-1])
         problem = f"These labels count as different classes: {_pairs(twins)}. Merge or list them."
         reading.object_to(problem, flag("label_values", merged), classes_flag(classes))
     # The other words for no value, such as "none" and "unknown", are often meant as classes.
@@ -271,14 +276,6 @@ def check_classes(classes: Sequence[str], reading: Reading) -> None:
         problem = f"The label {blank[0]!r} looks like a missing value, and counts as a class."
         others = classes_flag(name for name in classes if name not in blank)
         reading.object_to(f"{problem} List the classes to keep.", others)
-
-
-def check_pixels(brightest: int, reading: Reading) -> None:
-    if brightest < _DARK:
-        reading.warn(
-            f"The images are nearly black: the brightest pixel is {brightest} of 255. Save them "
-            "with the whole range, or set data.window if they have more than 8 bits."
-        )
 
 
 def _pairs(twins: list[list[str]]) -> str:

@@ -60,9 +60,7 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
         ids, owners = list(train.numberings["client"].index), train.ids["client"]
         validating = writers["val"].numberings["client"].index if "val" in writers else {}
         checks.check_users(ids, owners, y["train"], validating, reading)
-    if "images" in kinds.values():
-        reading.warnings += losses.check()
-        checks.check_pixels(max(writer.brightest for writer in writers.values()), reading)
+    reading.warnings += losses.check()
     meta = {"labels": classes._asdict(), "splits": splits, "notes": reading.notes()}
     (folder / "meta.json").write_text(
         files.to_json({"format_version": store.FORMAT_VERSION} | meta)
@@ -86,7 +84,7 @@ class _SplitWriter:
         self, folder: Path, stack: contextlib.ExitStack, reading: Reading, losses: images.Losses
     ) -> None:
         files.private_dir(folder)
-        self.folder, self.kind, self.brightest = folder, "", 0
+        self.folder, self.kind = folder, ""
         self._reading, self._losses = reading, losses
         self.numberings = {name: labels.Numbering(what) for name, what in _IDS.items()}
         if reading.config.user_ids == "merged":
@@ -119,10 +117,8 @@ class _SplitWriter:
             raise InputError(f"{where}: the input is of another kind than in earlier rows.")
         row = self._decoded(x, example) if isinstance(x, bytes) else self._checked(x, where)
         self.kind = self.kind or (f"{len(row)} features" if row.ndim == 1 else "images")
-        if row.ndim > 1:
-            self.brightest = max(self.brightest, int(row.max()))
         self._value_hash.update(row.data)
-        self._checksums.append(zlib.crc32(row.data))
+        self._checksums.append(zlib.crc32(row.data) << 32 | zlib.adler32(row.data))
         if self._keeps_arrays:
             self._array_file.write(row.data)
 
@@ -161,6 +157,8 @@ class _SplitWriter:
             raise InputError(f"{where}: {actual} {unit}, not {first if x.size else 'some'}.")
         if x.ndim == 1 and not np.isfinite(x).all():
             raise InputError(f"{where}: a feature is NaN, infinite or too large for float32.")
+        if x.ndim > 1:
+            self._losses.add(images.Picture(x), where)
         return x
 
     def check_sizes(self, reading: Reading) -> None:
@@ -198,6 +196,8 @@ class _SplitWriter:
             config = self._reading.config
             info |= {"dtype": "encoded", "window": config.window, "bit_depth": config.bit_depth}
         identities = self._identities(y) if "client" in columns else {}
+        if self.kind == "images":
+            identities["image_keys"] = np.array(self._checksums, "u8")
         for name, values in (columns | identities).items():
             np.save(self.folder / f"{name}.npy", values)
         digests = {name: files.file_digest(self.folder / f"{name}.npy") for name in columns}
@@ -211,5 +211,5 @@ class _SplitWriter:
         label_keys = y if y.ndim == 1 else [zlib.crc32(row.data) for row in y]
         texts = self.numberings["client"].index
         ids = users.hashed(text.encode(errors="surrogatepass") for text in texts)
-        row_keys = np.array(self._checksums, "u8") << 32 | np.array(label_keys, "u8")
+        row_keys = np.array(self._checksums, "u8") >> 32 << 32 | np.array(label_keys, "u8")
         return {"user_ids": ids, "row_keys": row_keys}

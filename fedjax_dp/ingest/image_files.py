@@ -55,14 +55,14 @@ class ImageIndex:
     """The images below `root`, by path, name and stem. They are listed only if that is needed."""
 
     def __init__(self, root: Path, files: list[str] | None = None) -> None:
-        self.root, self._files = root, files
+        self.root, self.files = root, files
         self._levels = functools.cache(self._levels_of)
         self._by_tail = functools.cache(self._index_by_tail)
         self._listing = functools.cache(lambda folder: _by_tail(map(str, Path(folder).glob("*"))))
 
     @functools.cached_property
     def images(self) -> list[str]:
-        return list(filter(is_image, self._files or visible_files(self.root, strict=False)))
+        return list(filter(is_image, self.files or visible_files(self.root, strict=False)))
 
     def folders_of(self, path: str) -> Place:
         """Gives the folders between the root and a file, or the last two if it lies elsewhere."""

@@ -5,7 +5,6 @@
 """
 
 import collections
-import csv
 import itertools
 import re
 import unicodedata
@@ -16,10 +15,10 @@ import numpy as np
 
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import spelling
-from fedjax_dp.data.reading import FEW_USERS, flag
+from fedjax_dp.data.reading import FEW_USERS, flag, objection
 from fedjax_dp.data.store import Labels
-from fedjax_dp.errors import InputError, explained, some
-from fedjax_dp.ingest.reading import SKIP, Reading
+from fedjax_dp.errors import InputError, some
+from fedjax_dp.ingest.reading import SKIP, Reading, UnsuitedSetting
 from fedjax_dp.ingest.table import Cell, Label, Table, text_of, truth
 
 MAX_CLASSES = 100_000
@@ -84,8 +83,12 @@ def read(table: Table, keys: list[str], kept: list[bool], reading: Reading) -> _
     if typed and separators == DataConfig.label_separators:
         separators = ""  # A list would have a type of its own, so a comma is part of a name.
     lists = {cell: _labels_in(cell.strip(), separators) for cell in distinct}
+    declared = _chosen_classes(reading)
+    lists |= {c: [c] for c in lists if unicodedata.normalize("NFC", c.strip()) in declared}
     if width := _vector_width(map(lists.get, values), {"0", "1"}):
         return _vectors(map(lists.get, values), width, wheres)
+    if separators == DataConfig.label_separators and not reading.config.multi_label:
+        _check_punctuation(table, lists, [*declared])
     return map(_one_or_several(lists, reading).get, values), None
 
 
@@ -93,7 +96,8 @@ def _meant(table: Table, key: str, reading: Reading) -> Iterable[Any]:
     """Streams a column's cells, with those that data.label_values names replaced."""
     column, meanings = table.columns[key], reading.meanings("label_values")
     if meanings and column.kind != "values":
-        raise InputError(f"{table.name}: {key!r} holds lists, so leave data.label_values empty.")
+        problem = f"{table.name}: {key!r} holds lists, so leave data.label_values empty."
+        raise UnsuitedSetting(problem, "label_values")
     pairs = zip(column.cells(), map(spelling.canonical, column.texts()), strict=True)
     return (meanings.get(text, cell) for cell, text in pairs) if meanings else column.cells()
 
@@ -146,6 +150,25 @@ def _one_or_several(lists: dict[str, list[str]], reading: Reading) -> dict[str, 
     if several or reading.config.multi_label is not None:
         return {cell: names[0] if len(names) == 1 else names for cell, names in lists.items()}
     return {cell: "".join(names) for cell, names in lists.items()}
+
+
+def _check_punctuation(table: Table, lists: dict[str, list[str]], declared: list[str]) -> None:
+    """Asks whether cells such as "Pepper, bell" are one name, unless their parts mix freely."""
+    homes = collections.defaultdict(set)  # The combinations in which each part occurs.
+    for names in (*lists.values(), *([name] for name in declared)):
+        for name in names:
+            homes[name].add(frozenset(names))
+    cells = [c for c in lists if len(lists[c]) > 1 and "|" not in c and not _BRACKETED.fullmatch(c)]
+    cells = [cell for cell in cells if not declared or {*lists[cell]} & {*declared}]
+    tied = [c for c in cells if sum(len(homes[name]) > 1 for name in lists[c]) < 2]
+    alone = any(frozenset([name]) in homes[name] for cell in cells for name in lists[cell])
+    if cells and (2 * len(tied) >= len(cells) or not (alone or ";" in cells[0])):
+        problem = (
+            f"{table.name}: {(tied or cells)[0][:60]!r} may be one class or several labels. Leave "
+            "its punctuation out of data.label_separators, or say that the data is multi-label."
+        )
+        answers = flag("label_separators", "|"), flag("multi_label", "true")
+        raise InputError(objection(problem, *answers))
 
 
 def _check_combinations(lists: dict[str, list[str]], reading: Reading) -> None:
@@ -374,8 +397,7 @@ def _check_count(classes: int, where: str) -> None:
 def _chosen_classes(reading: Reading) -> dict[str, None]:
     """Parses `data.classes`, into an ordered set."""
     spelled = Numbering("name").text
-    with explained("data.classes is not one row of CSV", csv.Error):
-        cells = next(csv.reader([reading.config.classes], skipinitialspace=True))
+    cells = reading.listed("classes")
     _check_count(len(cells), "data.classes")
     names = dict.fromkeys(spelled(cell, "data.classes") for cell in cells)
     if len(names) < len(cells):

@@ -13,7 +13,7 @@ from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import names
 from fedjax_dp.ingest.image_files import stem
-from fedjax_dp.ingest.reading import Reading
+from fedjax_dp.ingest.reading import Reading, UnsuitedSetting
 from fedjax_dp.ingest.table import Column, Place, Table
 
 _LEVELS = ("{split}", "{label}", "{user}", "{silo}")
@@ -72,7 +72,7 @@ def add_levels(table: Table, places: list[Place], reading: Reading) -> None:
     if levels and len(levels) != depth and (depth or levels != ["*"]):
         where = table.where([*map(len, places)].index(depth))
         problem = f"{where} lies {depth} folders deep, and data.layout has {len(levels)} levels."
-        raise InputError(table.question(f"{problem} Write * for a level to skip."))
+        raise UnsuitedSetting(table.question(f"{problem} Write * for a level to skip."), "layout")
     for name in named:
         _give_role(table, name, _column(places, _at(levels.index(name))))
 

@@ -42,7 +42,7 @@ def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
     source = (config.path or config.name) if data is None else "the data in memory"
     if not source:
         raise InputError("There is no data to read. Pass --config.data.path=FILE_OR_FOLDER.")
-    reading = Reading(config, ImageIndex(Path.cwd()), {"source": source})
+    reading = Reading(config, ImageIndex(Path.cwd()), described={"source": source})
     try:
         store = _from_files(reading) if data is None else _from_memory(data, reading)
         account = reading.account(store.account or reading.notes())
@@ -68,9 +68,9 @@ def _from_files(reading: Reading) -> Store:
 
     def build(folder: Path) -> None:
         # Only the conversion's own notes are kept. Other files in the folder may come and go.
-        converting = Reading(config, reading.index)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            convert.write_store(read(converting, Path(scratch)), folder, converting)
+            converting = Reading(config, reading.index, Path(scratch))
+            convert.write_store(read(converting), folder, converting)
 
     return _cached([origin, reading_settings(config)], stamp, build)
 
@@ -118,13 +118,13 @@ def _cached(origin: object, version: object, build: Callable[[Path], object]) ->
         return open_store(folder)
 
 
-def _read_named(reading: Reading, scratch: Path) -> Source:
+def _read_named(reading: Reading) -> Source:
     if (name := reading.config.name) == "digits":
         return paper.digits(reading)
     folder = files.cache_dir("downloads") / name
     paths = [archives.fetch(url, folder, sha256) for url, sha256 in paper.DOWNLOADS[name].items()]
     _, read = detect(folder, [*map(str, paths)], reading)
-    return read(reading, scratch)
+    return read(reading)
 
 
 def _stamp(paths: Iterable[str]) -> str:
@@ -147,7 +147,7 @@ def _at_path(path: str, reading: Reading) -> tuple[Path, list[str], Reader]:
         builder = tfds.prepare(path.removeprefix("tfds:") if path.startswith("tfds:") else root)
         root = Path(builder.data_dir)
         reading.note(format="a data set of TFDS")
-        return root, visible_files(root), lambda converting, _: tfds.read(builder, converting)
+        return root, visible_files(root), lambda converting: tfds.read(builder, converting)
     if not root.exists():
         raise InputError(f"data.path: {root} does not exist.")
     root = root.parent if root.name == paper.FLAIR_LIST else root

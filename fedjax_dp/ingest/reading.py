@@ -1,14 +1,16 @@
 """What the steps of a reading share: the settings, the images' index, and the notes they make."""
 
+import csv
 import dataclasses
 import functools
+from pathlib import Path
 
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import images, spelling
 from fedjax_dp.data.reading import ROLES, flag, objection
 from fedjax_dp.data.rgb import Window
-from fedjax_dp.errors import InputError
+from fedjax_dp.errors import InputError, explained
 from fedjax_dp.ingest.image_files import ImageIndex
 
 SKIP = "skip"  # In data.split_values and data.label_values, it leaves the rows out.
@@ -16,6 +18,14 @@ COLUMN_SETTINGS = ("input_column", "label_column", "client_column")
 # The settings that only a table with named columns can use.
 TABLE_SETTINGS = (*COLUMN_SETTINGS, "split_column", "split_values", "label_values", "layout")
 _LISTS = ("left_out", "warnings", "objections")
+
+
+class UnsuitedSetting(InputError):
+    """The data lacks what `setting`, a field of DataConfig, speaks of."""
+
+    def __init__(self, message: str, setting: str = "") -> None:
+        super().__init__(message)
+        self.setting = setting
 
 
 @dataclasses.dataclass
@@ -29,6 +39,7 @@ class Reading:
 
     config: DataConfig
     index: ImageIndex
+    scratch: Path = Path()  # During a conversion, a folder that lasts until its end.
     described: dict[str, str] = dataclasses.field(default_factory=dict)
     left_out: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
@@ -39,10 +50,16 @@ class Reading:
     def window(self) -> Window | None:
         return images.window_of(self.config.window, self.config.bit_depth)
 
+    def listed(self, setting: str) -> list[str]:
+        """Parses a setting that is a row of CSV, in which a name with a comma is quoted."""
+        with explained(f"data.{setting} is not one row of CSV", csv.Error):
+            row = next(csv.reader([getattr(self.config, setting)], skipinitialspace=True))
+        return [cell for cell in row if cell]
+
     def meanings(self, setting: str) -> dict[str, str]:
         """Parses a setting such as data.split_values, which is "0=train,1=test"."""
         text = getattr(self.config, setting)
-        pairs = [[side.strip() for side in pair.rsplit("=", 1)] for pair in text.split(",") if pair]
+        pairs = [[side.strip() for side in pair.rsplit("=", 1)] for pair in self.listed(setting)]
         if any(len(pair) < 2 for pair in pairs):
             raise InputError(f"data.{setting} must be VALUE=MEANING,VALUE=MEANING, not {text!r}.")
         return {spelling.canonical(value): meaning for value, meaning in pairs}
@@ -51,7 +68,8 @@ class Reading:
         """Refuses the settings that a format with a fixed schema would ignore."""
         for key in TABLE_SETTINGS:
             if getattr(self.config, key) and key not in allowed:
-                raise InputError(f"{name} has no columns to choose from. Leave data.{key} empty.")
+                problem = f"{name} has no columns to choose from. Leave data.{key} empty."
+                raise UnsuitedSetting(problem, key)
 
     def note(self, **descriptions: str) -> None:
         """Says what the `source` and its `format` are, or where one of `ROLES` came from."""

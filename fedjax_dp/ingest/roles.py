@@ -13,7 +13,7 @@ from fedjax_dp.data import spelling
 from fedjax_dp.data.reading import flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import layout, names
-from fedjax_dp.ingest.reading import SKIP, Reading
+from fedjax_dp.ingest.reading import SKIP, Reading, UnsuitedSetting
 from fedjax_dp.ingest.table import Column, Place, Table, joined, truth
 
 LABEL_WORD = re.compile("(?i)label|class|categor|diagnos|dx|finding|species")
@@ -150,7 +150,8 @@ def _checked(role: str, keys: list[str], table: Table, reading: Reading) -> list
     """Refuses a tie, a setting that names no column, and a column of the wrong kind."""
     chosen = _chosen(role, table, reading)
     if missing := [n for n in chosen if names.plain(n) not in map(names.plain, keys)]:
-        raise _asking(role, f"there is no {missing[0]!r} column for the {role}", [], table)
+        question = _asking(role, f"there is no {missing[0]!r} column for the {role}", [], table)
+        raise UnsuitedSetting(str(question), _SETTINGS[role])
     if len(keys) > max(1, len(chosen)):
         answers = [flag(_SETTINGS[role], name) for name in keys if role in _SETTINGS]
         raise _asking(role, f"{some(map(repr, keys))} could each be the {role}", answers, table)
@@ -215,7 +216,7 @@ def splits_of_rows(
     """Gives each row, whose folders are in `places`, its split or `SKIP`, and notes how."""
     if reading.config.split_values and not columns:
         problem = f"{table.name}: data.split_values needs a column. Name it with data.split_column."
-        raise InputError(table.question(problem))
+        raise UnsuitedSetting(table.question(problem), "split_values")
     splits = stated_splits(table, columns, reading)
     origins = [table.described(list(columns))] if columns else []
     if any(part.split for part in table.parts):

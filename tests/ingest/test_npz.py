@@ -138,7 +138,7 @@ def test_the_size_limit(tmp_path, monkeypatch):
 def test_conversion_happens_once_and_again_after_a_change(tmp_path, monkeypatch):
     first = stored(tmp_path, FEATURES)
     with monkeypatch.context() as patch:
-        patch.setattr("fedjax_dp.ingest.readers.arrays.read_npz", None)
+        patch.setattr("fedjax_dp.ingest.readers.arrays.read_npz", lambda *_: pytest.fail("read"))
         assert helpers.content(helpers.store_at(tmp_path / "data.npz")) == helpers.content(first)
     assert helpers.content(stored(tmp_path, helpers.feature_arrays(seed=1))) != helpers.content(
         first

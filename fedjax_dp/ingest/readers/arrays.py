@@ -5,6 +5,7 @@ An .npz has SPLIT_x and SPLIT_y, and optionally SPLIT_client and SPLIT_coarse. L
 """
 
 import contextlib
+import functools
 import json
 import mmap
 import re
@@ -37,7 +38,9 @@ _Arrays = dict[str, np.ndarray]
 _Chosen = dict[tuple[str, str], str]  # The name of the array for each split and field.
 
 
-def read_npz(path: Path, reading: Reading) -> Source:
+def read_npz(paths: list[Path], reading: Reading) -> Source:
+    (path,) = paths
+
     def array(name: str) -> np.ndarray:
         try:
             return np.lib.format.read_array(file.open(entries[name]), allow_pickle=False)
@@ -143,29 +146,28 @@ def _table(
     needed = ("x", "y") if split == "train" else ("x",)
     if lacking := [field for field in needed if field not in arrays]:
         raise InputError(f"{path} lacks the array {split}_{lacking[0]}.")
-    columns = {field: _column(path, split, field, array) for field, array in arrays.items()}
-    if len({*map(len, arrays.values())}) > 1:
-        lengths = ", ".join(f"{split}_{field} has {len(array)}" for field, array in arrays.items())
-        raise InputError(f"{path}: the numbers of rows differ: {lengths}.")
-    x, name = arrays["x"], f"{path}: {split}_x"
-    columns["x"].inputs = lambda: images.array_inputs(x, name, window, every_x)
-    return Table(name, len(x), columns, rows_of(f"{path}, split {split}"), split)
+    x, name = np.atleast_1d(arrays["x"]), f"{path}: {split}"
+    columns = {key: _column(name, key, array) for key, array in arrays.items() if key != "x"}
+    if any(len(arrays[key]) != len(x) for key in columns):
+        lengths = ", ".join(f"{split}_{key} has {len(arrays[key])}" for key in columns)
+        raise InputError(f"{name}_x has {len(x)} rows, and the numbers of rows differ: {lengths}.")
+    inputs = functools.partial(images.array_inputs, x, f"{name}_x", window, every_x)
+    columns = {"x": Column(x.__iter__, "vectors", inputs)} | columns
+    return Table(f"{name}_x", len(x), columns, rows_of(f"{path}, split {split}"), split)
 
 
-def _column(path: str, split: str, field: str, array: np.ndarray) -> Column:
-    if field != "x" and array.shape[1:] == (1,):
+def _column(name: str, field: str, array: np.ndarray) -> Column:
+    """Makes a column of labels or ids."""
+    if array.shape[1:] == (1,):
         array = array[:, 0]
-    dimensions = {"x": (2, 3, 4), "y": (1, 2)}.get(field, (1,))
-    kinds = "biuf" if array.ndim > 1 else "biufSU"
-    if array.ndim not in dimensions or array.dtype.kind not in kinds:
-        raise InputError(
-            f"{path}: {split}_{field} cannot be {array.dtype} of the shape {array.shape}. x holds "
-            "images or feature vectors, y a label or a 0/1 row, and client one id for each example."
-        )
-    if array.ndim == 1:
+    if array.ndim == 1 and array.dtype.kind in "biufSU":
         return Column(array.tolist)
-    classes = [*map(str, range(array.shape[1]))] if field == "y" else ()
-    return Column(array.__iter__, "vectors", classes=classes)
+    if field == "y" and array.ndim == 2 and array.dtype.kind in "biuf":
+        return Column(array.__iter__, "vectors", classes=[*map(str, range(array.shape[1]))])
+    raise InputError(
+        f"{name}_{field} cannot be {array.dtype} of the shape {array.shape}. For each example, y "
+        "holds a label or a 0/1 row, and client one id."
+    )
 
 
 def find_leaf(root: Path, paths: list[Path]) -> list[Path]:
@@ -191,11 +193,13 @@ def has_keys(path: Path, *keys: str) -> bool:
     return False
 
 
-def read_leaf(root: Path, paths: list[Path], scratch: Path, reading: Reading) -> Source:
-    """Parses each file once. Its inputs wait in `scratch`, so that memory holds only one file."""
+def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
+    """Parses each file once. Its inputs wait on disk, so that memory holds only one file."""
     reading.refuse_table_settings(root, "label_values", "layout")
     splits = names.splits_of(paths, root)
-    tables = [_leaf_table(p, splits[p], scratch / f"{i}.npy", reading) for i, p in enumerate(paths)]
+    tables = [
+        _leaf_table(p, splits[p], reading.scratch / str(i), reading) for i, p in enumerate(paths)
+    ]
     homes: dict[str, Table] = {}
     training = [table for table in tables if table.split not in names.HELD_OUT]
     users = ((user, table) for table in training for user in table.columns["user"].cells())

@@ -12,7 +12,6 @@ import string
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
 
 import h5py
 import numpy as np
@@ -25,7 +24,8 @@ from fedjax_dp.data.spelling import split_named
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import archives
 from fedjax_dp.ingest.examples import Example, Source
-from fedjax_dp.ingest.names import require_split, splits_mentioned
+from fedjax_dp.ingest.image_files import stem
+from fedjax_dp.ingest.names import require_split, split_in
 from fedjax_dp.ingest.reading import COLUMN_SETTINGS, Reading
 from fedjax_dp.ingest.table import rows_of
 
@@ -69,84 +69,64 @@ def digits(reading: Reading) -> Source:
     return Source("digits", map(Example, splits, x, y, map(rows_of("digits"), range(len(y)))))
 
 
-def is_hdf5_of_examples(path: Path) -> bool:
-    """Tells TFF's and FLAIR's files from others, such as a model's weights, by their groups."""
-    with archives.open_hdf5(path) as file:
-        return "examples" in file or ("metadata" in file and any(map(split_named, file)))
-
-
-def is_tff_hdf5(path: Path) -> bool:
-    with archives.open_hdf5(path) as file:
-        return "examples" in file
-
-
-class _Photo(NamedTuple):
-    image: str
-    user: str
-    split: str
-    labels: tuple[str, ...]
-
-
-def read_flair(metadata: Path, others: list[str], reading: Reading) -> Source:
-    """Reads the JPEGs among `others`, or those in its small_images-NN.tar.gz archives.
+def read_flair(paths: list[Path], reading: Reading) -> Source:
+    """Reads the JPEGs beside the list, or those in its small_images-NN.tar.gz archives.
 
     The classes are the sorted names in all splits.
     """
+    (metadata,) = paths
     field = _label_field(metadata, reading)
 
-    def compact(item: Json) -> _Photo:  # Saves memory, since there are 429,078 items.
+    def without_pixels(item: Json) -> Example:  # Saves memory, since there are 429,078 items.
         split = require_split(item["partition"], f"{metadata}, image {item['image_id']}")
-        names = tuple(map(sys.intern, item[field]))
-        return _Photo(str(item["image_id"]), sys.intern(item["user_id"]), split, names)
+        names, user = [*map(sys.intern, item[field])], sys.intern(item["user_id"])
+        return Example(split, b"", names, f"{item['image_id']}.jpg", user)
 
     damage = (InputError, ValueError, KeyError, TypeError, AttributeError, RecursionError)
     with explained(f"{metadata} is not FLAIR's list of images", *damage, cause=repr):
-        listed = json.loads(metadata.read_bytes(), object_hook=compact)
-        photos = {photo.image: photo for photo in listed}
+        listed = json.loads(metadata.read_bytes(), object_hook=without_pixels)
+        photos = {photo.where: photo for photo in listed}
     if len(photos) < len(listed):
         raise InputError(f"{metadata} lists {len(listed) - len(photos)} images twice.")
     reading.classes_from_rows = True
-    names = sorted({name for photo in listed for name in photo.labels})
-    examples = _from_jpegs(metadata, photos, [*map(Path, others)], reading)
-    return Source(str(metadata), examples, names, len(listed))
+    names = sorted({name for photo in listed for name in photo.y})
+    return Source(str(metadata), _with_jpegs(metadata, photos, reading), names, len(listed))
 
 
-def _from_jpegs(
-    metadata: Path, photos: dict[str, _Photo], others: list[Path], reading: Reading
-) -> Iterator[Example]:
-    loose = {path.stem: path for path in others if path.suffix.lower() == ".jpg"}
-    packed = [path for path in others if path.name.endswith(".tar.gz")]
-
-    def take(image: str, content: bytes, where: str) -> Example:
-        photo = photos.pop(image)
-        return Example(photo.split, content, list(photo.labels), where, photo.user)
-
-    unlisted = [path.name for image, path in loose.items() if image not in photos]
+def _with_jpegs(metadata: Path, photos: dict[str, Example], reading: Reading) -> Iterator[Example]:
+    loose = {f"{stem(path)}.jpg": path for path in reading.index.images}
+    packed = [Path(path) for path in reading.index.files or () if path.endswith(".tar.gz")]
+    unlisted = [name for name in loose if name not in photos]
     if packed or photos.keys() <= loose.keys():  # Otherwise some are missing: read none.
-        for image in [image for image in photos if image in loose]:
-            yield take(image, images.read_file(loose[image]), str(loose[image]))
-    if not photos:
-        packed = []
-    for archive in packed:
+        for name in [name for name in photos if name in loose]:
+            yield photos.pop(name)._replace(
+                x=images.read_file(Path(loose[name])), where=loose[name]
+            )
+    for archive in itertools.takewhile(lambda _: photos, packed):
         placeholders.refuse(archive)
         for name, stream in archives.tar_files(archive):
-            image = name.removesuffix(".jpg")
-            if image in photos:
+            if name in photos:
                 content = archives.read_member(stream, archive, images.MAX_FILE_BYTES)
-                yield take(image, content, f"{archive}, {name}")
-            elif image not in loose:
+                yield photos.pop(name)._replace(x=content, where=f"{archive}, {name}")
+            elif name not in loose:
                 unlisted.append(name)
-    if missing := [f"{image}.jpg" for image in photos if image not in loose]:
+    if missing := [name for name in photos if name not in loose]:
         raise InputError(f"{metadata} lists {some(missing)}, which are in no folder or archive.")
     if unlisted:
         reading.leave_out(some(unlisted), f"{metadata} does not list them")
 
 
-def read_flair_hdf5(path: Path, reading: Reading) -> Source:
+def is_flair_hdf5(path: Path) -> bool:
+    with archives.open_hdf5(path) as file:
+        return "metadata" in file and any(map(split_named, file))
+
+
+def read_flair_hdf5(paths: list[Path], reading: Reading) -> Source:
+    (path,) = paths
     field = _label_field(path, reading)
     with archives.open_hdf5(path) as file:
-        stem = field.removesuffix("s")
-        key = f"{stem}_counter" if f"{stem}_counter" in file["metadata"] else f"{stem}_mapping"
+        kind = field.removesuffix("s")
+        key = f"{kind}_counter" if f"{kind}_counter" in file["metadata"] else f"{kind}_mapping"
         table = dict(json.loads(archives.bounded(file["metadata"][key])[()]))
         # The values are counts, except in pfl's grouped layout, where they are the class indices.
         by_index = {index: name for name, index in table.items()}
@@ -206,48 +186,47 @@ def _label_field(path: Path, reading: Reading) -> str:
     return label
 
 
-def is_tff_database(path: Path) -> bool:
-    with _connected(path, path) as connection:
-        query = "SELECT 1 FROM sqlite_master WHERE name = 'examples'"
-        return bool(connection.execute(query).fetchone())
+def is_tff(path: Path) -> bool:
+    if path.suffix == ".bz2":  # It goes by the first file, since the others need unpacking.
+        return next(archives.tar_files(path), ("",))[0].endswith(archives.HDF5_SUFFIXES)
+    if path.suffix == ".sqlite":
+        with _connected(path, path) as connection:
+            return ("examples",) in connection.execute("SELECT name FROM sqlite_master")
+    with archives.open_hdf5(path) as file:
+        return "examples" in file
 
 
-def is_tff_archive(path: Path) -> bool:
-    """Goes by the first file, since the others are found only by unpacking."""
-    return next(archives.tar_files(path), ("",))[0].endswith(archives.HDF5_SUFFIXES)
-
-
-def read_tff_sqlite(path: Path, scratch: Path, reading: Reading) -> Source:
+def read_tff(paths: list[Path], reading: Reading) -> Source:
+    """Reads an SQLite file or an HDF5 file for each split, or the archive of either."""
+    path, count = paths[0], None
     reading.refuse_table_settings(path)
-    database = archives.unpack_lzma(path, scratch / "sqlite") if path.suffix == ".lzma" else path
-    with _connected(database, path) as connection:
-        (count,) = connection.execute(f"SELECT COUNT(*) {_WANTED}").fetchone()
-    reading.note(user="client_id", split="split_name")
-    return _tff_source(path, _sqlite_examples(database, path), reading)._replace(rows=count)
-
-
-def read_tff_archive(path: Path, scratch: Path, reading: Reading) -> Source:
-    """Reads a .tar.bz2 of HDF5 files. EMNIST's may hold a 10-class copy too, which is left out."""
-    reading.refuse_table_settings(path)
-    members, suffixes = archives.tar_files(path), archives.HDF5_SUFFIXES
-    wanted = ((n, s) for n, s in members if n.endswith(suffixes) and "digitsonly" not in n)
-    paths = [archives.copy(s, scratch / name, path) for name, s in itertools.islice(wanted, 3)]
-    if extra := next(wanted, None):
-        raise InputError(f"{path} holds {extra[0]} beside a file for each split. Unpack those.")
-    return _tff_source(path, _tff_hdf5_examples(sorted(paths), reading), reading)
-
-
-def read_tff_hdf5(paths: list[Path], reading: Reading) -> Source:
-    reading.refuse_table_settings(paths[0])
-    return _tff_source(paths[0], _tff_hdf5_examples(paths, reading), reading)
-
-
-def _tff_source(path: Path, rows: Iterator[Example], reading: Reading) -> Source:
+    if path.suffix == ".lzma":
+        paths = [archives.unpack_lzma(path, reading.scratch / "unpacked.sqlite")]
+    elif path.suffix == ".bz2":
+        paths = _unpacked_hdf5(path, reading.scratch)
+    if path.suffix in (".sqlite", ".lzma"):
+        with _connected(paths[0], path) as connection:
+            (count,) = connection.execute(f"SELECT COUNT(*) {_WANTED}").fetchone()
+        reading.note(user="client_id", split="split_name")
+        rows = _sqlite_examples(paths[0], path)
+    else:
+        reading.note(user="the groups in examples", split="the names of the files")
+        rows = _tff_hdf5_examples(paths)
     if (first := next(rows, None)) is None:
         raise InputError(f"{path} holds no examples.")
     reading.note(input="pixels" if first.coarse is None else "image", label="label")
     names = list(_EMNIST) if first.coarse is None else _CIFAR100.split()
-    return Source(str(path), itertools.chain([first], rows), names)
+    return Source(str(path), itertools.chain([first], rows), names, count)
+
+
+def _unpacked_hdf5(archive: Path, folder: Path) -> list[Path]:
+    """EMNIST's archive may hold a 10-class copy too, which is left out."""
+    members, suffixes = archives.tar_files(archive), archives.HDF5_SUFFIXES
+    wanted = ((n, s) for n, s in members if n.endswith(suffixes) and "digitsonly" not in n)
+    paths = [archives.copy(s, folder / name, archive) for name, s in itertools.islice(wanted, 3)]
+    if extra := next(wanted, None):
+        raise InputError(f"{archive} holds {extra[0]} beside a file for each split. Unpack those.")
+    return sorted(paths)
 
 
 @contextlib.contextmanager
@@ -275,16 +254,15 @@ def _sqlite_examples(database: Path, name: Path) -> Iterator[Example]:
             yield _tff_example(split, values, where, client or "")
 
 
-def _tff_hdf5_examples(paths: list[Path], reading: Reading) -> Iterator[Example]:
-    reading.note(user="the groups in examples", split="the names of the files")
+def _tff_hdf5_examples(paths: list[Path]) -> Iterator[Example]:
     seen: set[str] = set()
     for path in paths:
-        splits = splits_mentioned(path.stem)
-        if len(splits) != 1 or splits <= seen:
-            raise InputError(f"{path}: each file needs its own of train, val, test in its name.")
-        seen.add(split := splits.pop())
         with archives.open_hdf5(path) as file:
-            for client, group in file["examples"].items():
+            users, split = file["examples"], split_in([path.stem])
+            if not split or split in seen:
+                raise InputError(f"{path}: each file needs its own split in its name, as in train.")
+            seen.add(split)
+            for client, group in users.items():
                 arrays = {key: archives.bounded(group[key])[()] for key in _KEYS if key in group}
                 for i, values in enumerate(zip(*arrays.values(), strict=True)):
                     where = f"{path}, user {client}, row {i}"

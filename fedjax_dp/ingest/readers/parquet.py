@@ -1,6 +1,5 @@
 """Parquet files, as Hugging Face, pandas or Spark write them."""
 
-import collections
 import contextlib
 import functools
 import itertools
@@ -17,6 +16,7 @@ import pyarrow.parquet as pq
 from fedjax_dp.data import images
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import layout, names
+from fedjax_dp.ingest.examples import Source, from_tables
 from fedjax_dp.ingest.reading import Reading
 from fedjax_dp.ingest.table import Column, Kind, Table, named_columns, rows_of
 
@@ -29,17 +29,18 @@ _VALUE_BYTES = 16  # While it is decoded, with its levels and the room that buff
 _PART_NUMBER = re.compile(r"(-of-\d+|\d+px)|=[^/]*|[0-9a-f][0-9a-f-]{15,}|\d+")
 
 
-def read(root: Path, paths: list[Path], reading: Reading) -> list[Table]:
-    """Gives a table for each of the Parquet files below the folder `root`, or for `root` itself."""
+def read(paths: list[Path], reading: Reading) -> Source:
+    """Reads one file, or the shards below a folder."""
+    root = reading.index.root
     splits = names.splits_of(paths, root)
     if not reading.config.layout:
-        _check_one_data_set(root, splits)
-        _check_versions(root, splits, reading)
+        _check_one_data_set(root, splits, reading)
     _check_shards(paths, reading)
     unnamed = [path for path in paths if not splits[path]] if any(splits.values()) else []
     if bare := [path for path in unnamed if names.says_unlabelled(str(path.relative_to(root)))]:
         reading.leave_out(some((repr(path.name) for path in bare), 3), "it has no labels")
-    return [table_at(path, splits[path]) for path in paths if path not in bare]
+    tables = [table_at(path, splits[path]) for path in paths if path not in bare]
+    return from_tables(str(root if len(paths) > 1 else paths[0]), tables, reading)
 
 
 def holds_inputs(path: Path, reading: Reading) -> bool:
@@ -122,38 +123,33 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
         raise InputError(f"{path} is not a complete Parquet file: {error}") from error
 
 
-def _check_one_data_set(root: Path, splits: dict[Path, str | None]) -> None:
-    """Sub-folders that each have the same split are versions of a data set, such as its sizes.
+def _check_one_data_set(root: Path, splits: dict[Path, str | None], reading: Reading) -> None:
+    """Tells the parts of a split from versions of a data set, such as its sizes.
 
-    Folders inside a split's folder, and those named KEY=VALUE, are parts of one.
+    Parts lie in one folder, or below one that is named for the split or KEY=VALUE. Their names
+    differ only in a number or a hash.
     """
-    homes = collections.defaultdict(set)
-    for path, split in splits.items():
-        folders = [name for name in path.relative_to(root).parts[:-1] if "=" not in name]
-        outer = itertools.takewhile(lambda n: not names.splits_mentioned(names.unglued(n)), folders)
-        homes[split].add("/".join(outer) or ".")
-    if any(len(folders) > 1 for folders in homes.values()):
-        listed = some(map(repr, sorted(set().union(*homes.values()))), 20)
-        raise InputError(
-            f"data.path: {root} holds a data set in each of the sub-folders {listed}. Name the one "
-            "to use. If they are parts of one, set data.layout, as to '*' or '{user}'."
-        )
-
-
-def _check_versions(root: Path, splits: dict[Path, str | None], reading: Reading) -> None:
-    """The parts of a split have names that differ only in a number or a hash."""
-    kinds: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for path, split in splits.items():
-        if split:
-            name = path.relative_to(root).as_posix()
-            kinds[split].setdefault(_PART_NUMBER.sub(r"\1", name), repr(name))
-    depth = max(len(path.relative_to(root).parts) for path in splits) - 1
-    for split, versions in kinds.items():
-        if len(versions) > 1:
+    for split in dict.fromkeys(splits.values()):
+        files = [path.relative_to(root) for path in splits if splits[path] == split]
+        homes = set()
+        for file in files:
+            folders = (name for name in file.parts[:-1] if "=" not in name)
+            outer = itertools.takewhile(
+                lambda n: not names.splits_mentioned(names.unglued(n)), folders
+            )
+            homes.add("/".join(outer) or ".")
+        if len(homes) > 1:
+            raise InputError(
+                f"data.path: {root} holds a data set in each of the sub-folders "
+                f"{some(map(repr, sorted(homes)), 20)}. Name the one to use. If they are parts of "
+                "one, set data.layout, as to '*' or '{user}'."
+            )
+        versions = {_PART_NUMBER.sub(r"\1", str(file)): repr(str(file)) for file in files}
+        if split and len(versions) > 1:
             reading.object_to(
                 f"The {split} split joins {some(versions.values(), 3)}. If they are versions of "
                 "one data set, keep one. If they are parts, data.layout confirms it.",
-                layout.no_roles(depth),
+                layout.no_roles(max(len(path.relative_to(root).parts) for path in splits) - 1),
             )
 
 

@@ -11,8 +11,7 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
-import charset_normalizer
-
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import images
 from fedjax_dp.errors import InputError, explained, strerror
 from fedjax_dp.ingest import names
@@ -21,32 +20,32 @@ from fedjax_dp.ingest.table import SAMPLE_ROWS, Column, Table, named_columns, te
 
 CSV_SUFFIXES = (".csv", ".tsv")
 MAX_BYTES = 2**30
-_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 50  # The header is looked for among this many rows.
 # A path, which may hold spaces if it has its extension, and then the other cells.
 _SUFFIX = "|".join(map(re.escape, images.SUFFIXES))
 _LIST_LINE = re.compile(rf"(?i)(.+?(?:{_SUFFIX})|[^\s,]+)(?:[\s,]+(.*))?")
+_LIST_NAME = re.compile("(?i)train|val|test|label|annotation")
 _reader = functools.partial(csv.reader, skipinitialspace=True)
 _Rows = Iterable[tuple[int, Sequence[str]]]  # Each row's line number and cells.
 
 
-def read(path: Path, input_column: str, sample: bool) -> Table | None:
+def read(path: Path, how: DataConfig, sample: bool) -> Table | None:
     """Reads a file as a table of text, or gives None if it holds none.
 
-    `input_column` marks the header. A `sample` has the first rows, and overlooks their faults.
+    data.input_column marks the header. A `sample` has the first rows, and overlooks their faults.
     """
     suffix = path.suffix.lower()
     unit = "item" if suffix == ".json" else "line"
     with explained(f"Cannot read {path}", OSError, end=".", cause=strerror), path.open("rb") as f:
         if suffix == ".json" and b"[" not in f.read(64).partition(b"{")[0]:
             return None
-        text = _text_in(path)
+        text = _text_in(path, how.encoding)
     limit = SAMPLE_ROWS if sample else None
     if suffix in (".json", ".jsonl"):
         header, rows = _records(path, text, limit)
     else:
-        header, rows = _csv(path, text, input_column, sample) or _listed(path, text, limit)
+        header, rows = _csv(path, text, how.input_column, sample) or _listed(path, text, limit)
     numbered = list(itertools.islice(rows, limit))
     lines = [number for number, _ in numbered]
     cells = ([row[i] if i < len(row) else "" for _, row in numbered] for i in range(len(header)))
@@ -55,14 +54,25 @@ def read(path: Path, input_column: str, sample: bool) -> Table | None:
     return dataclasses.replace(table, path=path) if header else None
 
 
-def _text_in(path: Path) -> str:
+def _text_in(path: Path, encoding: str) -> str:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Use Parquet.")
-    # Ids are no prose, so the first encoding that fits wins: how the text looks is not judged.
-    best = charset_normalizer.from_path(path, cp_isolation=_ENCODINGS, steps=1, chunk_size=1).best()
-    if best is None:
-        raise InputError(f"{path} is in an unknown encoding. Save it as UTF-8.")
-    return str(best).replace("\ufeff", "").rstrip("\x1a")
+    content = path.read_bytes()
+    try:
+        return content.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
+    except LookupError:
+        raise InputError(f"data.encoding: there is no encoding {encoding!r}.") from None
+    except UnicodeDecodeError as error:
+        is_list = _LIST_NAME.search(path.stem) or re.search(
+            _SUFFIX.encode(), content.replace(b"\0", b"").lower()
+        )
+        if path.suffix.lower() == ".txt" and not is_list:
+            return ""  # Such as a README.
+        line = len(re.findall("\r\n?|\n", content[: error.start].decode(encoding))) + 1
+        raise InputError(
+            f"{path}, line {line} is not {encoding} text. Save the file as UTF-8, or name its "
+            "encoding with --config.data.encoding=NAME, such as cp1252, shift_jis or utf-16."
+        ) from error
 
 
 def _records(path: Path, text: str, limit: int | None) -> tuple[list[str], _Rows]:
@@ -85,7 +95,7 @@ def _listed(path: Path, text: str, limit: int | None) -> tuple[list[str], _Rows]
     rows = [(n, [match[1], *(match[2] or "").split()]) for n, match in matches if match]
     width = max((len(cells) for _, cells in rows), default=0)
     # In a file such as scores.txt, the second cell may be anything.
-    if width == 2 and re.search("(?i)train|val|test|label|annotation", path.stem):
+    if width == 2 and _LIST_NAME.search(path.stem):
         return ["path", "label"], rows
     return ["" if i else "path" for i in range(width)], rows
 
