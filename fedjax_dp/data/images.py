@@ -103,9 +103,7 @@ def picture(
     """Reads an image file or a PIL image. A large JPEG decodes faster if it is to `fit`."""
     try:
         image = _opened(source) if isinstance(source, bytes) else source
-        if fit:
-            image.draft(None, (2 * fit.side,) * 2)
-        return rgb.read(image, window)
+        return rgb.read(rgb.drafted(image, fit.side) if fit else image, window)
     except Exception as error:  # Pillow's decoders raise a dozen kinds for damaged files.
         if isinstance(source, bytes) and (bare := _without_metadata(source)) != source:
             return picture(bare, window, fit)

@@ -23,7 +23,7 @@ from fedjax_dp.arrays import aligned_empty
 from fedjax_dp.data.columns import Column, EncodedImages
 from fedjax_dp.errors import log
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _SPARE_BYTES = 2**31  # The cache leaves this much of its disk free.
 
 

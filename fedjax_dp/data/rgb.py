@@ -5,6 +5,7 @@ read. This file imports only NumPy and Pillow, because exported models take it a
 """
 
 import contextlib
+import io
 import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image
 
 MAX_PIXELS = 2**26  # An 8,192 x 8,192 image.
+SMALL_PIXELS = 256 * 256  # Images up to this size may reach the device as they are.
 _SLACK = 1e-3  # What rounding may add to floats.
 WHITE = 1 + _SLACK  # Floats below this are in 0..1.
 # An image keeps its contrast with this many shades. A window that was given may leave fewer.
@@ -72,6 +74,15 @@ def read(image: Image.Image, window: Window | None = None) -> Picture:
     if is_negative(image):
         pixels = 255 - pixels
     return Picture(pixels if pixels.ndim == 3 else np.dstack([pixels] * 3), "deep", loss)
+
+
+def drafted(image: Any, side: int) -> Image.Image:
+    """Opens a large JPEG again at a smaller scale, which decodes faster and suffices for `side`."""
+    if image.format in ("JPEG", "MPO") and image.tile and image.width * image.height > SMALL_PIXELS:
+        image.fp.seek(0)  # The caller's image must keep its size.
+        image = Image.open(io.BytesIO(image.fp.read()))
+        image.draft(None, (2 * side, 2 * side))
+    return image
 
 
 def to_uint8(values: np.ndarray, window: Window | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
-from fedjax_dp.data import images, store, users
+from fedjax_dp.data import images, rgb, store, users
 from fedjax_dp.data.reading import FEW_USERS, flag
 from fedjax_dp.data.spelling import SPLITS
 from fedjax_dp.errors import InputError, explained, some
@@ -20,7 +20,6 @@ from fedjax_dp.ingest.examples import Example, Source
 from fedjax_dp.ingest.reading import Reading
 from fedjax_dp.progress import progress_bar
 
-_MAX_NATIVE_PIXELS = 256 * 256  # Larger image files are shrunk before they go to the device.
 _FREE_BYTES = 2**24  # Past this, decoded images are kept only while within twice their files' size.
 _IDS = {"client": "user id", "coarse": "coarse label", "silo": "silo"}
 
@@ -139,7 +138,7 @@ class _SplitWriter:
         self._file_sizes.append(self._encoded_file.write(content))
         self._shape = self._shape or pixels.shape
         self._shape_hash.update(str(pixels.shape).encode())
-        small = pixels.size <= 3 * _MAX_NATIVE_PIXELS and not self._mixed_sizes
+        small = pixels.size <= 3 * rgb.SMALL_PIXELS and not self._mixed_sizes
         shape, owner = pixels.shape if small else (), _owner(example)
         self._uniform &= shape == self._shape
         self._shape_of[owner] = shape if self._shape_of.get(owner, shape) == shape else ()
