@@ -24,6 +24,7 @@ def get_config() -> ConfigDict:
 
     config.augment.crop = True
     config.augment.flip = "both"
+    config.model.backbone = "resnet18_tv"
     config.model.pre_logits = True
 
     config.client.epochs = 5
@@ -40,7 +41,7 @@ def get_config() -> ConfigDict:
     config.privacy.paper_delta = True
 
     config.sweep.grid = (
-        "model.backbone=resnet18,bit_r50,vit_b16 model.tune=head,film,all "
+        "model.backbone=resnet18_tv,bit_r50,vit_b16 model.tune=head,film,all "
         "privacy.epsilon=inf,8 privacy.calibration=published,correct "
         "privacy.clip_quantile=0.1,0.5,0.8 "
         "client.learning_rate=0.01,0.05,0.1 server.learning_rate=0.05,0.1,0.5 seed=0,1,2"

@@ -28,7 +28,7 @@ def get_config() -> ConfigDict:
     config.privacy.noise_cohort_size = 5000
 
     config.sweep.grid = (
-        "model.backbone=resnet18,bit_r50,vit_b16 model.tune=head,film,all "
+        "model.backbone=resnet18_tv,bit_r50,vit_b16 model.tune=head,film,all "
         "privacy.epsilon=inf,2 privacy.calibration=published,correct "
         "client.learning_rate=0.01,0.05,0.1 server.learning_rate=0.01,0.05,0.1"
     )

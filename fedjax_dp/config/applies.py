@@ -53,7 +53,7 @@ def _rules(
     backbone, tune, start = (settings[f"model.{name}"] for name in ("backbone", "tune", "start"))
     yield backbone == "none", under("model.backbone"), _OF_A_BACKBONE
     yield backbone == "custom", "on a backbone from Python", {"model.weights"}
-    no_pre_logits = backbone in ("resnet18", "bit_r50", "dinov2_s", "none", "custom")
+    no_pre_logits = backbone in ("resnet18", "resnet18_tv", "bit_r50", "dinov2_s", "none", "custom")
     yield no_pre_logits or ":" in backbone, under("model.backbone"), {"model.pre_logits"}
     yield tune not in ("lora", "ffa_lora"), under("model.tune"), {"model.lora_rank"}
     yield tune == "head", under("model.tune"), {"engine.remat"}

@@ -16,7 +16,7 @@ from fedjax_dp.config import own_settings, rules
 from fedjax_dp.config.rules import Role, Setting, section, setting
 from fedjax_dp.errors import InputError, suggest
 
-_BACKBONES = ("resnet18", "bit_r50", "vit_b16", "dinov2_s", "none", "custom")
+_BACKBONES = ("resnet18", "resnet18_tv", "bit_r50", "vit_b16", "dinov2_s", "none", "custom")
 
 
 # fmt: off

@@ -18,6 +18,7 @@ from fedjax_dp.models.hub import Entries
 _ENOUGH = 0.75  # Of a checkpoint's own image size. At 0.63, DINOv2-base falls behind DINOv2-small.
 BACKBONES = {  # The design, the default weights, and the least image size that gets no warning.
     "resnet18": (Design(resnet.R18), "timm/resnet18.a1_in1k", 32),
+    "resnet18_tv": (Design(resnet.R18), "timm/resnet18.tv_in1k", 32),
     "bit_r50": (Design(resnet.BIT_R50), "timm/resnetv2_50x1_bit.goog_in21k", 168),
     "vit_b16": (Design(vit.VIT_B16, family="vit"), "google/vit-base-patch16-224-in21k", 168),
     "dinov2_s": (Design(vit.DINOV2_S, family="dinov2"), "facebook/dinov2-small", 140),
