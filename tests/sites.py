@@ -5,7 +5,7 @@ import safetensors.numpy
 
 import fedjax_dp
 import helpers
-from fedjax_dp.federation import messages, recipes, server
+from fedjax_dp.federation import messages, node, recipes, server
 from fedjax_dp.federation.node import Node
 
 USERS, CLASSES = 24, ["cat", "dog, old", "eel"]
@@ -57,14 +57,24 @@ def recipe_in(folder):
     return recipes.read(folder / "app/recipe.json")
 
 
-def trained(folder, ask, workdir=None, **options):
+def trained(folder, ask, workdir=None, nodes=1, **options):
     own = {"engine.num_devices": 1} | options
-    return server.train(recipe_in(folder), workdir or folder / "run", ask, own)
+    return server.train(recipe_in(folder), workdir or folder / "run", ask, own, nodes)
 
 
 def asking(nodes):
     nodes = [each if isinstance(each, Node) else Node.of(each) for each in nodes]
-    return lambda request: {i: node.answer(request) for i, node in enumerate(nodes)}
+    return lambda request: {i: each.answer(request) for i, each in enumerate(nodes)}
+
+
+def responding(options):
+    """As on Flower: a new node for each request, and a refusal as text."""
+    return lambda request: {f"site{i}": node.respond(own, request) for i, own in enumerate(options)}
+
+
+def after_the_check(ask):
+    """Has one node pass the check, so that `ask` gets only the rounds."""
+    return lambda request: ask(request) if messages.header_of(request)["round"] else {0: request}
 
 
 def leaves(message):

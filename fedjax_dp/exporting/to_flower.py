@@ -31,9 +31,47 @@ clientapp = "fedjax_dp_app:client"
 
 [tool.flwr.app.config]
 workdir = ""  # The run folder, on the server's machine.
-nodes = {nodes}  # The server waits for so many before its first request.
-timeout = 3600  # The seconds that a node has for a round.
+nodes = {nodes}  # So many must connect and pass their check before a round is asked.
+timeout = 3600  # The seconds that a node has for its check, and for a round.
 model.weights = ""  # The server's copy of the pretrained weights, if the recipe names none.
+"""
+_NGINX = """# The sites' way in to the SuperLink. It passes on the routes for nodes, and no others:
+# the rest of the SuperLink's port starts apps at every site, and asks nobody for a key.
+# Copy this file beside server.pem and server.key, and run: nginx -p THAT_FOLDER -c nginx.conf
+daemon off;
+pid nginx.pid;
+error_log stderr;
+events {}
+
+http {
+    access_log off;
+    client_body_temp_path nginx_temp;
+    proxy_temp_path nginx_temp;
+    fastcgi_temp_path nginx_temp;
+    scgi_temp_path nginx_temp;
+    uwsgi_temp_path nginx_temp;
+
+    server {
+        listen 8443 ssl;
+        ssl_certificate server.pem;
+        ssl_certificate_key server.key;
+        ssl_protocols TLSv1.3;
+
+        # Flower sends chunks of 5 MB. Unbuffered, no answer is written to this disk.
+        client_max_body_size 16m;
+        proxy_http_version 1.1;
+        proxy_request_buffering off;
+        proxy_buffering off;
+
+        # The path is written anew, so the SuperLink sees the very one that was checked here.
+        location ~ ^/v1/fleet/([a-z-]+)$ {
+            proxy_pass https://127.0.0.1:8000/v1/fleet/$1;
+        }
+        location / {
+            return 403;
+        }
+    }
+}
 """
 
 
@@ -51,6 +89,7 @@ def app_of(run: PathLike) -> tuple[dict[str, bytes], Json, str]:
     contents = {
         "pyproject.toml": _PROJECT.format(version=__version__, nodes=recipe.silos).encode(),
         "fedjax_dp_app.py": _APP.encode(),
+        "nginx.conf": _NGINX.encode(),
         "recipe.json": files.json_bytes(recipe.content),
     }
     description = {

@@ -48,6 +48,8 @@ def server_app(recipe: Path) -> ServerApp:
                 "The server needs its run folder, and the number of nodes to wait for: "
                 """--run-config "workdir='DIR' nodes=N"."""
             )
+        if not float(timeout) > 0:
+            raise InputError(f"timeout must be a number of seconds above 0, not {timeout}.")
         wait = functools.cache(functools.partial(_wait_for, grid, int(nodes)))
 
         def ask(request: bytes) -> dict[object, bytes | str]:
@@ -55,7 +57,7 @@ def server_app(recipe: Path) -> ServerApp:
             return _replies(grid, request, float(timeout))
 
         given = {key: value for key, value in options.items() if value != ""}
-        server.train(recipes.read(recipe), str(workdir), ask, given)
+        server.train(recipes.read(recipe), str(workdir), ask, given, int(nodes))
         log.info("The run is finished, in %s.", workdir)
 
     return app
@@ -68,8 +70,13 @@ def _wait_for(grid: Grid, nodes: int) -> None:
 
 
 def _replies(grid: Grid, request: bytes, timeout: float) -> dict[object, bytes | str]:
-    ids, content = list(grid.get_node_ids()), _packed(request)
-    sent = [Message(content, node, "train") for node in ids]
+    """Asks all connected nodes. The request expires with its round, so a late node skips it."""
+    names = {
+        node.node_id: f"{node.name} ({node.node_id})" if node.name else str(node.node_id)
+        for node in grid.get_nodes()
+    }
+    content = _packed(request)
+    sent = [Message(content, node, "train", ttl=timeout) for node in names]
     received = list(grid.send_and_receive(sent, timeout=timeout)) if sent else []
     replies = {reply.metadata.reply_to_message_id: reply for reply in received}
 
@@ -78,7 +85,9 @@ def _replies(grid: Grid, request: bytes, timeout: float) -> dict[object, bytes |
             return f"No answer came within {timeout:g} seconds."
         return str(reply.error.reason) if reply.has_error() else _unpacked(reply)
 
-    return {m.metadata.dst_node_id: outcome(replies.get(m.metadata.message_id)) for m in sent}
+    return {
+        names[m.metadata.dst_node_id]: outcome(replies.get(m.metadata.message_id)) for m in sent
+    }
 
 
 def _packed(message: bytes) -> RecordDict:

@@ -6,18 +6,34 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from fedjax_dp import files
+from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError, explained
 from fedjax_dp.federation import messages
 from fedjax_dp.federation.messages import MessageError
 
 
 class Ledger:
-    """Keeps round T's message in T.bin. The newest file is the count of the rounds spent."""
+    """Keeps round T's message in T.bin. The newest file is the count of the rounds spent.
+
+    An empty file is named after their recipe and server, so that a damaged message costs only its
+    own round.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         stems = (path.stem for path in folder.glob("*.bin"))
         self.newest = max((int(stem) for stem in stems if stem.isdecimal()), default=0)
+
+    def is_open_to(self, header: Json) -> bool:
+        """Says whether all that is spent went to the recipe and the server of this header."""
+        if not self.newest:
+            return True
+        try:
+            return self._mark(messages.header_of(self.stored(self.newest))) == self._mark(header)
+        except InputError:
+            if self._mark(header).exists():
+                return True
+            raise
 
     def stored(self, number: int) -> bytes:
         """Reads a round's message, or names its file if that is damaged."""
@@ -36,7 +52,9 @@ class Ledger:
     def once(self, number: int, compute: Callable[[], bytes]) -> bytes:
         """Returns a round's message, which is computed the first time only, and is on the disk."""
         if number > self.newest:
-            files.write_atomically(self._path(number), compute(), mode=0o600)
+            message = compute()
+            self._mark(messages.header_of(message)).touch(0o600)
+            files.write_atomically(self._path(number), message, mode=0o600)
             self.newest = number
         elif not self._path(number).exists():  # It was missed or deleted, and nothing tells which.
             raise MessageError(
@@ -48,6 +66,9 @@ class Ledger:
 
     def _path(self, number: int) -> Path:
         return self._folder / f"{number}.bin"
+
+    def _mark(self, header: Json) -> Path:
+        return self._folder / f"{files.digest([header['recipe'], header['server']])}.run"
 
 
 @contextlib.contextmanager

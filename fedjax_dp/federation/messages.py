@@ -1,9 +1,10 @@
 """What the server and the nodes send each other: a line of JSON, then arrays as safetensors.
 
-    request   format_version, recipe, round, server           params, server state, clip bound
-    answer    format_version, recipe, round, server, nonce    the node's `Contribution`
+    request   format_version, recipe, round, server    params, server state, clip bound
+    answer    those, and request, one_user, nonce      the node's `Contribution`
 
-`recipe` is the recipe's digest, `round` counts from 1, and `server` names the server's run folder.
+`recipe` and `request` are digests, and `server` names the server's run folder. `round` counts from
+1. Round 0 is the check that a node is ready, which has no arrays and spends nothing.
 The header's `sha256` covers the rest of it and the arrays. A reader knows which arrays to expect,
 and takes nothing else.
 """
@@ -24,6 +25,7 @@ from fedjax_dp.privacy.aggregators import Aggregator, Contribution
 
 T = TypeVar("T")
 FORMAT_VERSION = 2  # Format 1 had no `sha256`. Ledgers may still hold such messages.
+SPENT = "The node has spent its budget on other requests."  # The one refusal that stops a server.
 _HEADER = {"format_version": int, "recipe": str, "round": int, "server": str}
 _DAMAGE = (LookupError, TypeError, ValueError, RecursionError, safetensors.SafetensorError)
 

@@ -6,6 +6,7 @@ the round's number, the parameters, and the bound if the recipe lets that adapt.
 
 import dataclasses
 import functools
+import hashlib
 import secrets
 from collections.abc import Mapping
 from pathlib import Path
@@ -17,11 +18,12 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import Dataset, require_releasable
+from fedjax_dp.data.reading import sentences
 from fedjax_dp.engine import hardware
 from fedjax_dp.engine.round import Job, RoundDraws, State, initial_state, settings_for, sum_cohort
 from fedjax_dp.errors import InputError, log
 from fedjax_dp.federation import messages, recipes
-from fedjax_dp.federation.ledger import Ledger, open_ledger
+from fedjax_dp.federation.ledger import open_ledger
 from fedjax_dp.federation.messages import MessageError
 from fedjax_dp.federation.recipes import Public, Recipe
 from fedjax_dp.privacy import randomness
@@ -66,6 +68,7 @@ class Node:
     recipe: Recipe
     config: Config
     workdir: Path
+    one_user: bool
 
     @classmethod
     def of(cls, options: Mapping[str, object]) -> "Node":
@@ -80,37 +83,39 @@ class Node:
         config = recipe.config_with(settings)
         if one_user:
             config = config.changed(_ONE_USER)
-        return cls(recipe, config, workdir)
+        return cls(recipe, config, workdir, one_user)
 
     def answer(self, request: bytes) -> bytes:
-        """Returns the round's one answer, whatever parameters a later request for it holds."""
+        """Returns the round's one answer, which is repeated only for the same request."""
         header, rounds = messages.header_of(request), sum(self.recipe.rounds)
         if header["recipe"] != self.recipe.digest:
             raise MessageError("The node has another recipe than the server.")
-        if not 1 <= header["round"] <= rounds:
+        if not 0 <= header["round"] <= rounds:
             raise MessageError(f"The recipe allows rounds 1 to {rounds}, and no others.")
+        reply = {key: header[key] for key in ("recipe", "round", "server")}
+        reply |= {"request": hashlib.sha256(request).hexdigest(), "one_user": self.one_user}
         files.private_dir(
             self.workdir, ours=all(p.name == "answers" for p in self.workdir.glob("*"))
         )
         with open_ledger(self.workdir / "answers") as ledger:
-            self._check_same_run(ledger, header)
-            return ledger.once(header["round"], functools.partial(self._computed, request))
+            if not ledger.is_open_to(header):
+                raise MessageError(messages.SPENT)
+            if not ledger.newest:
+                log.info("The recipe has %s.", self.recipe.verified(self._public.plan).terms)
+            if header["round"] == 0:
+                users = self._job.placements[0].users  # All that can fail on the data is done.
+                log.info("The node is ready, with %d users.", users.num_clients)
+                return messages.encode(reply, ())
+            answer = ledger.once(header["round"], functools.partial(self._computed, request, reply))
+        # An answer of message format 1 names only its server, which asked one thing in a round.
+        given = messages.header_of(answer)
+        if any(given.get(key, reply[key]) != reply[key] for key in ("server", "request")):
+            raise MessageError(messages.SPENT)
+        return answer
 
-    def _check_same_run(self, ledger: Ledger, header: Json) -> None:
-        """Refuses a second run on one budget. The first request has the budget checked."""
-        if not ledger.newest:
-            log.info("The recipe has %s.", self.recipe.verified(self._public.plan).terms)
-            return
-        earlier = messages.header_of(ledger.stored(ledger.newest))
-        if earlier["recipe"] != self.recipe.digest:
-            raise MessageError("The node's workdir holds the answers to another recipe.")
-        # Another server would add other noise to the same sums. A silo's have theirs already.
-        if self.recipe.guarantee.trust != "silo" and earlier["server"] != header["server"]:
-            raise MessageError("The node has answered a server with another workdir.")
-
-    def _computed(self, request: bytes) -> bytes:
-        header, (setup, plan) = messages.header_of(request), self._public
-        t = header["round"] - 1
+    def _computed(self, request: bytes, reply: Json) -> bytes:
+        setup, plan = self._public
+        t = reply["round"] - 1
         index = plan.stage_index(t)
         aggregator = plan.stages[index].applied_aggregator
         with jax.default_device(setup.hardware.devices[0]):
@@ -124,9 +129,8 @@ class Node:
         if isinstance(aggregator, SiloGaussian):
             key = randomness.noise_key(seed, "noise", t)
             total = aggregator.one_silo().noised_for_sending(state.clip[0], total, key)
-        reply = {"recipe": self.recipe.digest, "round": t + 1, "server": header["server"]}
-        reply["nonce"] = secrets.token_hex(16)  # It lets the server tell a copy from an equal sum.
-        return messages.encode(reply, messages.answer_of(aggregator, total))
+        nonce = secrets.token_hex(16)  # It lets the server tell a copy from an equal sum.
+        return messages.encode(reply | {"nonce": nonce}, messages.answer_of(aggregator, total))
 
     def _sum(self, index: int, state: State, seed: int) -> Contribution:
         """Samples the node's users, and returns the sum of their clipped vectors."""
@@ -147,6 +151,12 @@ class Node:
         """Puts the recipe's stages on the node's users."""
         setup, plan = self._public
         data = setup.data._replace(dataset=_site_data(self.recipe, self.config))
+        samples = any(stage.sampler.rate < 1 for stage in plan.stages)
+        if samples and self.config.for_release and data.dataset.splits["train"].num_clients == 1:
+            raise InputError(
+                "The node has one user, and the time that it takes would show whether that user "
+                "was sampled. It needs a recipe with privacy.sampling=full and head.cohort_size=0."
+            )
         setup = dataclasses.replace(setup, data=data)
         # The shapes follow the plan's cohort size, which is public, and not the node's own count.
         member = build.member_of(setup.config, plan, "")
@@ -166,6 +176,8 @@ def _site_data(recipe: Recipe, config: Config) -> Dataset:
     """Reads the site's training split, in the form of the recipe's model."""
     # The site is one silo, whether or not its files say so.
     dataset = build.load_data(config.changed({"privacy.trust": "central"})).dataset
+    if dataset.account:
+        log.info("%s", " ".join(sentences(dataset.account)))
     if config.for_release:
         require_releasable(dataset, config.data)
     users = dataset.splits["train"]

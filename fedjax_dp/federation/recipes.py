@@ -2,7 +2,7 @@
 
 format_version
 guarantee                   the terms that the noise gives, which every reader checks
-settings                    without data, seed, scoring or hardware
+settings                    without data, how to read it, seed, scoring or hardware
 classes, multi_label        the labels
 features                    the width of the inputs, or 0 for images
 weights_digest              of the pretrained backbone
@@ -28,7 +28,7 @@ from fedjax_dp.config.rules import Role
 from fedjax_dp.config.schema import SETTINGS, Config, keys_of
 from fedjax_dp.data.store import Labels, Silos, Split, Store
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.errors import InputError, explained, some, suggest
+from fedjax_dp.errors import InputError, explained, log, some, suggest
 from fedjax_dp.guarantee import DAMAGE, Guarantee
 from fedjax_dp.methods.method import vector_shapes
 from fedjax_dp.privacy.aggregators import Contribution
@@ -47,9 +47,12 @@ _LOCAL = {key for key in keys_of("data.") if Role.LOCATION in SETTINGS[key].role
 _LOCAL -= {"data.classes", "data.multi_label"}
 _LOCAL |= {"model.weights", "engine.backend", "engine.num_devices", "engine.block_size"}
 _LOCAL |= {"engine.remat", "engine.compilation_cache"}
-# What a recipe holds. Users are the sites' own, all of them train, and every seed is secret.
-_KEPT = {key for key in SETTINGS if not SETTINGS[key].role & (Role.INCIDENTAL | Role.AFTERWARDS)}
-_KEPT -= (keys_of("data.") - _LOCAL) | _SITES_DATA | {"seed", "privacy.secret_seed"}
+# What a recipe may hold. Users are the sites' own, all of them train, and every seed is secret.
+_ALLOWED = {k for k in SETTINGS if not SETTINGS[k].role & (Role.INCIDENTAL | Role.AFTERWARDS)}
+_ALLOWED -= (keys_of("data.") - _LOCAL) | _SITES_DATA | {"seed", "privacy.secret_seed"}
+# These two define the model's inputs. The other ways to read data describe the pilot's files only.
+_BRIGHTNESS = {"data.window", "data.bit_depth"}
+_READING = (keys_of("data.") & _ALLOWED) - _BRIGHTNESS
 
 
 class Public(NamedTuple):
@@ -116,6 +119,8 @@ class Recipe(NamedTuple):
             if key not in _LOCAL:
                 raise InputError(f"There is no option {key!r}. {suggest(key, sorted(_LOCAL))}")
         fixed: Json = {"data.classes": _as_csv(self.classes), "data.multi_label": self.multi_label}
+        if options.keys() & _BRIGHTNESS:  # The site's files have another scale.
+            fixed |= {key: SETTINGS[key].default for key in _BRIGHTNESS - options.keys()}
         if self.config.privacy.enabled:
             fixed |= {"privacy.delta": self.guarantee.delta, "privacy.declared_silos": self.silos}
         return self.config.changed(dict(options) | fixed)
@@ -184,7 +189,10 @@ def of_run(run: PathLike) -> Recipe:
             f"This run cannot be repeated on Flower: {'; '.join(problems)}. Train it again in a "
             f"new folder, with --config={file.parent / 'config.json'} and --config.KEY=VALUE."
         )
-    kept: Json = {key: value for key, value in config.flat().items() if key in _KEPT}
+    flat = config.flat()
+    kept: Json = {key: value for key, value in flat.items() if key in _ALLOWED - _READING}
+    if reading := sorted(key for key in _READING if flat[key] != SETTINGS[key].default):
+        log.info("The recipe leaves out %s. Each site sets its own.", ", ".join(reading))
     kept["privacy.declared_population"] = guarantee.population
     # A local path means nothing at another site, so each machine gives its own.
     backbone, weights = (description["model"][key] for key in ("backbone", "weights"))
@@ -215,7 +223,7 @@ def read(path: Path) -> Recipe:
             raise InputError(
                 f"{path} has the format {content['format_version']}. Upgrade fedjax_dp."
             )
-        if extra := content["settings"].keys() - _KEPT:
+        if extra := content["settings"].keys() - _ALLOWED:
             raise InputError(f"{path} sets {some(sorted(extra))}, which no recipe may.")
         recipe = Recipe.from_json(content)
         if min(recipe.rounds) < 1 or not recipe.config.privacy.declared_population:

@@ -96,7 +96,9 @@ def total(spent: Sequence[SavedRun]) -> Total:
         [composition.composed(runs, seeds), *searches] if runs else searches
     )
     guarantee = dataclasses.replace(guarantee, count_epsilon=composition.of_counts(runs))
-    regrouped = len(set(map(_how_users_were_formed, different))) > 1
+    # Real sites have natural users, and each finds them in its files by settings of its own.
+    ways = {_how_users_were_formed(run) for run in different if not run.claim.at_sites}
+    regrouped = len(ways) > 1 or len({run.claim.partition for run in different}) > 1
     # Searches of one public seed draw the same cohorts, and their models do not tell the seed.
     if regrouped or sum(not search.secret_seed for search in searches) > 1:
         guarantee = guarantee.as_approximate()

@@ -1,8 +1,8 @@
 """The statement of a model's privacy, for a review board.
 
 It must be safe to hand over. So every entry is named here, and nothing stored is copied as a whole.
-Its facts are those of model files, which the guarantee covers, a few settings, and an audit's
-verdict. It never reads scores or metrics, and does not tell which runs diverged or stopped.
+Its facts are those of model files, which the guarantee covers, a few settings, the sites
+that took part and an audit's verdict. It reads no scores, and does not tell which runs stopped.
 """
 
 import contextlib
@@ -16,7 +16,7 @@ import numpy as np
 
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json, PathLike
-from fedjax_dp.errors import InputError, explained, log
+from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.guarantee import DAMAGE, Guarantee, rounded_up
 from fedjax_dp.privacy import composition
 from fedjax_dp.reporting import pages
@@ -28,6 +28,7 @@ from fedjax_dp.tools.spending import Total
 
 FORMAT_VERSION = 1
 _MOST_RELEASES = 4  # More would not fit on the page.
+_MOST_SITES = 20
 _COUNT_REACH = 20  # A noisy count is off by this over its epsilon with a chance of e^-20.
 _FALSE_POSITIVES = np.array([0, 1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.03, *np.arange(1, 21) / 20])
 _SETTINGS = ("algorithm", "model.backbone", "model.tune", "privacy.clip", "privacy.clip_quantile")
@@ -73,6 +74,8 @@ def _content(model: SavedRun, tuning: Sequence[SavedRun], total: Total, audit: J
     tuning = [run for run in tuning if run.model not in counted]
     unfit = [*claim.unfit, *_further_reasons(claim, total, audit)]
     caveats = [line for line in claim.caveats if line not in unfit]
+    sites, versions = _from_summary(model)
+    accountant = importlib.metadata.version("dp-accounting")
     return {
         "format_version": FORMAT_VERSION,
         "date": datetime.date.today().isoformat(),
@@ -90,10 +93,14 @@ def _content(model: SavedRun, tuning: Sequence[SavedRun], total: Total, audit: J
             for alarm, miss in zip(_FALSE_POSITIVES.tolist(), misses.tolist(), strict=True)
         ],
         "total": _total(claim, total),
-        "public": list(_public(claim)),
+        "sites": sites,
+        "public": list(_public(claim, sites)),
         "caveats": [*caveats, *_caveats(model, tuning, total)],
         "audit": audit,
-        "versions": _versions(model),
+        "versions": {
+            "training": versions,
+            "statement": {"fedjax_dp": __version__, "dp-accounting": accountant},
+        },
     }
 
 
@@ -164,7 +171,7 @@ def _further_reasons(claim: Guarantee, total: Total, audit: Json) -> Iterator[st
         yield "An audit found that its guarantee is violated."
 
 
-def _public(claim: Guarantee) -> Iterator[str]:
+def _public(claim: Guarantee, sites: Json) -> Iterator[str]:
     chain = [claim, *claim.earlier]
     if claim.count_epsilon:
         yield "A noisy count of the users, which the epsilon pays for. The true one is not public."
@@ -184,6 +191,12 @@ def _public(claim: Guarantee) -> Iterator[str]:
         yield "The class names, as they were found in the data."
     silos = ", the number of silos" if claim.trust == "silo" else ""
     yield f"The settings{silos} and any pretrained weights."
+    if claim.at_sites:
+        turns = (f"{name} in {rounds:,}" for name, rounds in sites.items())
+        yield (
+            f"The sites that took part, and in how many of the {claim.rounds:,} rounds: "
+            f"{some(turns, _MOST_SITES) or 'none on record'}. Nodes of one user are never listed."
+        )
     yield "How the data was read: its columns' roles, its kind of labels and its images' format."
     if any(run.public_data for run in chain):
         yield "The unlabelled inputs that were given as public data."
@@ -310,17 +323,15 @@ def _same_mechanism(audited: Guarantee, run: Guarantee) -> bool:
     return composition.releases_of(audited) == composition.releases_of(run)
 
 
-def _versions(model: SavedRun) -> Json:
-    """Names the versions that wrote the statement and, if a summary tells, trained the model."""
-    trained: Json = {}
-    with contextlib.suppress(InputError, LookupError, TypeError):
-        stored = files.read_json(model.file.with_name("summary.json"))["system"]["versions"]
-        trained = {name: str(stored[name]) for name in ("fedjax_dp", "jax") if model.record}
-    accountant = importlib.metadata.version("dp-accounting")
-    return {
-        "training": trained,
-        "statement": {"fedjax_dp": __version__, "dp-accounting": accountant},
-    }
+def _from_summary(model: SavedRun) -> tuple[Json, Json]:
+    """Gives each site's number of rounds and the versions that trained, if a summary tells."""
+    with contextlib.suppress(InputError, *DAMAGE):
+        if model.record:
+            summary = files.read_json(model.file.with_name("summary.json"))
+            sites = {name: int(rounds) for name, rounds in summary.get("sites", {}).items()}
+            versions = summary["system"]["versions"]
+            return sites, {name: str(versions[name]) for name in ("fedjax_dp", "jax")}
+    return {}, {}
 
 
 def _page(content: Json) -> str:

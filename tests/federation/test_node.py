@@ -27,7 +27,8 @@ SILO |= {"privacy.noise_multiplier": Z, "client.learning_rate": 0, "privacy.clip
 def first_request(folder):
     requests = []
     with pytest.raises(KeyboardInterrupt):
-        sites.trained(folder, lambda request: requests.append(request) or helpers.crash())
+        ask = sites.after_the_check(lambda request: requests.append(request) or helpers.crash())
+        sites.trained(folder, ask)
     return requests[0]
 
 
@@ -100,31 +101,49 @@ def test_a_fixed_bound_is_the_recipes_and_only_the_vector_leaves(site, tmp_path)
     assert [leaf.shape for leaf in found[0]] == [(3,), (8, 3)]
     assert helpers.flat(found).std() == pytest.approx(3 * Z, rel=0.22)
     header = messages.header_of((own.workdir / "answers/1.bin").read_bytes())
-    assert header.keys() == {"format_version", "recipe", "round", "server", "nonce"}
+    assert header.keys() == messages.header_of(request).keys() | {"request", "one_user", "nonce"}
 
 
 def test_a_round_has_one_answer_and_the_recipe_counts_the_rounds(site):
     options, own, request = site
     first = own.answer(sites.edited(request, round=2))
     assert (own.workdir / "answers/2.bin").read_bytes() == first
-    other = sites.edited(request, {BIAS: np.ones((1, 3), "f4")}, round=2, server="another")
-    assert node.respond(options, other) == first  # As from a new process.
+    assert node.respond(options, sites.edited(request, round=2)) == first  # From a new process.
+    others = [sites.edited(request, {BIAS: np.ones((1, 3), "f4")}, round=2)]
+    others += [sites.edited(request, round=t, server="another") for t in range(4)]
+    assert {node.respond(options, other) for other in others} == {messages.SPENT}
     assert "stays closed" in node.respond(options, request)
-    for number in (0, -1, ROUNDS + 1):
+    for number in (-1, ROUNDS + 1):
         assert "rounds 1 to 40" in node.respond(options, sites.edited(request, round=number))
     assert "another recipe" in node.respond(options, sites.edited(request, recipe="0"))
     assert [path.name for path in own.workdir.glob("answers/*.bin")] == ["2.bin"]
 
 
-def test_a_damaged_answer_is_named_and_never_drawn_again(site, capsys):
+@pytest.mark.parametrize("emptied", [False, True])
+def test_a_damaged_answer_is_named_never_drawn_again_and_costs_only_its_round(
+    site, capsys, emptied
+):
     options, own, request = site
     answer, path = own.answer(request), own.workdir / "answers/1.bin"
-    damaged = answer[:-3] + bytes([answer[-3] ^ 1]) + answer[-2:]
+    damaged = b"" if emptied else answer[:-3] + bytes([answer[-3] ^ 1]) + answer[-2:]
     path.write_bytes(damaged)
-    assert node.respond(options, request) == node.FAILED
-    assert str(path) in capsys.readouterr().err and path.read_bytes() == damaged
+    for asked in (request, sites.edited(request, round=2, server="another")):
+        assert node.respond(options, asked) == node.FAILED
+        assert str(path) in capsys.readouterr().err and path.read_bytes() == damaged
+    assert messages.header_of(own.answer(sites.edited(request, round=2)))["round"] == 2
     path.write_bytes(answer)
     assert own.answer(request) == answer
+
+
+def test_a_check_spends_nothing_tells_nothing_and_binds_the_node_to_no_server(site):
+    _, own, request = site
+    ready = own.answer(sites.edited(request, round=0, server="another"))
+    assert not sites.leaves(ready) and not list(own.workdir.glob("answers/*.bin"))
+    assert messages.header_of(ready).keys() - messages.header_of(request).keys() == {
+        "request",
+        "one_user",
+    }
+    assert sites.leaves(own.answer(request))
 
 
 def test_no_changed_bit_changes_a_message_unseen(site):
@@ -150,7 +169,18 @@ def test_a_site_where_one_person_is_two_users_does_not_answer(site, tmp_path, ca
     rows = {"train_x": np.eye(8)[:2], "train_y": ["cat", "eel"], "train_client": ["Ana7", "ana7"]}
     options |= {"data.path": helpers.save_npz(tmp_path / "twice.npz", rows)}
     assert node.respond(options, request) == node.FAILED and "Ana7" in capsys.readouterr().err
-    assert isinstance(node.respond(options | {"one_user": True}, request), bytes)
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_node_of_one_user_refuses_to_be_sampled(site, tmp_path, capsys, declared):
+    options, own, request = site
+    rows = {"train_x": np.eye(8)[:2], "train_y": ["cat", "eel"]}
+    rows["train_client"] = ["Ana7", "ana7" if declared else "Ana7"]
+    options |= {"data.path": helpers.save_npz(tmp_path / "one.npz", rows), "one_user": declared}
+    for number in (0, 1):
+        assert node.respond(options, sites.edited(request, round=number)) == node.FAILED
+        assert "privacy.sampling=full" in capsys.readouterr().err
+    assert not list(own.workdir.glob("answers/*.bin"))
 
 
 def test_a_ledger_of_an_earlier_release_keeps_its_answers_and_its_budget(tmp_path):
@@ -160,6 +190,8 @@ def test_a_ledger_of_an_earlier_release_keeps_its_answers_and_its_budget(tmp_pat
     own = Node.of(options | {"workdir": workdir, "engine.num_devices": 1})
     requests = {t: (workdir / f"request_{t}.bin").read_bytes() for t in (2, 3)}
     assert own.answer(requests[2]) == (stored / "node1/answers/2.bin").read_bytes()
+    with pytest.raises(MessageError, match="spent its budget"):
+        own.answer(sites.edited(requests[2], server="another"))
     assert own.recipe.verified(own._public.plan).delta == 25**-1.1
     assert own.answer(requests[3]) == (workdir / "answers/3.bin").read_bytes()
     with pytest.raises(MessageError, match="rounds 1 to 4"):
@@ -217,7 +249,7 @@ def test_a_recipe_with_less_noise_than_it_states_is_refused(site, tmp_path):
     with pytest.raises(ValueError, match="but its noise gives"):
         edited.answer(asked)
     own.answer(request)
-    with pytest.raises(MessageError, match="answers to another recipe"):
+    with pytest.raises(MessageError, match="spent its budget"):
         edited.answer(asked)
 
 

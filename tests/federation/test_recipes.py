@@ -73,6 +73,27 @@ def test_a_recipe_reads_back_as_it_was_made_and_holds_no_one_out(exported):
     assert not recipe.config.data.val_clients
 
 
+def test_a_recipe_says_what_the_inputs_are_and_not_how_files_are_read(exported, tmp_path):
+    run = shutil.copytree(exported / "simulated", tmp_path / "run")
+    reading = {"client_column": "who", "layout": "{user}/{label}", "encoding": "cp1251"}
+    reading |= {"user_ids": "as_given", "label_values": "-1=0", "window": "100,900"}
+    changes = {f"data.{key}": value for key, value in reading.items()}
+    (run / "config.json").write_text(fedjax_dp.load_config(run / "config.json", changes).to_json())
+    recipe = recipes.of_run(run)
+    held = {key: v for key, v in recipe.content["settings"].items() if key.startswith("data.")}
+    assert held == {"data.window": "100,900", "data.bit_depth": 0}
+    assert recipe.config_with({}).data.window == "100,900"
+    own = recipe.config_with({"data.bit_depth": 12, "data.encoding": "shift_jis"}).data
+    assert (own.window, own.bit_depth, own.encoding) == ("", 12, "shift_jis")
+
+
+def test_an_earlier_recipe_still_tells_its_sites_how_to_read(tmp_path):
+    content = json.loads((helpers.ROOT / "tests/storage/format_3/recipe.json").read_text())
+    content["settings"]["data.client_column"] = "who"
+    (tmp_path / "recipe.json").write_text(json.dumps(content))
+    assert recipes.read(tmp_path / "recipe.json").config_with({}).data.client_column == "who"
+
+
 def test_an_edited_recipe_is_refused_in_words(exported, tmp_path):
     content, path = json.loads((exported / "app/recipe.json").read_text()), tmp_path / "recipe.json"
     more = {"engine.coordinator": "auto", "seed": 1, "privacy.declared_population": 0}
