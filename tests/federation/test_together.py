@@ -1,4 +1,4 @@
-"""Real nodes and a real server: the check before the first round, a second run, and who took part."""
+"""Real nodes with a real server: their check, a second run, and who took part."""
 
 import shutil
 

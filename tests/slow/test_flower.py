@@ -1,11 +1,15 @@
-"""A real SuperLink and three SuperNodes, as processes on loopback."""
+"""A real SuperLink, SuperNodes and nginx, as processes on loopback."""
 
 import contextlib
+import http.client
 import json
 import os
+import re
 import shlex
 import shutil
 import socket
+import sqlite3
+import ssl
 import subprocess
 import sys
 import time
@@ -17,6 +21,7 @@ import pytest
 import fedjax_dp
 import helpers
 import sites
+from fedjax_dp.federation.ledger import open_ledger
 
 pytestmark = pytest.mark.slow
 pytest.importorskip("flwr")
@@ -41,7 +46,6 @@ class Flower:
             "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
             "NO_PROXY": HOST,
         }
-        self.security = {"link": ["--insecure"], "node": ["--insecure"], "cli": "insecure = true"}
 
     def start(self, name, *command):
         log = self._stack.enter_context((self.folder / f"{name}.log").open("a"))
@@ -50,42 +54,40 @@ class Flower:
         self._stack.callback(kill, process)
         return process
 
-    def start_link(self):
-        address = [f"--host={HOST}", f"--port={self.port}"]
-        self.link = self.start("link", "flower-superlink", *address, *self.security["link"])
+    def start_link(self, command, connection):
         (home := self.folder / "cli_home").mkdir(exist_ok=True)
-        connection = f'address = "{HOST}:{self.port}"\n{self.security["cli"]}'
-        text = f'[superlink]\ndefault = "test"\n[superlink.test]\n{connection}\n'
-        (home / "config.toml").write_text(text)
-        self.until(self._listens)
+        (home / "config.toml").write_text(connection)
+        self.link = self.start("link", *command)
+        self.until(lambda: listens(self.port))
 
-    def start_node(self, name, options, *flags):
+    def start_node(self, name, options, command):
         config = " ".join(f"{key}={json.dumps(value)}" for key, value in options.items())
-        addresses = [f"--superlink={HOST}:{self.port}", f"--host={HOST}", f"--port={free_port()}"]
-        flags = (*self.security["node"], *flags, f"--node-config={config}")
-        return self.start(name, "flower-supernode", *addresses, *flags)
+        return self.start(name, *command, f"--port={free_port()}", f"--node-config={config}")
 
     def flwr(self, *arguments):
         assert self.start("cli", "flwr", *map(str, arguments)).wait(600) == 0, self.logs()
 
     def run(self, config=""):
-        config = f"--run-config=workdir='{self.folder / 'run'}' {config}"
-        self.flwr("run", self.folder / "app", "test", config)
+        self.flwr("run", "app", "study", f"--run-config=workdir='{self.folder / 'run'}' {config}")
 
-    def until(self, condition):
+    def log(self, name):
+        return (self.folder / f"{name}.log").read_text()
+
+    def until(self, condition, failures=0):
         deadline = time.monotonic() + 600
         while not condition():
-            failed = "ServerApp raised" in (self.folder / "link.log").read_text()
+            failed = self.log("link").count("ServerApp raised") > failures
             assert not failed and self.link.poll() is None, self.logs()
             assert time.monotonic() < deadline, self.logs()
-            time.sleep(0.1)
+            time.sleep(0.2)
 
     def logs(self):
         return "\n".join(f"{p}\n{p.read_text()[-3000:]}" for p in self.folder.glob("*.log"))
 
-    def _listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex((HOST, self.port)) == 0
+
+def listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex((HOST, port)) == 0
 
 
 def free_port():
@@ -117,8 +119,11 @@ def flower(tmp_path):
 def test_three_silos_train_the_simulators_model_through_two_kills(flower, tmp_path):
     pooled = sites.arrays(3)
     options = sites.exported(tmp_path, FEDAVG, pooled)
-    flower.start_link()
-    nodes = [flower.start_node(f"node{i}", own) for i, own in enumerate(options)]
+    address = f"{HOST}:{flower.port}"
+    link = ["flower-superlink", "--insecure", f"--host={HOST}", f"--port={flower.port}"]
+    flower.start_link(link, f'[superlink.study]\naddress = "{address}"\ninsecure = true\n')
+    node = ["flower-supernode", "--insecure", f"--superlink={address}"]
+    nodes = [flower.start_node(f"node{i}", own, node) for i, own in enumerate(options)]
     flower.run()
 
     # The last node dies once it is asked for round 3. The server dies while it waits for that node.
@@ -145,32 +150,108 @@ def test_three_silos_train_the_simulators_model_through_two_kills(flower, tmp_pa
     sites.assert_same_model(tmp_path / "run", tmp_path / "two")
 
 
-@pytest.mark.thorough
-@pytest.mark.skipif(not shutil.which("openssl"), reason="It makes the certificate.")
-def test_a_private_whitened_head_is_trained_with_tls_and_node_authentication(flower, tmp_path):
+class Manual:
+    """The commands and the connection of docs/federation.md, with a test's places and ports."""
+
+    def __init__(self, flower):
+        self.port = free_port()
+        self._places = {"server.example.org": HOST, "/etc/study": str(flower.folder)}
+        self._places |= {"listen 8443": f"listen {HOST}:{self.port}", ":8443": f":{self.port}"}
+        self._places |= {":8000": f":{flower.port}", "=8000": f"={flower.port}"}
+        self._text = self.here((helpers.ROOT / "docs/federation.md").read_text())
+        self.connection = re.search(r"(?s)```toml\n(.*?)```", self._text)[1]
+
+    def here(self, text):
+        return re.sub("|".join(self._places), lambda found: self._places[found[0]], text)
+
+    def command(self, program):
+        (line,) = re.findall(f"(?m)^{program} .*", self._text.replace("\\\n", ""))
+        return [word for word in shlex.split(line) if not word.startswith("--node-config")]
+
+
+def fetch(flower, port, path, method="POST", body=b""):
+    context = ssl.create_default_context(cafile=flower.folder / "server.pem")
+    with contextlib.closing(http.client.HTTPSConnection(HOST, port, context=context)) as client:
+        client.request(method, path, body, {"Content-Type": "application/protobuf"})
+        response = client.getresponse()
+        return response.status, response.read()
+
+
+def assert_only_the_nodes_routes_are_open(flower, manual):
+    routes = json.loads(fetch(flower, flower.port, "/openapi.json", "GET")[1])["paths"]
+    assert "/v1/control/start-run" in routes and "/v1/fleet/pull-messages" in routes
+    for path, methods in routes.items():
+        for method in methods:  # A node's route gets as far as asking for the node's key.
+            wanted = 401 if path.startswith("/v1/fleet/") else 403
+            assert fetch(flower, manual.port, path, method.upper())[0] == wanted, path
+    for way in (
+        "../",
+        "%2e%2e/",
+        "..%2f",
+        "%252e%252e%252f",
+        "get-run/../../",
+        "get-run%0a/../../",
+    ):
+        assert fetch(flower, manual.port, f"/v1/fleet/{way}control/start-run")[0] == 403, way
+
+    from flwr.common.constant import FLWR_PRIVATE_MAX_ARRAY_CHUNK_SIZE as CHUNK
+    from flwr.proto.message_pb2 import PushObjectRequest
+
+    chunk = PushObjectRequest(object_content=bytes(CHUNK)).SerializeToString()
+    assert fetch(flower, manual.port, "/v1/fleet/push-object", body=chunk)[0] == 401
+
+    (home := flower.folder / "site_cli_home").mkdir()
+    way_in = manual.connection.replace(f":{flower.port}", f":{manual.port}")
+    (home / "config.toml").write_text(way_in)
+    assert flower.start("site_cli", "flwr", "run", "app", "study").wait(600) != 0
+    assert "403" in flower.log("site_cli") and not stored(flower, "select run_id from run")
+
+
+def stored(flower, query):
+    with contextlib.closing(sqlite3.connect(flower.folder / "link.db", timeout=60)) as database:
+        return [value for (value,) in database.execute(query)]
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ["openssl", "nginx"])), reason="It runs both.")
+def test_the_documented_set_up_keeps_sites_from_starting_apps_and_trains_through_a_restart(
+    flower, tmp_path
+):
     changes = {"algorithm": "whitened", "head.rounds": 1, "privacy.noise_multiplier": None}
-    options = sites.exported(tmp_path, changes)
-    certificate, key = tmp_path / "server.pem", tmp_path / "server.key"
-    make = shlex.split("openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=test -addext")
-    make += [f"subjectAltName=IP:{HOST}", "-keyout", key, "-out", certificate]
-    subprocess.run(make, check=True, capture_output=True)
-    tls = [f"--ssl-{name}={certificate}" for name in ("ca-certfile", "certfile")]
-    flower.security = {
-        "link": [*tls, f"--ssl-keyfile={key}", "--enable-supernode-auth"],
-        "node": [f"--root-certificates={certificate}"],
-        "cli": f'root-certificates = "{certificate}"',
-    }
-    flower.start_link()
-    for i, own in enumerate(options):
-        private, public = ssh_keys(tmp_path / f"key{i}")
-        flower.flwr("supernode", "register", public, "test")
-        flower.start_node(f"node{i}", own, f"--auth-supernode-private-key={private}")
+    options, manual = sites.exported(tmp_path, changes), Manual(flower)
+    (tmp_path / "nginx.conf").write_text(manual.here((tmp_path / "app/nginx.conf").read_text()))
+    assert flower.start("openssl", *manual.command("openssl")).wait(600) == 0
+    flower.start_link(manual.command("flower-superlink"), manual.connection)
+    flower.start("nginx", *manual.command("nginx"))
+    flower.until(lambda: listens(manual.port))
+    assert_only_the_nodes_routes_are_open(flower, manual)
+
+    for name, own in zip(("north", "south"), options, strict=True):
+        private, public = ssh_keys(tmp_path / name)
+        register = manual.command("flwr supernode")[1:]
+        flower.flwr(*(w.replace("north", name).replace("site.pub", public.name) for w in register))
+        key = f"--auth-supernode-private-key={private}"
+        flower.start_node(name, own, [*manual.command("flower-supernode"), key])
+
+    # One node is too late for its check. The request expires with the wait, and nothing is spent.
+    with open_ledger(tmp_path / "site1/answers"):
+        flower.run("nodes=2 timeout=10")
+        flower.until(lambda: 10 in stored(flower, "select ttl from message_ins"))
+        flower.until(lambda: "passed their check" in flower.log("link"), failures=1)
+    assert "south (" in flower.log("link") and not list(tmp_path.glob("*/*/*.bin"))
+
+    flower.run("nodes=2")
+    flower.until((tmp_path / "run/releases/1.bin").exists, failures=1)
+    kill(flower.link)
+    assert not (tmp_path / "run/summary.json").exists()
+    (tmp_path / "link.log").write_text("")
+    flower.start_link(manual.command("flower-superlink"), manual.connection)
     flower.run("nodes=2")
     flower.until((tmp_path / "run/summary.json").exists)
-    claim = json.loads((tmp_path / "run/summary.json").read_text())["privacy"]
-    assert (claim["guarantee"], claim["trust"]) == ("formal", "central")
-    assert claim["epsilon"] == pytest.approx(8, abs=0.1)
-    assert [row["unprotected"]["nodes"] for row in helpers.metrics(tmp_path / "run")] == [2, 2, 2]
+
+    review = fedjax_dp.statement(tmp_path / "run", tmp_path / "review")
+    assert review["fit_for_release"] and review["total"]["trust"] == "central"
+    assert review["total"]["epsilon"] == pytest.approx(8, abs=0.1)
+    assert {name.split()[0]: n for name, n in review["sites"].items()} == {"north": 3, "south": 3}
 
 
 def ssh_keys(path):
