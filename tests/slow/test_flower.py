@@ -64,22 +64,36 @@ class Flower:
         config = " ".join(f"{key}={json.dumps(value)}" for key, value in options.items())
         return self.start(name, *command, f"--port={free_port()}", f"--node-config={config}")
 
+    def start_without_keys(self, options):
+        address = f"{HOST}:{self.port}"
+        link = ["flower-superlink", "--insecure", "--database=link.db", f"--port={self.port}"]
+        self.start_link(link, f'[superlink.study]\naddress = "{address}"\ninsecure = true\n')
+        node = ["flower-supernode", "--insecure", f"--superlink={address}"]
+        return [self.start_node(f"node{i}", own, node) for i, own in enumerate(options)]
+
     def flwr(self, *arguments):
         assert self.start("cli", "flwr", *map(str, arguments)).wait(600) == 0, self.logs()
 
     def run(self, config=""):
         self.flwr("run", "app", "study", f"--run-config=workdir='{self.folder / 'run'}' {config}")
 
-    def log(self, name):
-        return (self.folder / f"{name}.log").read_text()
+    def stored(self, query):
+        """Reads the SuperLink's database, which alone has the server's log."""
+        with contextlib.closing(sqlite3.connect(self.folder / "link.db", timeout=60)) as database:
+            return [value for (value,) in database.execute(query)]
 
-    def until(self, condition, failures=0):
+    def until(self, condition):
         deadline = time.monotonic() + 600
         while not condition():
-            failed = self.log("link").count("ServerApp raised") > failures
-            assert not failed and self.link.poll() is None, self.logs()
-            assert time.monotonic() < deadline, self.logs()
+            assert self.link.poll() is None and time.monotonic() < deadline, self.logs()
             time.sleep(0.2)
+
+    def until_written(self, *names):
+        def written():
+            assert not self.stored("select details from task where details like '%exception%'")
+            return all((self.folder / name).exists() for name in names)
+
+        self.until(written)
 
     def logs(self):
         return "\n".join(f"{p}\n{p.read_text()[-3000:]}" for p in self.folder.glob("*.log"))
@@ -119,26 +133,21 @@ def flower(tmp_path):
 def test_three_silos_train_the_simulators_model_through_two_kills(flower, tmp_path):
     pooled = sites.arrays(3)
     options = sites.exported(tmp_path, FEDAVG, pooled)
-    address = f"{HOST}:{flower.port}"
-    link = ["flower-superlink", "--insecure", f"--host={HOST}", f"--port={flower.port}"]
-    flower.start_link(link, f'[superlink.study]\naddress = "{address}"\ninsecure = true\n')
-    node = ["flower-supernode", "--insecure", f"--superlink={address}"]
-    nodes = [flower.start_node(f"node{i}", own, node) for i, own in enumerate(options)]
+    nodes = flower.start_without_keys(options)
     flower.run()
 
     # The last node dies once it is asked for round 3. The server dies while it waits for that node.
-    flower.until((tmp_path / "run/releases/2.bin").exists)
+    flower.until_written("run/releases/2.bin")
     kill(nodes[2])
-    last = [tmp_path / f"site{i}/answers/3.bin" for i in range(3)]
-    flower.until(lambda: last[0].exists() and last[1].exists())
+    flower.until_written("site0/answers/3.bin", "site1/answers/3.bin")
     (server,) = [each for each in family(flower.link) if "flwr-serverapp" in str(each.cmdline())]
     server.kill()
-    assert not last[2].exists() and not (tmp_path / "run/releases/3.bin").exists()
+    assert len(list(tmp_path.glob("*/*/3.bin"))) == 2
     spent = {path: path.read_bytes() for path in tmp_path.glob("*/*/*.bin") if path.stem.isdigit()}
     assert len(spent) == 8 + 2
 
     flower.run("nodes=2 timeout=120")
-    flower.until((tmp_path / "run/summary.json").exists)
+    flower.until_written("run/summary.json")
     assert {path: path.read_bytes() for path in spent} == spent
     assert [row["unprotected"]["nodes"] for row in helpers.metrics(tmp_path / "run")] == [3, 3, 2]
 
@@ -148,6 +157,18 @@ def test_three_silos_train_the_simulators_model_through_two_kills(flower, tmp_pa
     start = {"rounds": 1, "model.start": tmp_path / "all", "model.start_is_public": True}
     fedjax_dp.train(config | start, tmp_path / "two", data=left)
     sites.assert_same_model(tmp_path / "run", tmp_path / "two")
+
+
+@pytest.mark.thorough
+def test_a_late_node_skips_the_round_that_it_missed_and_catches_up(flower, tmp_path):
+    flower.start_without_keys(sites.exported(tmp_path, FEDAVG))
+    flower.until(lambda: flower.stored("select status from node") == ["online"] * 2)
+    with open_ledger(tmp_path / "site1/answers"):  # This holds that node up in its check.
+        flower.run("nodes=1 timeout=45")
+        flower.until_written("run/releases/1.bin")
+    flower.until_written("run/summary.json")
+    assert sorted(path.name for path in tmp_path.glob("site1/answers/*.bin")) == ["2.bin", "3.bin"]
+    assert [row["unprotected"]["nodes"] for row in helpers.metrics(tmp_path / "run")] == [1, 2, 2]
 
 
 class Manual:
@@ -204,12 +225,8 @@ def assert_only_the_nodes_routes_are_open(flower, manual):
     way_in = manual.connection.replace(f":{flower.port}", f":{manual.port}")
     (home / "config.toml").write_text(way_in)
     assert flower.start("site_cli", "flwr", "run", "app", "study").wait(600) != 0
-    assert "403" in flower.log("site_cli") and not stored(flower, "select run_id from run")
-
-
-def stored(flower, query):
-    with contextlib.closing(sqlite3.connect(flower.folder / "link.db", timeout=60)) as database:
-        return [value for (value,) in database.execute(query)]
+    assert "403" in (flower.folder / "site_cli.log").read_text()
+    assert not flower.stored("select run_id from run")
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ["openssl", "nginx"])), reason="It runs both.")
@@ -232,21 +249,14 @@ def test_the_documented_set_up_keeps_sites_from_starting_apps_and_trains_through
         key = f"--auth-supernode-private-key={private}"
         flower.start_node(name, own, [*manual.command("flower-supernode"), key])
 
-    # One node is too late for its check. The request expires with the wait, and nothing is spent.
-    with open_ledger(tmp_path / "site1/answers"):
-        flower.run("nodes=2 timeout=10")
-        flower.until(lambda: 10 in stored(flower, "select ttl from message_ins"))
-        flower.until(lambda: "passed their check" in flower.log("link"), failures=1)
-    assert "south (" in flower.log("link") and not list(tmp_path.glob("*/*/*.bin"))
-
-    flower.run("nodes=2")
-    flower.until((tmp_path / "run/releases/1.bin").exists, failures=1)
+    flower.run("nodes=2 timeout=500")
+    flower.until(lambda: 500 in flower.stored("select ttl from message_ins"))
+    flower.until_written("run/releases/1.bin")
     kill(flower.link)
     assert not (tmp_path / "run/summary.json").exists()
-    (tmp_path / "link.log").write_text("")
     flower.start_link(manual.command("flower-superlink"), manual.connection)
     flower.run("nodes=2")
-    flower.until((tmp_path / "run/summary.json").exists)
+    flower.until_written("run/summary.json")
 
     review = fedjax_dp.statement(tmp_path / "run", tmp_path / "review")
     assert review["fit_for_release"] and review["total"]["trust"] == "central"

@@ -15,6 +15,7 @@ from fedjax_dp import cli
 pytestmark = pytest.mark.slow
 
 COLOURS = {"blue": (20, 20, 220), "red": (220, 20, 20)}
+FOLDERS = ("pilot", "photos")
 SMALLER = {"model.image_size": 8, "engine.num_devices": 1, "head.rounds": 4}
 SMALLER_BY_COMMAND = {"sweep": ["--config.rounds=2"], "forecast": ["--seeds=1"]}
 
@@ -29,18 +30,19 @@ def write_photos():
     rng = np.random.default_rng(0)
     users = [f"train/user{i}" for i in range(100)] + [f"test/user{i}" for i in range(100, 110)]
     for name, colour in COLOURS.items():
-        paths = [Path("photos", user, name, "1.png") for user in users]
+        paths = [Path(top, f"{user}{top}", name, "1.png") for top in FOLDERS for user in users]
         for path in [*paths, Path("new_photos", f"{name}.png")]:
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(np.uint8(colour + rng.integers(-20, 20, (8, 8, 3)))).save(path)
 
 
-def test_the_tutorial_ends_in_an_exported_private_model(resnet_file, tmp_path, monkeypatch, capsys):
+def test_the_tutorial_ends_fit_for_release(resnet_file, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     write_photos()
     offline = SMALLER | {"model.weights": resnet_file}
     overrides = [f"--config.{key}={value}" for key, value in offline.items()]
     printed = {}
+    assert [words[1] for words in commands()[-2:]] == ["statement", "export"]
     for program, command, *words in commands():
         assert program == "fedjax-dp"
         if any(word.startswith("--config=") for word in words):
@@ -57,3 +59,15 @@ def test_the_tutorial_ends_in_an_exported_private_model(resnet_file, tmp_path, m
     assert privacy["guarantee"] == "formal" and privacy["epsilon"] <= 8
     assert privacy["fit_for_release"] and privacy["caveats"] == []
     assert Path("exported/model.py").exists()
+
+    # The total is honest: no run but the model's own has seen its users.
+    configs = {
+        path.parent: json.loads(path.read_text()) for path in Path("runs").rglob("config.json")
+    }
+    on_photos = [
+        run for run, config in configs.items() if "photos" in Path(config["data"]["path"]).name
+    ]
+    assert on_photos == [Path("runs/final")] and len(configs) > 10
+    review = json.loads(Path("review/statement.json").read_text())
+    assert review["fit_for_release"] and review["total"]["guarantee"] == "formal"
+    assert 7.9 < review["total"]["epsilon"] == privacy["epsilon"]
