@@ -12,6 +12,7 @@ from fedjax_dp.data import spelling
 from fedjax_dp.data.reading import FEW_USERS, classes_flag, csv_row, flag
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import layout, names
+from fedjax_dp.ingest.image_files import stem
 from fedjax_dp.ingest.reading import SKIP, Reading
 from fedjax_dp.ingest.roles import LABEL_WORD, NO_FLAGS, Roles, label_answers
 from fedjax_dp.ingest.table import Column, Table, one_to_one, truth
@@ -59,11 +60,9 @@ def _check_guessed_layout(
     """USER/CLASS/file looks just like CLASS/USER/file, and like folders of copies or masks."""
     labels = [*itertools.compress(table.columns["{label}"].texts(), train)]
     classes = sorted(set(labels))
-    if {"images", "masks"} <= {name.lower() for name in classes}:
+    if "images" in map(str.lower, classes):
         problem = f"In {table.name}, the folders {some(map(repr, classes))} would be the classes."
-        raise InputError(
-            table.question(f"{problem} Keep only the images, or list them in a table.")
-        )
+        raise InputError(table.question(f"{problem} Set data.layout.", layout.answers(table)))
     if masks := [*filter(_NO_CLASS.search, classes)]:  # A lone "mask" is as often a class.
         problem = f"The folder {masks[0]!r} counts as a class. If it holds masks, remove it."
         reading.object_to(f"{problem} If not, set data.layout.", *layout.answers(table))
@@ -77,8 +76,10 @@ def _check_guessed_layout(
             f"{table.described(['{label}'])} the classes, but {why}. Set data.layout."
         )
         raise InputError(table.question(problem, layout.answers(table)))
-    paths = itertools.compress(table.images or (), train)
-    views = layout.parallel_folders(dict(zip(paths, zip(users, labels, strict=True), strict=True)))
+    # Classes may each count their files from 1, but then the names recur in other users too.
+    stems = [*map(stem, itertools.compress(table.images or (), train))]
+    in_each = set(collections.Counter(stems).values()) == {len(classes)}
+    views = classes if in_each and len({*users}) > 1 and not _spread(stems, users) else []
     for folders, role in ((views, "classes"), (sorted(filter(_SIZE.search, {*users})), "users")):
         if len(folders) > 1:
             reading.object_to(

@@ -5,7 +5,7 @@ import functools
 import itertools
 import re
 import urllib.parse
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import spelling
@@ -30,11 +30,22 @@ def folders_as_table(reading: Reading) -> Table:
     """Gives a row for each image that is no mask, and a column for each KEY of KEY=VALUE."""
     index = reading.index
     places = {path: index.folders_of(path) for path in index.images}
-    masks, wrappers = _masks_of_each_user(places, reading.config)
+    folders = _mask_folders(places, reading.config)
+    masks = _mask_files(places) | {
+        p: f"{folders[at][-1]}/" for p, at in places.items() if at in folders
+    }
     if masks:
         shown = some(map(repr, sorted(set(masks.values()))), 3)
         reading.leave_out(shown, "they look like the images' masks or copies")
     paths = [path for path in places if path not in masks]
+    # A folder only wraps if it is alone in its parent, and is named "images" or had masks beside.
+    had_masks = {folder[:-1] for folder in folders.values()}
+    lone = [
+        (*at, *inner)
+        for at, inner in _children(map(places.__getitem__, paths)).items()
+        if len(inner) == 1
+    ]
+    wrappers = {at for at in lone if at[-1].lower() in _IMAGE_FOLDERS or at[:-1] in had_masks}
     columns = _key_columns([places[path] for path in paths])
     columns["{file}"] = Column(lambda: paths, origin="place")
     table = Table(str(index.root), len(paths), columns, paths.__getitem__, images=paths)
@@ -183,109 +194,58 @@ def _begins_with_splits(places: list[Place]) -> bool:
     return whole or nested or all(names.split_in([top]) for top in tops)
 
 
-def _masks_of_each_user(places: Places, how: DataConfig) -> tuple[dict[str, str], set[Place]]:
-    """Finds masks and copies. Where the settings give the layout, each user is judged alone.
+def _children(places: Iterable[Place]) -> dict[Place, set[str]]:
+    children = collections.defaultdict(set)
+    for place in set(places):
+        for level, name in enumerate(place):
+            children[place[:level]].add(name)
+    return children
 
-    Otherwise one user's odd folder could decide whether everyone's masks are trained on. Where the
-    layout is guessed, masks that are kept put the files out of place, which is refused.
 
-    Returns:
-        The name to show for each mask's path, and the folders that only wrap the images.
+def _mask_folders(places: Places, how: DataConfig) -> dict[Place, Place]:
+    """Maps each place that holds masks or copies to the folder that makes it so.
+
+    A place is compared only with those that differ from it at one level, which has no role. So one
+    user's odd folder cannot decide whether the others' masks are trained on.
     """
-    stated = {name: level for level, name in enumerate(_levels_in(how.layout)) if name != "*"}
-    for name, column in (("{user}", how.client_column), ("{label}", how.label_column)):
-        if match := re.fullmatch(r"folder_(\d+)", names.plain(column)):
-            stated[name] = int(match[1]) - 1
-
-    @functools.cache
-    def user_of(place: Place) -> str | None:
-        if "{user}" in stated:
-            return _at(stated["{user}"])(place)
-        pairs = _pairs(place) if stated else {}
-        usual = (value for key, value in pairs.items() if names.role_of(key) == "user")
-        return pairs.get(how.client_column) or next(usual, None)
-
-    by_user: dict[str | None, Places] = collections.defaultdict(dict)
+    stated = {level for level, name in enumerate(_levels_in(how.layout)) if name != "*"}
+    stated |= {
+        int(n) - 1 for n in re.findall(r"folder_(\d+)", f"{how.client_column} {how.label_column}")
+    }
+    stems: dict[Place, set[str]] = collections.defaultdict(set)
     for path, place in places.items():
-        by_user[user_of(place)][path] = place
-    masks, wrappers = dict[str, str](), set[Place]()
-    for user, images in by_user.items():
-        mask_folders, wrapping = _mask_folders(images, {*stated.values()}, user is not None)
-        masks |= _masks(images, mask_folders)
-        wrappers |= wrapping
-    return masks, wrappers
+        stems[place].add(_masked(stem(path)) or stem(path))
+    children = _children(stems)
+    mains = {at: [n for n in children[at] if n.lower() in _IMAGE_FOLDERS] for at in children}
+    found = {}
+    for place, images in stems.items():
+        for level, name in enumerate(place):
+            outer, inner, is_mask = place[:level], place[level + 1 :], names.is_annotation(name)
+            if is_mask and not inner and images <= stems.get(outer, set()):
+                found[place] = place  # As CLASS/masks/1.png is beside CLASS/1.png.
+            if level in stated or name in mains[outer]:
+                continue
+            others = mains[outer]
+            # One person's photos with and without a "mask" may have the same name.
+            if is_mask and not inner and not name.lower().endswith("mask"):
+                others = [other for other in children[outer] if not names.is_annotation(other)]
+            has_twin = any(stems.get((*outer, other, *inner)) == images for other in others)
+            if has_twin or (is_mask and mains[outer]):
+                found[place] = (*outer, name)
+    return found
 
 
-def _mask_folders(places: Places, roles: set[int], one_user: bool) -> tuple[set[Place], set[Place]]:
-    """Finds the folders of masks or copies, and those that only wrap, as CLASS/images/ does.
-
-    No folder wraps at the levels that have `roles`.
-    """
-    stems: dict[Place, set[str]] = collections.defaultdict(set)  # Of all in or below.
-    children: dict[Place, set[Place]] = collections.defaultdict(set)
-    direct = {(place, stem(path)) for path, place in places.items()}
-    for place, image in direct:
-        for depth in range(len(place)):
-            children[place[:depth]].add(place[: depth + 1])
-            stems[place[: depth + 1]].add(image)
-
-    free = [folder for folder in stems if len(folder) - 1 not in roles]
-    wrappers = {folder for folder in free if folder[-1].lower() in _IMAGE_FOLDERS}
-    if not wrappers:
-        views = _views(places) if one_user else parallel_folders(places)
-        # One person's photos with and without a "mask" may have the same name.
-        mains = [n for n in views if not names.is_annotation(n) or n.lower().endswith("mask")]
-        wrappers = {folder for folder in free if [folder[-1]] == mains}
-    pairs = [(main, other) for main in wrappers for other in children[main[:-1]] - {main}]
-    if not all(stems[a] == stems[b] or names.is_annotation(b[-1]) for a, b in pairs):
-        wrappers, pairs = set(), []  # Then "images" is one class or user among others.
-    dropped = {other for _, other in pairs} - wrappers
-    for folder, images in stems.items():
-        originals = ((folder[:-1], _masked(image) or image) for image in images)
-        if names.is_annotation(folder[-1]) and direct.issuperset(originals):
-            dropped.add(folder)  # As CLASS/masks/1.png is beside CLASS/1.png.
-    return dropped, wrappers
-
-
-def _masks(places: Places, mask_folders: set[Place]) -> dict[str, str]:
-    """Names the files in `mask_folders`, and those such as 12_mask.png beside 12.png."""
+def _mask_files(places: Places) -> dict[str, str]:
+    """Names the files such as 12_mask.png beside 12.png."""
     originals = {(place, stem(path)) for path, place in places.items()}
     originals |= {(place, _IMAGE_WORD.sub("", image)) for place, image in originals}
-    folder_of = {
-        place: place[depth]
-        for place in set(places.values())
-        for depth in range(len(place))
-        if place[: depth + 1] in mask_folders
-    }
     masks = {}
     for path, place in places.items():
         # In a class such as "with_mask", any image may well be called "mask_1".
         first = None if "mask" in "/".join(place).lower() else _MASK_FIRST.fullmatch(stem(path))
-        if place in folder_of:
-            masks[path] = f"{folder_of[place]}/"
-        elif (place, first[1] if first else _masked(stem(path))) in originals:
+        if (place, first[1] if first else _masked(stem(path))) in originals:
             masks[path] = path.rpartition("/")[2]
     return masks
-
-
-def parallel_folders(places: Places) -> list[str]:
-    """Finds the innermost folders that hold the same examples, as cat/rgb/ and cat/depth/ do.
-
-    Classes may each count their files from 1, but then the names recur in other folders too.
-    """
-    parents = {place[:-1] for place in places.values()}
-    at_the_top = any(not parent or spelling.split_named(parent[-1]) for parent in parents)
-    return [] if len(parents) < 2 or at_the_top else _views(places)
-
-
-def _views(places: Places) -> list[str]:
-    """Gives the innermost folders' names, if each image is in every one below a single parent."""
-    views = {place[-1] for place in places.values() if place}
-    homes: dict[str, set[Place]] = collections.defaultdict(set)
-    for path, place in places.items():
-        homes[stem(path)].add(place)
-    alike = (len(at) == len(views) and len({p[:-1] for p in at}) == 1 for at in homes.values())
-    return sorted(views) if len(views) > 1 and all(alike) else []
 
 
 def _masked(name: str) -> str | None:

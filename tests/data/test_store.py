@@ -10,7 +10,8 @@ import helpers
 import layouts
 from fedjax_dp import InputError
 from fedjax_dp.data import pixels, store
-from fedjax_dp.ingest import convert, labels
+from fedjax_dp.data import writing
+from fedjax_dp.ingest import labels
 
 ARRAYS = helpers.feature_arrays()
 
@@ -58,7 +59,7 @@ def test_a_store_is_replaced_unless_it_is_open(tmp_path, cache, monkeypatch, enc
         return helpers.store_at(tmp_path / "data").splits["train"].x
 
     if encoded:
-        monkeypatch.setattr(convert, "_FREE_BYTES", 0)
+        monkeypatch.setattr(writing, "_FREE_BYTES", 0)
     helpers.store_of(ARRAYS)  # Of another origin, so it stays.
     first, second = changed(50), changed(60)
     assert len(list(cache.glob("data/*/"))) == 3
@@ -70,7 +71,7 @@ def test_a_store_is_replaced_unless_it_is_open(tmp_path, cache, monkeypatch, enc
 
 
 def test_stores_and_pixels_are_private(tmp_path, cache, monkeypatch):
-    monkeypatch.setattr(convert, "_FREE_BYTES", 0)
+    monkeypatch.setattr(writing, "_FREE_BYTES", 0)
     train = helpers.store_at(layouts.flair_raw(tmp_path / "data"), mixed_sizes=True).splits["train"]
     pixels.cached(train.x, train.x_digest)[np.arange(2)]
     made = [*cache.glob("*/*/"), *cache.glob("*/*/**/*")]

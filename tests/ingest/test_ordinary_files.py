@@ -21,7 +21,7 @@ from fedjax_dp.cli import main
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import images
 from fedjax_dp.data.dataset import federate, for_scoring
-from fedjax_dp.ingest import convert
+from fedjax_dp.data import writing
 from fedjax_dp.ingest.unlabelled import read_inputs
 from layouts import put
 from numbered_images import (
@@ -508,7 +508,7 @@ def test_folders_that_may_hold_copies(tmp_path, patterns, message):
 
 def test_images_and_masks_are_never_the_classes(tmp_path):
     patterns = ("{bird}/images/{i}.png", "{bird}/masks/{i}.png", "{bird}/drawn/on_{i}.png")
-    with pytest.raises(InputError, match="'drawn', 'images', 'masks' would be the classes"):
+    with pytest.raises(InputError, match="'drawn', 'images' would be the classes"):
         helpers.store_at(in_folders(tmp_path / "d", *patterns))
 
 
@@ -542,7 +542,7 @@ def test_stray_files_in_the_formats_of_data(tmp_path):
 def test_twelve_bits(tmp_path, monkeypatch, kind):
     scans = [np.full((4, 4), round((10 * i + 5) * 4095 / 255), np.uint16) for i in ROWS]
     if kind == "encoded":
-        monkeypatch.setattr(convert, "_FREE_BYTES", 0)
+        monkeypatch.setattr(writing, "_FREE_BYTES", 0)
         scans = [np.tile(scan, (20, 20)) for scan in scans]
 
     def read(bit_depth):

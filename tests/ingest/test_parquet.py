@@ -10,7 +10,7 @@ from fedjax_dp import InputError
 from fedjax_dp.data import images
 from fedjax_dp.data.columns import EncodedImages, fitted
 from fedjax_dp.data.images import Fit
-from fedjax_dp.ingest import convert
+from fedjax_dp.data import writing
 from fedjax_dp.ingest.readers import parquet
 
 ARRAYS = helpers.image_arrays()
@@ -109,7 +109,7 @@ def test_images_that_stay_encoded_to_save_space_give_the_same_pixels(tmp_path, m
     pixels = np.broadcast_to(np.uint8([0, 90, 200])[:, None, None, None], (3, 40, 30, 3))
     table = {"image": [helpers.encoded(each.copy()) for each in pixels], "label": [0, 1, 0]}
     decoded = helpers.store_at(write(tmp_path / "a.parquet", table))
-    monkeypatch.setattr(convert, "_FREE_BYTES", 0)
+    monkeypatch.setattr(writing, "_FREE_BYTES", 0)
     encoded = helpers.store_at(write(tmp_path / "b.parquet", table))
     assert isinstance(encoded.splits["train"].x, EncodedImages)
     assert helpers.content(encoded) == helpers.content(decoded)
