@@ -20,6 +20,13 @@ def check_combination(config: Config) -> None:
             f"model.tune={model.tune} needs a transformer: model.backbone=vit_b16 or dinov2_s, or "
             "the hub id or folder of a ViT, DINOv2, SigLIP or CLIP."
         )
+    if isinstance(model.layer, int) and model.backbone_name in ("none", "custom"):
+        raise InputError(
+            "model.layer numbers the layers of built-in backbones and checkpoints. Leave it unset, "
+            "and have your own backbone or features come from the layer that you want."
+        )
+    if isinstance(model.layer, int) and config.head.prompt:
+        raise InputError("head.prompt compares the class names with model.layer=last. Set that.")
     if (model.tune == "custom") != bool(model.trainable):
         raise InputError("model.tune=custom and model.trainable go together. Set both or neither.")
     if model.start_is_public and not model.start:

@@ -81,6 +81,8 @@ def _converted(value: object, kind: type) -> Value:
     """Converts a value to `kind`, or returns None if it is of the wrong type."""
     if kind is str:
         return os.fspath(value) if isinstance(value, str | os.PathLike) else None
+    if kind is object:  # A word or a whole number.
+        return value if isinstance(value, str) and not value.isdigit() else _converted(value, int)
     if kind is bool:
         return {"true": True, "false": False, "1": True, "0": False}[str(value).lower()]
     if isinstance(value, str):
@@ -134,6 +136,10 @@ def _is_pattern(text: str) -> bool:
         return False
 
 
+LAYER = _rule(
+    lambda value: value in ("last", "auto") or (isinstance(value, int) and value > 0),
+    "last, auto, or the number of a stage or block from 1",
+)
 TEXT = _rule(lambda value: "\0" not in value, "text")
 PATTERN = _rule(_is_pattern, "a regular expression")
 FLAG = _rule(lambda value: True, "true or false")

@@ -67,6 +67,7 @@ class ModelConfig:
     weights: str = setting("", rules.TEXT, "The backbone's pretrained weights: a Hugging Face id, or a local file or folder. Empty: the backbone's default.", Role.LOCATION)
     image_size: int = setting(224, rules.integer(8, 1024), "The side, in pixels, to which images are resized.")
     tune: str = setting("head", rules.one_of(("head", "film", "all", "lora", "ffa_lora", "custom")), "What is trained besides the head: nothing (`head`), the norms' scales and biases (`film`), every weight, LoRA adapters, only their B (`ffa_lora`), or what `model.trainable` matches.")
+    layer: int | str | None = setting(None, rules.LAYER, "What the head reads, and where the backbone is cut: `last`, the number of a stage or block, or `auto`, which chooses within the run's budget. Unset: that of `model.start`, `auto` for `whitened`, and else `last`.")
     trainable: str = setting("", rules.PATTERN, "The pattern for the paths of the backbone parameters to train, under `model.tune=custom`.")
     lora_rank: int = setting(4, rules.integer(1, 256), "The rank of the LoRA adapter on each attention projection.")
     pre_logits: bool = setting(False, rules.FLAG, "Keep ViT-B's last dense layer and tanh, as the paper does. Other backbones have none.")
@@ -227,6 +228,7 @@ class Config:
             settings["eval_every"] = self.eval_every
         settings["seed"] = self.seed if self.secret else self.seed or 0
         settings["privacy.secret_seed"] = self.secret
+        settings["model.layer"] = self.layer
         algorithm = "custom" if ":" in self.algorithm else self.algorithm
         return settings | {"algorithm": algorithm, "model.backbone": self.model.backbone_name}
 
@@ -239,6 +241,17 @@ class Config:
     def secret(self) -> bool:
         """Says whether the seed is a secret. If not, the run is an experiment."""
         return self.seed is None if self.privacy.secret_seed is None else self.privacy.secret_seed
+
+    @property
+    def layer(self) -> int | str:
+        """Returns `model.layer`, or what leaving it unset means."""
+        return self.model.layer or _usual_layer(self.algorithm)
+
+    @property
+    def may_choose_layer(self) -> bool:
+        """Says whether there are layers to choose among. A start or a prompt is tied to one."""
+        has_layers = self.model.backbone_name not in ("none", "custom")
+        return self.layer == "auto" and has_layers and not (self.model.start or self.head.prompt)
 
     @property
     def for_release(self) -> bool:
@@ -258,11 +271,16 @@ class Config:
 # fmt: on
 
 
+def _usual_layer(algorithm: Value) -> str:
+    return "auto" if algorithm == "whitened" else "last"
+
+
 def _declared(kind: type, prefix: str, inherited: Role) -> Iterator[tuple[str, Setting]]:
     for field in dataclasses.fields(kind):
         key, about = prefix + field.name, field.metadata
         if "rule" in about:
-            declared = (*typing.get_args(field.type), field.type)[0]  # Without any `| None`.
+            kinds = set(typing.get_args(field.type) or [field.type]) - {type(None)}
+            declared = kinds.pop() if len(kinds) == 1 else object
             value_type, default = typing.cast(type, declared), typing.cast(Value, field.default)
             role = inherited | about["role"]
             yield key, Setting(value_type, default, about["rule"], about["meaning"], role)
@@ -296,6 +314,8 @@ def non_default(settings: Mapping[str, Value]) -> dict[str, Value]:
     changed = {key: value for key, value in settings.items() if value != known(key).default}
     if settings.get("privacy.secret_seed") == (settings.get("seed") is None):
         del changed["privacy.secret_seed"]  # That is what leaving it unset means.
+    if settings.get("model.layer") == _usual_layer(settings.get("algorithm")):
+        del changed["model.layer"]
     return changed
 
 

@@ -81,6 +81,20 @@ class Reindexed:
         return self.column[self.index[rows]]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Joined:
+    """The rows of several matrices [N, ...], end to end."""
+
+    parts: list[np.ndarray]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self.parts[0]), sum(part.shape[1] for part in self.parts))
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return np.concatenate([part[rows] for part in self.parts], axis=-1)
+
+
 def fitted(column: Column, fit: Fit) -> Column:
     """Sets how encoded images are brought to one size. Arrays are resized on the device."""
     return dataclasses.replace(column, fit=fit) if isinstance(column, EncodedImages) else column

@@ -52,6 +52,7 @@ class MethodConfig(NamedTuple):
     classes: int = 0  # 0 until the data is read.
     earlier: tuple[Guarantee, ...] = ()  # Of the runs behind a start that is not declared public.
     own: Mapping[str, Value] = MappingProxyType({})  # The settings `own.NAME`, by name.
+    silos: int = 0  # Declared, or else the data's.
 
 
 class Workload(NamedTuple):
@@ -63,6 +64,7 @@ class Workload(NamedTuple):
         row: the shape of one input, once it is preprocessed.
         x, y: the shapes and types of the largest training user's examples, for tracing.
         public: the features of `head.public_data` [N, d], for a head on features.
+        parts: if the inputs are several layers' features end to end, a head on each layer.
     """
 
     model: Model
@@ -71,6 +73,7 @@ class Workload(NamedTuple):
     x: jax.ShapeDtypeStruct
     y: jax.ShapeDtypeStruct
     public: np.ndarray | None = None
+    parts: tuple["Workload", ...] = ()
 
     @property
     def multi_label(self) -> bool:

@@ -55,12 +55,15 @@ class Layered(MixedPrecision):
         return jnp.matmul(cells, pixels, precision="highest").reshape(len(x), -1)
 
     @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
+    def by_layer(self, x: jax.Array) -> list[jax.Array]:
         layers, features = self.layers or (self.depth,), []
         for layer, output in enumerate(itertools.islice(self.outputs(x), layers[-1]), start=1):
             if layer in layers:
                 features.append(output if layer == self.depth else self.pooled(output))
-        return jnp.concatenate(features, axis=-1)
+        return features
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return jnp.concatenate(self.by_layer(x), axis=-1)
 
 
 def _cell_weights(length: int, cells: int) -> np.ndarray:
@@ -135,6 +138,14 @@ def variable_shapes(module: nn.Module, image_size: int) -> dict[str, tuple[int, 
     """Returns the shape of each variable by its path, such as "params/conv1/kernel"."""
     variables = jax.eval_shape(module.init, jax.random.key(0), blank_images(image_size))
     return {path: leaf.shape for path, leaf in flatten(variables).items()}
+
+
+def cut(backbone: Backbone, layers: tuple[int, ...], image_size: int) -> Backbone:
+    """Returns a `Layered` backbone that gives these layers, less the variables after them."""
+    module = backbone.module.clone(layers=layers)
+    used = {path.split("/")[1] for path in variable_shapes(module, image_size)}
+    flat = {p: value for p, value in flatten(backbone.variables).items() if p.split("/")[1] in used}
+    return dataclasses.replace(backbone, module=module, variables=unflatten(flat))
 
 
 def weights_digest(variables: Mapping[str, PyTree], variant: str = "") -> str:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -252,6 +253,17 @@ class VisionTransformer(Layered):
             outputs = 1 if i == arch.depth - 1 and not arch.attention_pool else None
             x = block(arch, form, outputs, name=f"block{i}")(x)
         yield self._features(x, form)
+
+    @nn.nowrap
+    def pooled(self, x: jax.Array) -> jax.Array:
+        """Averages the patches of tokens [N, T, D], since an early class token knows little.
+
+        Each is standardised first, or the few that are far longer than the rest would be all.
+        """
+        patches = x[:, 0 if self.arch.attention_pool else 1 : x.shape[1] - self.arch.registers]
+        centred, side = patches - _mean(patches), math.isqrt(patches.shape[1])
+        standard = centred * jax.lax.rsqrt(_mean(centred**2) + self.arch.eps)
+        return super().pooled(standard.reshape(len(x), side, side, -1))
 
     @nn.nowrap
     def _features(self, x: jax.Array, form: Form) -> jax.Array:

@@ -44,6 +44,7 @@ class Stage:
             Accounting needs none.
         on_pretrained_features: it trains a bare head on the pretrained backbone's features,
             whatever `model.tune` says.
+        chooses_layer: it is one of the first stages, which read the features of several layers.
     """
 
     name: str
@@ -60,6 +61,7 @@ class Stage:
         default=None, compare=False
     )
     on_pretrained_features: bool = False
+    chooses_layer: bool = False
 
     @property
     def accounted_sampler(self) -> Sampler:
@@ -164,6 +166,11 @@ class Plan:
     @property
     def rounds(self) -> int:
         return self.first_round(len(self.stages))
+
+    @property
+    def choosing_rounds(self) -> int:
+        """Counts the first rounds, which choose the layer."""
+        return sum(stage.rounds for stage in self.stages if stage.chooses_layer)
 
     @property
     def adjacency(self) -> str:

@@ -41,6 +41,20 @@ def norms(vectors: PyTree) -> jax.Array:
     return jnp.sqrt(jnp.stack(squares).sum(axis=0))
 
 
+def norm(vector: PyTree) -> jax.Array:
+    """Computes the norm of one user's vector, whose leaves have no axis of users."""
+    return norms(jax.tree.map(lambda leaf: leaf[None], vector))[0]
+
+
+def scaled(vector: PyTree, factor: jax.Array | float) -> PyTree:
+    def times(leaf: jax.Array | LowRank) -> jax.Array | LowRank:
+        if isinstance(leaf, LowRank):
+            return dataclasses.replace(leaf, a=factor * leaf.a)
+        return factor * leaf
+
+    return jax.tree.map(times, vector, is_leaf=_is_low_rank)
+
+
 def weighted_sum(vectors: PyTree, weights: jax.Array) -> PyTree:
     """Sums over users, into a tree of arrays. A weight of zero removes even a NaN vector."""
 

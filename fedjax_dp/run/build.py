@@ -7,7 +7,7 @@ when nothing else can be refused.
 import dataclasses
 import functools
 import secrets
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
@@ -18,7 +18,7 @@ from fedjax_dp.config import own_settings
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config
 from fedjax_dp.data.dataset import Dataset, describe, federate
-from fedjax_dp.data.store import Store
+from fedjax_dp.data.store import ClientData, Store
 from fedjax_dp.engine import hosts, memory
 from fedjax_dp.engine.computation import Computation, Hyper, Traffic
 from fedjax_dp.engine.executors.base import Executor
@@ -33,6 +33,7 @@ from fedjax_dp.errors import InputError
 from fedjax_dp.ingest.loading import InMemory, load_store
 from fedjax_dp.methods import correction
 from fedjax_dp.methods.method import Workload, vector_shapes
+from fedjax_dp.methods.whitened import choice
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.privacy import calibration, count
@@ -143,6 +144,9 @@ class Setup:
         whole: all that the run trains and exports. If that is only the head, this is `head`.
         executors: one for each stage, which runs its computation on the devices.
         extract: gives the features of some images.
+        pilots: the features of the layers that the run chooses among, if it does. Until it has
+            chosen, all else is for the last layer.
+        spare_layers: those that later runs may read, which any extraction includes.
     """
 
     config: Config
@@ -153,20 +157,58 @@ class Setup:
     whole: Workload
     executors: tuple[Executor, ...] = ()
     extract: workloads.Extract = features.cached_features
+    pilots: Workload | None = None
+    spare_layers: frozenset[int] = frozenset()
+    _at_layers: dict[int | str, "Setup"] = dataclasses.field(default_factory=dict, init=False)
 
     @property
     def params(self) -> Params:
         """The first values of all that is trained."""
         return self.whole.model.params
 
+    def first_params(self, stage: Stage) -> Params:
+        """Returns the first values of all that `stage` works on."""
+        return choice.first_params(self.workload_of(stage)) if stage.chooses_layer else self.params
+
     def workload_of(self, stage: Stage) -> Workload:
+        if stage.chooses_layer:
+            assert self.pilots
+            return self.pilots
         return self.head if stage.on_pretrained_features else self.whole
+
+    def users_of(self, stage: Stage) -> ClientData:
+        """Returns the training users, with their examples as `stage` takes them."""
+        if stage.chooses_layer:
+            return self._pilots_users
+        return (self.feature_splits if stage.on_pretrained_features else self.splits)["train"]
+
+    def at_layer(self, layer: int | str) -> "Setup":
+        """Returns the setup with which a run goes on once it has chosen `layer`."""
+        assert self.network
+        if (network := self.network.at(layer)).layers == self.network.layers:
+            return self
+        if layer not in self._at_layers:
+            model = _with_network(self.config, self.data, self.hardware, network, self.spare_layers)
+            model = dataclasses.replace(model, pilots=self.pilots, executors=self.executors)
+            self._at_layers[layer] = with_executors(model)
+        return self._at_layers[layer]
+
+    def _extracted(self, splits: workloads.Splits, network: Network | None) -> workloads.Splits:
+        if network is None:
+            return splits
+        cache = workloads.FeatureCache(network, self.hardware, self.spare_layers, self.extract)
+        return cache.of_splits(splits)
+
+    @functools.cached_property
+    def _pilots_users(self) -> ClientData:
+        assert self.network
+        network = self.network._replace(layers=choice.candidates(self.network.depth))
+        return self._extracted({"train": self.data.dataset.splits["train"]}, network)["train"]
 
     @functools.cached_property
     def feature_splits(self) -> workloads.Splits:
         """The splits as `head` takes them. They are extracted, or found in the cache."""
-        splits = self.data.dataset.splits
-        return workloads.extracted(splits, self.network, self.hardware, self.extract)
+        return self._extracted(self.data.dataset.splits, self.network)
 
     @functools.cached_property
     def splits(self) -> workloads.Splits:
@@ -191,22 +233,58 @@ class Setup:
 
 @hosts.share_errors()
 def set_up(
-    config: Config, data: Data, hardware: Hardware, backbone: Backbone | None = None
+    config: Config,
+    data: Data,
+    hardware: Hardware,
+    backbone: Backbone | None = None,
+    other_layers: Collection[int | str] = (),
 ) -> Setup:
-    """Loads the model, and builds each stage of the method for it. Nothing is compiled yet."""
+    """Loads the model, and builds each stage of the method for it. Nothing is compiled yet.
+
+    `other_layers` are the values of `model.layer` in later runs on the same images.
+    """
     stages_of(config, data)  # It refuses an impossible cohort before any weights are loaded.
-    return with_executors(load_model(config, data, hardware, backbone))
+    return with_executors(load_model(config, data, hardware, backbone, other_layers))
 
 
 def load_model(
-    config: Config, data: Data, hardware: Hardware, backbone: Backbone | None = None
+    config: Config,
+    data: Data,
+    hardware: Hardware,
+    backbone: Backbone | None = None,
+    other_layers: Collection[int | str] = (),
 ) -> Setup:
     """Loads the backbone, puts a head on it, and gives both their first values."""
     memory.release_old_programs()
     trained_on = data.start.weights_digest if data.start else ""
+    model = config.model
+    if model.start and data.start and model.layer in (None, "auto"):
+        model = dataclasses.replace(model, layer=data.start.layer)
     network = load_network(
-        config.model, config.augment, hardware, config.engine.remat, backbone, trained_on
+        model, config.augment, hardware, config.engine.remat, backbone, trained_on
     )
+    if not network:
+        return _with_network(config, data, hardware, None)
+    candidates, layers = choice.candidates(network.depth), {config.layer, *other_layers}
+    spare = {n for n in range(1, network.depth) if n in layers}
+    spare |= set(candidates) if "auto" in layers and not model.start else set()
+    spare |= {network.depth} if layers & {"last", network.depth} else set()
+    setup = _with_network(config, data, hardware, network, frozenset(spare))
+    if not stages_of(config, data)[0].chooses_layer:
+        return setup
+    widths = network._replace(layers=candidates).widths()
+    parts = tuple(workloads.on_features(data.dataset, width, whitens=True) for width in widths)
+    pilots = workloads.on_features(data.dataset, sum(widths))._replace(parts=parts)
+    return dataclasses.replace(setup, pilots=pilots)
+
+
+def _with_network(
+    config: Config,
+    data: Data,
+    hardware: Hardware,
+    network: Network | None,
+    spare_layers: frozenset[int] = frozenset(),
+) -> Setup:
     first = data.start.tensors(network) if data.start else {}
     method, width = settings.method_of(config), workloads.feature_width(data.dataset, network)
     method.check_model(width, first if config.model.start else None)
@@ -215,18 +293,22 @@ def load_model(
     if data.public:
         head = head._replace(public=public_data.features_of(data.public, network, hardware, width))
     if not network or network.runs_once:
-        head = start.with_initial_params(head, first)
-        return Setup(config, data, hardware, network, head, head)
-    whole = workloads.on_images(data.dataset, network, method.whitens)
-    head = start.with_initial_params(head, tuning.held(first))  # Only a whitening or a prompt.
-    return Setup(config, data, hardware, network, head, start.with_initial_params(whole, first))
+        head = whole = start.with_initial_params(head, first)
+    else:
+        head = start.with_initial_params(head, tuning.held(first))  # Only a whitening or a prompt.
+        whole = workloads.on_images(data.dataset, network, method.whitens)
+        whole = start.with_initial_params(whole, first)
+    return Setup(config, data, hardware, network, head, whole, spare_layers=spare_layers)
 
 
 def with_executors(setup: Setup) -> Setup:
     """Builds each stage's computation for the model, and picks its executor."""
     config, hardware, executors = setup.config, setup.hardware, []
     users = setup.data.dataset.splits["train"].num_clients
-    for stage in stages_of(config, setup.data):
+    for index, stage in enumerate(stages_of(config, setup.data)):
+        if stage.chooses_layer and setup.executors:  # They are the same whatever is chosen.
+            executors.append(setup.executors[index])
+            continue
         assert stage.computation
         workload = setup.workload_of(stage)
         computation = stage.computation(workload)
@@ -298,7 +380,7 @@ def make_plan(
         hyper, encoded = Hyper(config.client, config.server, config.head), []
         for stage, executor in zip(plan.stages, setup.executors, strict=True):
             workload = setup.workload_of(stage)
-            shapes = vector_shapes(executor.computation, workload, setup.params, hyper)
+            shapes = vector_shapes(executor.computation, workload, setup.first_params(stage), hyper)
             encoded.append(stage.with_length(sum(leaf.size for leaf in jax.tree.leaves(shapes))))
         plan = dataclasses.replace(plan, stages=tuple(encoded))
     earlier = data.start.earlier if data.start else ()
@@ -334,16 +416,23 @@ def stages_of(config: Config, data: Data) -> list[Stage]:
     stages = []
     for stage in _method_stages(config, data, population):
         stage = stage.on_fewer_users(users).with_dropout(config.client.dropout)
-        stage = stage.in_silos(config.privacy.declared_silos or len(data.dataset.silos))
+        stage = stage.in_silos(_silos(config, data))
         stages.append(stage.drawing_from(true_users) if stated else stage)
     return stages
 
 
 def _method_stages(config: Config, data: Data, population: int) -> list[Stage]:
     method_config = settings.method_config(config)._replace(
-        classes=len(data.dataset.class_names), earlier=data.start.earlier if data.start else ()
+        classes=len(data.dataset.class_names),
+        earlier=data.start.earlier if data.start else (),
+        silos=_silos(config, data),
     )
-    return settings.method_of(config).stages(method_config, population)
+    stages = settings.method_of(config).stages(method_config, population)
+    return choice.before(stages, method_config, population) if config.may_choose_layer else stages
+
+
+def _silos(config: Config, data: Data) -> int:
+    return config.privacy.declared_silos or len(data.dataset.silos)
 
 
 # The job.
@@ -370,8 +459,7 @@ def make_job(
     """
     placements = []
     for index, stage in enumerate(members[0].plan.stages):
-        executor = setup.executors[index]
-        users = (setup.feature_splits if stage.on_pretrained_features else setup.splits)["train"]
+        executor, users = setup.executors[index], setup.users_of(stage)
         layout = layouts[index] if layouts else executor.lay_out(users, stage.sampler.cohort_size)
         placements.append(Placement(executor, users, layout, executor.computation.traffic.sent))
     config, data = setup.config, setup.data

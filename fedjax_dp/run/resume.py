@@ -182,12 +182,15 @@ def begun(
 
 
 def restored(job: Job, params: Params, journals: Journals) -> State:
-    """Returns the newest state of which every journal has a checkpoint, or else the first state."""
+    """Returns the newest state of which every journal has a checkpoint, or else the first state.
+
+    That is the state after any rounds that choose the layer, which have no checkpoints.
+    """
     state = _newest_checkpoint(job, params, journals) if journals else None
-    done = hosts.broadcast(int(state.round[0]) if state else 0)
+    done, plan = hosts.broadcast(int(state.round[0]) if state else 0), job.members[0].plan
     for journal in journals.values():
         journal.rewind(done)
-    stage = job.members[0].plan.stage_index(max(0, done - 1))
+    stage = plan.stage_index(max(plan.choosing_rounds, done - 1))
     return hosts.broadcast_arrays(state or initial_state(job, params, stage))
 
 
@@ -259,6 +262,7 @@ def _new_record(setup: Setup, run: Run, job: Job) -> Json:
         "settings": run.config.defining(),
         "privacy": run.guarantee.to_json(),
         "count": run.count,
+        "layer": setup.network.layer if setup.network else "last",
         "unread": sorted(settings.unread_by_method(run.config)),
         "contents": run.contents,
         "code": {name: code._asdict() | {"lowered_by": _toolchain()} for name, code in codes},

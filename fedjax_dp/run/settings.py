@@ -11,7 +11,7 @@ from fedjax_dp.config.applies import idle_settings
 from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import ConfigSource, resolve
 from fedjax_dp.config.schema import Config, non_default
-from fedjax_dp.errors import log
+from fedjax_dp.errors import InputError, log
 from fedjax_dp.methods import own
 from fedjax_dp.methods.method import OPTIONAL_KEYS, Method, MethodConfig
 from fedjax_dp.models.backbone import Backbone
@@ -34,7 +34,13 @@ def checked_config(
 def check(config: Config) -> None:
     """Refuses settings that do not go together, as far as that shows without the data."""
     check_combination(config)
-    method_of(config).check(method_config(config))
+    method = method_of(config)
+    method.check(method_config(config))
+    if config.may_choose_layer and not method.whitens:
+        raise InputError(
+            "model.layer=auto is for algorithm=whitened and closed_form. Give the layer's number, "
+            "or sweep over model.layer."
+        )
 
 
 def method_of(config: Config) -> Method:

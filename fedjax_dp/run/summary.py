@@ -107,7 +107,7 @@ def summarise(
     if chosen := _chosen_by_method(setup, config, journal, params):
         summary["method"] = chosen
     summary |= {
-        "parameters": count_parameters(network.backbone if network else None, params),
+        "parameters": count_parameters(network.used() if network else None, params),
         "communication": _communication(setup, config, journal.plan),
         "throughput": journal.throughput,
         "schedule": journal.schedule,
@@ -125,7 +125,7 @@ def model_description(setup: Setup, claim: Guarantee) -> Json:
     """What it takes to use the trained tensors. All of it counts as public."""
     model, network = setup.config.model, setup.network
     return {
-        "model": dataclasses.asdict(portable(model)),
+        "model": dataclasses.asdict(portable(model)) | {"layer": network and network.layer},
         "weights_digest": network.digest if network else "",
         "class_names": setup.data.dataset.class_names,
         "multi_label": setup.data.dataset.multi_label,
@@ -136,7 +136,7 @@ def model_description(setup: Setup, claim: Guarantee) -> Json:
 
 def _chosen_by_method(setup: Setup, config: Config, journal: Journal, params: Params) -> Json:
     """Collects what the stages chose for themselves, and the rounds that such a stage trained."""
-    chosen: Json = {}
+    chosen: Json = {"layer": setup.network.layer} if setup.network else {}
     hypers = member_of(config, journal.plan, "").hypers
     last_state = jax.tree.map(lambda leaf: leaf[0], journal.server)
     for executor, stage, hyper in zip(setup.executors, journal.plan.stages, hypers, strict=True):

@@ -8,15 +8,20 @@ half of this file takes a list of runs, and the arrays of a `State` lead with an
 
 import contextlib
 import functools
+import itertools
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
 from fedjax_dp.aliases import Json, Params, PathLike
 from fedjax_dp.config.loading import ConfigSource
-from fedjax_dp.engine.round import Job, RoundResult, State, of_member, run_rounds
+from fedjax_dp.engine import hosts
+from fedjax_dp.engine.round import Job, RoundResult, State, initial_state, of_member, run_rounds
 from fedjax_dp.errors import log
 from fedjax_dp.ingest.loading import InMemory
 from fedjax_dp.methods.own import Algorithm
+from fedjax_dp.methods.whitened import choice
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.progress import progress_bar
@@ -85,21 +90,54 @@ def train_together(setup: Setup, runs: Sequence[Run], make_journal: MakeJournal 
     # 5. Extract any features, which can take hours, and lay the users out on the devices.
     job, runs = resume.job_of(setup, runs)
 
-    with resume.begun(setup, runs, job, make_journal) as journals:
-        # 6. Start from the newest checkpoint, or else from the model's first parameters.
-        state = resume.restored(job, setup.params, journals)
+    # 6. Under `model.layer=auto`, take the rounds that choose the layer, and cut the model there.
+    choosing: list[tuple[RoundResult, float]] = []
+    if setup.pilots:
+        (run,) = runs  # A run of several stages has no company.
+        layer, choosing = choose_layer(setup, run, job)
+        setup, data = setup.at_layer(layer), setup.data._replace(count=run.count)
+        run = resume.planned(setup, run.config, run.folder, run.seed, data)
+        job, runs = resume.job_of(setup, [run])
 
-        # 7. Take the rounds, with scores and checkpoints between them.
+    with resume.begun(setup, runs, job, make_journal) as journals:
+        # 7. Start from the newest checkpoint, or else from the model's first parameters.
+        state = resume.restored(job, setup.params, journals)
+        for member, journal in journals.items():
+            for result, seconds in choosing[len(journal.rows) :]:
+                _write_round(setup, journal, member, result, seconds, scores=False)
+
+        # 8. Take the rounds, with scores and checkpoints between them.
         validates = "val" in setup.data.dataset.splits
         cadence = Cadence.of([run.config for run in runs], runs[0].plan.rounds, validates)
         trained = train_rounds(setup, job, state, journals, cadence)
 
-    # 8. Save each model with its guarantee, score it, and write its report and its summary.
+    # 9. Save each model with its guarantee, score it, and write its report and its summary.
     for member, journal in journals.items():
         if journal.diverged:
             write_run_page(journal.folder.path)
         else:
             finish(setup, runs[member], journal, journal.kept_params(trained[member]))
+
+
+def choose_layer(
+    setup: Setup, run: Run, job: Job
+) -> tuple[int | str, list[tuple[RoundResult, float]]]:
+    """Takes a run's first rounds, and returns the layer, and each round's result and seconds.
+
+    A run that resumes takes them again with the same noise, and keeps the layer that it had.
+    """
+    assert setup.network
+    rounds, results, started = run.plan.choosing_rounds, [], time.monotonic()
+    first = initial_state(job, setup.first_params(run.plan.stages[0]))
+    with progress_bar("Choosing the layer", rounds, "round") as bar:
+        for result in itertools.islice(run_rounds(job, first), rounds):
+            # Only the reports are written, and the rounds' states would fill the memory.
+            results.append((result._replace(state=lambda: first), time.monotonic() - started))
+            started = time.monotonic()
+            bar.update()
+    winner = int(np.asarray(result.state().params[choice.WINNER])[0])
+    voted = setup.network.at(choice.candidates(setup.network.depth)[winner]).layer
+    return hosts.broadcast(run.record.get("layer", voted)), results
 
 
 def train_rounds(

@@ -26,6 +26,7 @@ FORMAT_VERSION = 4  # Of run folders, model files, sweep.json and audit.json.
 
 _RECORD_KEYS = ("settings", "contents", "noise_multipliers", "placement", "layouts")
 _OLD_DEFAULTS = {"seed": 0, "privacy.secret_seed": False, "privacy.paper_delta": True}
+_OLD_DEFAULTS |= {"model.layer": "last"}
 _WHITENED = {"whitened": "head", "closed_form": "class_statistics"}  # With their head's stage.
 _ADJACENCIES = {"local": "replace", "distributed": "zero_out"}  # By trust, or else by sampling.
 _ADJACENCIES |= {"fixed": "replace", "min_separation": "zero_out"}
@@ -96,7 +97,7 @@ def record(content: Json) -> Json:
 def config(content: Json) -> Json:
     """Upgrades config.json with the settings that have been added since, at their defaults."""
     tree = dataclasses.asdict(Config())
-    tree["privacy"]["paper_delta"] = True
+    tree["privacy"]["paper_delta"], tree["model"]["layer"] = True, "last"
     for name, value in content.items():
         tree[name] = tree[name] | value if isinstance(value, dict) else value
     return tree

@@ -66,7 +66,7 @@ class SweepFolder:
         self.base, self.root, self._backbone, self._in_memory = base, root, backbone, data
         self.path = root / TRIALS if base.sweep.trials else root
         stored = next(_records(self.path), {})
-        members = list(map(base.changed, points))
+        self._configs = members = list(map(base.changed, points))
         machine = hardware.start(base.engine, any(config.trains_on_images for config in members))
         self._hardware = resume.with_stored_devices(machine, base, stored)
         self._stores: dict[Hashable, Store] = {}
@@ -272,7 +272,9 @@ class SweepFolder:
     def _train_alike(self, members: list[Point], wait: bool, compared: bool) -> list[Point]:
         """Trains members that share a `Setup`, and returns those that other processes hold."""
         first = members[0]
-        setup = build.set_up(self.config(first), self.data(first), self._hardware, self._backbone)
+        config = self.config(first)
+        layers = {m.layer for m in self._configs if m.model.backbone == config.model.backbone}
+        setup = build.set_up(config, self.data(first), self._hardware, self._backbone, layers)
         width, busy = _members_at_once(setup), []
         for paired in results.grouped(members, self._draws):
             for batch in (paired[i : i + width] for i in range(0, len(paired), width)):

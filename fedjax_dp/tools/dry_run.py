@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -14,7 +14,6 @@ from fedjax_dp.aliases import Json, Params
 from fedjax_dp.config.loading import ConfigSource
 from fedjax_dp.data.columns import Column
 from fedjax_dp.engine import hardware
-from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.round import Job, Work, initial_state, run_rounds
 from fedjax_dp.errors import InputError
 from fedjax_dp.ingest.loading import InMemory
@@ -52,18 +51,25 @@ def dry_run(
         raise InputError("A dry run uses one process. Leave engine.coordinator empty.")
     machine = hardware.start(loaded.engine, loaded.trains_on_images)
     loaded = settings.with_own_defaults(loaded)
-    extraction: list[float] = []
+    extraction: dict[str, float] = {}  # Seconds, by the features' identity.
 
-    def sampled_features(x: Column, identity: object, forward: Callable[[], Forward]) -> np.ndarray:
-        missing = features.rows_missing(x, identity)
+    def sampled_features(
+        x: Column, identities: Mapping[int, object], build: features.BuildExtractor
+    ) -> dict[int, np.ndarray]:
+        missing = max(features.rows_missing(x, identity) for identity in identities.values())
         if missing == 0:
-            return features.cached_features(x, identity, forward)
-        batches = forward()({}, x, np.arange(2 * forward().rows_per_step) % x.shape[0])
+            return features.cached_features(x, identities, build)
+        layers = tuple(sorted(identities))
+        forward, widths = build(layers)
+        batches = forward({}, x, np.arange(2 * forward.rows_per_step) % x.shape[0])
         next(batches)  # It compiles.
         started = time.monotonic()
         sample = np.concatenate(list(batches))
-        extraction.append((time.monotonic() - started) * missing / len(sample))
-        return np.broadcast_to(sample[0], (x.shape[0], sample.shape[1]))
+        extraction[str(identities[layers[-1]])] = (
+            (time.monotonic() - started) * missing / len(sample)
+        )
+        rows = np.broadcast_to(sample[0], (x.shape[0], sample.shape[1]))
+        return dict(zip(layers, np.split(rows, np.cumsum(widths)[:-1], axis=1), strict=True))
 
     with jax.default_device(machine.devices[0]):
         read = build.load_data(loaded, data)
@@ -72,11 +78,10 @@ def dry_run(
         setup = dataclasses.replace(setup, extract=sampled_features)
         plan = build.make_plan(loaded, setup.data, setup)
         job = build.make_job(setup, [build.member_of(loaded, plan, "dry run")], loaded.seed or 0)
-        params = setup.params
-        timings = [time_stage(job, params, index) for index in range(len(plan.stages))]
+        timings = [time_stage(job, setup.first_params(s), i) for i, s in enumerate(plan.stages)]
     pairs = zip(timings, plan.stages, strict=True)
     seconds = {
-        "feature_extraction": sum(extraction),
+        "feature_extraction": sum(extraction.values()),
         "compilation": sum(timing.compiling for timing in timings),
         "rounds": sum(timing.per_round * stage.rounds for timing, stage in pairs),
     }

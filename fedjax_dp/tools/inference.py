@@ -142,7 +142,9 @@ def evaluate(
     _check_kind(saved, dataset.holds_images)
     on_features = not saved.network or saved.network.runs_once
     if on_features:
-        splits = workloads.extracted(dataset.splits, saved.network, machine)
+        splits = dataset.splits
+        if saved.network:
+            splits = workloads.FeatureCache(saved.network, machine).of_splits(splits)
     else:
         splits = workloads.decoded(dataset.splits, saved.network)
     ((name, examples),) = splits.items()

@@ -41,8 +41,10 @@ def sensitivities(setup: build.Setup) -> list[Json]:
         hypers=[dataclasses.replace(hyper, rounds_a_step=1) for hyper in member.hypers],
     )
     job = build.make_job(setup, [member], 0)
-    params, moves = setup.params, []
+    params, moves = setup.first_params(plan.stages[0]), []
     for index, stage in enumerate(plan.stages):
+        if plan.first_round(index) == plan.choosing_rounds:  # The pilots pass on no parameters.
+            params = setup.first_params(stage)
         params, ratios = _measure(setup, job, index, params)
         moves += [{"stage": stage.name, "change": c, "ratio": r} for c, r in ratios.items()]
     return moves

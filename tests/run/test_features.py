@@ -7,7 +7,7 @@ import helpers
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.run import build, summary
-from fedjax_dp.run.model import features, workloads
+from fedjax_dp.run.model import features
 from oracles import resnet
 
 X = np.arange(46, dtype=np.float32).reshape(23, 2)
@@ -29,17 +29,22 @@ class Interrupted:
 
 
 def doubler(devices=1):
-    return lambda: Forward(lambda frozen, params, x: 2 * x, {}, helpers.hardware(devices), 4)
+    forward = Forward(lambda frozen, params, x: 2 * x, {}, helpers.hardware(devices), 4)
+    return lambda layers: features.Extractor(forward, [2])
+
+
+def cached(x, extractor):
+    return features.cached_features(x, {1: "key"}, extractor)[1]
 
 
 def test_extraction_carries_on_after_an_interruption(monkeypatch):
     monkeypatch.setattr(features, "_SAVE_SECONDS", -1)
     with pytest.raises(KeyboardInterrupt):
-        features.cached_features(Interrupted(limit=13), "key", doubler())
+        cached(Interrupted(limit=13), doubler())
     rest = Interrupted()
-    np.testing.assert_array_equal(features.cached_features(rest, "key", doubler(4)), 2 * X)
+    np.testing.assert_array_equal(cached(rest, doubler(4)), 2 * X)
     assert rest.rows == set(range(12, 23))
-    np.testing.assert_array_equal(features.cached_features(X, "key", None), 2 * X)
+    np.testing.assert_array_equal(cached(X, None), 2 * X)
 
 
 @pytest.mark.parametrize(
@@ -53,22 +58,21 @@ def test_extraction_carries_on_after_an_interruption(monkeypatch):
     ],
 )
 def test_a_damaged_cache_is_rebuilt(cache, damage, capsys):
-    features.cached_features(X, "key", doubler())
+    cached(X, doubler())
     path = next(cache.glob("features/*/features.npy"))
     path.write_bytes(damage(path.read_bytes()))
-    np.testing.assert_array_equal(features.cached_features(X, "key", doubler()), 2 * X)
+    np.testing.assert_array_equal(cached(X, doubler()), 2 * X)
     assert "are damaged" in capsys.readouterr().err
-    np.testing.assert_array_equal(features.cached_features(X, "key", None), 2 * X)
+    np.testing.assert_array_equal(cached(X, None), 2 * X)
 
 
 def test_the_cache_follows_pixels_weights_and_preprocessing_only(
     tmp_path, resnet_file, monkeypatch
 ):
-    def record(x, identity, forward):
+    def record(x, identity):
         raise LookupError(repr(identity))
 
-    extracted = workloads.extracted
-    monkeypatch.setattr(workloads, "extracted", lambda *given: extracted(*given[:3], record))
+    monkeypatch.setattr(features, "rows_missing", record)
 
     def identity(changes, arrays=None, name="a.npz"):
         path = helpers.save_npz(tmp_path / name, arrays or helpers.image_arrays())

@@ -369,4 +369,4 @@ def test_cached_features(enter, monkeypatch):
     monkeypatch.setenv("FEDJAX_DP_CACHE", enter("first/cache"))
     x = np.arange(6).reshape(3, 2)
     for _ in range(2):  # The first read adds a checksum.
-        np.testing.assert_array_equal(features.cached_features(x, "doubled", forward=None), 2 * x)
+        np.testing.assert_array_equal(features.cached_features(x, {1: "doubled"}, None)[1], 2 * x)

@@ -21,6 +21,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_dp.aliases import Json, Params, PyTree
+from fedjax_dp.config.schema import PrivacyConfig
 from fedjax_dp.engine.computation import Computation, Hyper, User
 from fedjax_dp.errors import InputError
 from fedjax_dp.methods import fedopt
@@ -38,7 +39,7 @@ _MEAN_SHARE = 1 / 6  # The mean's part of the budget for whitening; the covarian
 _HIGH_NOISE = 0.12  # From this noise on a mean, times the classes, the covariance gives up budget.
 _MOST_SAVED = 0.95  # Of its share. The rest still finds a direction that dwarfs the others.
 _SAVED_FOR_MEAN = 0.15  # The head gets the rest of what is saved.
-_AMPLE_EPSILON = 100  # From here on nothing is saved.
+_AMPLE_EPSILON = 100  # From here on, the noise counts as none when the budget is divided.
 _MOST_ROUNDS_A_STEP = 20  # Cohorts of under a twentieth are then large, or the run would be long.
 
 
@@ -49,13 +50,11 @@ def stages(
 
     If its `rounds` are `exact`, the head takes no more of them under `head.cohort_size`.
     """
-    everyone, share = make_sampler("full", population, population), config.head.whitening_share
+    share = config.head.whitening_share
 
     def stage(name: str, rounds: int, build: Build, share: float) -> Stage:
-        aggregator = aggregator_class(config.privacy).with_unit_bound(config.privacy)
-        whole = Stage(name, rounds, everyone, aggregator, share, trains=build is head)
-        whole = dataclasses.replace(whole, computation=build, on_pretrained_features=True)
-        return _in_cohorts(whole, config.head.cohort_size, exact and build is head)
+        built = on_features(config, population, name, rounds, build, share, exact and build is head)
+        return dataclasses.replace(built, trains=build is head)
 
     if config.warm_start:
         built = [stage(name, rounds, head, 1.0)] if config.tune == "head" else []
@@ -82,21 +81,40 @@ def stages(
     return [*built, tuning]
 
 
+def on_features(
+    config: MethodConfig,
+    population: int,
+    name: str,
+    rounds: int,
+    build: Build,
+    share: float,
+    exact: bool = False,
+) -> Stage:
+    """Returns a stage on the pretrained features, with a bound of 1, whose scores do not count."""
+    everyone = make_sampler("full", population, population)
+    aggregator = aggregator_class(config.privacy).with_unit_bound(config.privacy)
+    whole = Stage(name, rounds, everyone, aggregator, share, trains=False, computation=build)
+    whole = dataclasses.replace(whole, on_pretrained_features=True)
+    return _in_cohorts(whole, config.head.cohort_size, exact)
+
+
+def release_noise(privacy: PrivacyConfig, population: int, rounds: int) -> float:
+    """Returns about the noise on one mean of all users, if that had the budget of all `rounds`."""
+    delta = delta_for(privacy, population)
+    if privacy.noise_multiplier is not None:
+        return privacy.noise_multiplier / rounds**0.5 / population
+    if privacy.epsilon >= _AMPLE_EPSILON or delta >= 1:
+        return 0.0
+    return float(dp_accounting.get_sigma_gaussian(privacy.epsilon, delta)) / population
+
+
 def _saved_on_covariance(config: MethodConfig, population: int, rounds: int) -> float:
     """Returns the part of its share that the covariance gives up, from 0 to `_MOST_SAVED`.
 
-    Where noise drowns a class's part of a mean, 1 / K, the head has more use for the budget. The
-    noise is about that of one release with the head's whole budget. It only divides the budget.
+    Where noise drowns a class's part of a mean, 1 / K, the head has more use for the budget.
     """
-    privacy, delta = config.privacy, delta_for(config.privacy, population)
-    if privacy.noise_multiplier is not None:
-        z = privacy.noise_multiplier / rounds**0.5
-    elif privacy.epsilon < _AMPLE_EPSILON and delta < 1:
-        z = dp_accounting.get_sigma_gaussian(privacy.epsilon, delta)
-    else:
-        return 0.0
-    relative_noise = config.classes * float(z) / population / _HIGH_NOISE
-    return round(min(1 - max(relative_noise, 1) ** -2, _MOST_SAVED), 2)
+    noise = config.classes * release_noise(config.privacy, population, rounds) / _HIGH_NOISE
+    return round(min(1 - max(noise, 1) ** -2, _MOST_SAVED), 2)
 
 
 def reads(config: MethodConfig) -> Set[str]:

@@ -3,15 +3,18 @@
     KEY/features.npy   float32 [N, D], a row for each row of the store's split
     KEY/state.json     format_version, how many rows are safely on disk, and their CRC-32
 
-KEY names the pixels, the network, its weights, its type and the preprocessing by content. A change
-to any of them is a new entry, and a moved or repartitioned data set is the same one.
+KEY names the pixels, the network, its layer, weights and type, and the preprocessing by content. A
+change to any of them is a new entry, and a moved or repartitioned data set is the same one.
 """
 
+import contextlib
+import dataclasses
 import os
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,22 +28,38 @@ FORMAT_VERSION = 1
 _SAVE_SECONDS = 5.0
 
 
-def cached_features(x: Column, identity: object, forward: Callable[[], Forward]) -> np.ndarray:
-    """Returns the features [N, D] of x, memory-mapped. An interrupted extraction resumes.
+class Extractor(NamedTuple):
+    """Maps images to the features of some layers, end to end, which have these `widths`."""
+
+    forward: Forward
+    widths: Sequence[int]
+
+
+BuildExtractor = Callable[[tuple[int, ...]], Extractor]
+
+
+def cached_features(
+    x: Column, identities: Mapping[int, object], extractor: BuildExtractor
+) -> dict[int, np.ndarray]:
+    """Returns each layer's features [N, D] of x, memory-mapped. An interrupted extraction resumes.
 
     Args:
         x: the images.
-        identity: everything that the features depend on, in a form that JSON can hold.
-        forward: builds the extractor. It is called only if rows are missing.
+        identities: by layer, all that its features depend on, in a form that JSON can hold.
+        extractor: builds one for the layers that lack rows, if any do. They share one pass.
     """
-    folder = _folder(identity)
-    with files.locked(folder):
-        folder.mkdir(exist_ok=True)
-        done, checksum = _intact_rows(folder)
-        if done < x.shape[0]:
-            with files.writing(folder):
-                _extract(x, forward(), folder, done, checksum)
-    return np.asarray(np.load(folder / "features.npy", mmap_mode="r"))
+    folders = {layer: _folder(identities[layer]) for layer in sorted(identities)}
+    with contextlib.ExitStack() as stack:
+        entries = {}
+        for layer, folder in folders.items():
+            stack.enter_context(files.locked(folder))
+            folder.mkdir(exist_ok=True)
+            if (entry := _Entry(folder, *_intact_rows(folder))).done < x.shape[0]:
+                entries[layer] = entry
+        if entries:
+            _extract(x, extractor(tuple(entries)), list(entries.values()))
+    paths = {layer: folder / "features.npy" for layer, folder in folders.items()}
+    return {layer: np.asarray(np.load(path, mmap_mode="r")) for layer, path in paths.items()}
 
 
 def rows_missing(x: Column, identity: object) -> int:
@@ -75,27 +94,45 @@ def _header_checksum(folder: Path) -> int:
         return zlib.crc32(file.readline())
 
 
-def _extract(x: Column, forward: Forward, folder: Path, done: int, checksum: int) -> None:
-    path, total = folder / "features.npy", x.shape[0]
-    saved = time.monotonic()
+@dataclasses.dataclass
+class _Entry:
+    """One layer's features, while they are written."""
+
+    folder: Path
+    done: int
+    checksum: int
+
+    def append(self, rows: np.ndarray, total: int, saves: bool) -> None:
+        path, content = self.folder / "features.npy", rows.tobytes()
+        if self.done == 0:
+            np.lib.format.open_memmap(path, "w+", np.float32, (total, rows.shape[1]))
+            self.checksum = _header_checksum(self.folder)
+        # Written through the file: on a full disk a write to a mapping would kill the process.
+        with path.open("r+b") as file:
+            file.seek(-(total - self.done) * rows[0].nbytes, os.SEEK_END)
+            file.write(content)
+        self.done, self.checksum = self.done + len(rows), zlib.crc32(content, self.checksum)
+        if saves:
+            files.sync([path])
+            state = {"format_version": FORMAT_VERSION, "rows_done": self.done}
+            files.write_json(self.folder / "state.json", state | {"checksum": self.checksum})
+
+
+def _extract(x: Column, extractor: Extractor, entries: Sequence[_Entry]) -> None:
+    done, total, saved = min(entry.done for entry in entries), x.shape[0], time.monotonic()
     with progress_bar("Extracting features", total, "image", done) as bar:
-        for batch in forward({}, x, np.arange(done, total)):
+        for batch in extractor.forward({}, x, np.arange(done, total)):
             if not np.isfinite(batch).all():
                 raise InputError(
                     "The backbone gives NaN or infinite features. Check model.weights."
                 )
-            if done == 0:
-                np.lib.format.open_memmap(path, "w+", np.float32, (total, batch.shape[1]))
-                checksum = _header_checksum(folder)
-            # Written through the file: on a full disk a write to a mapping would kill the process.
-            with path.open("r+b") as file:
-                file.seek(-(total - done) * batch[0].nbytes, os.SEEK_END)
-                file.write(batch.tobytes())
-                done, checksum = done + len(batch), zlib.crc32(batch.tobytes(), checksum)
-                if done == total or time.monotonic() - saved > _SAVE_SECONDS:
-                    file.flush()
-                    os.fsync(file.fileno())
-                    state = {"format_version": FORMAT_VERSION, "rows_done": done}
-                    files.write_json(folder / "state.json", state | {"checksum": checksum})
-                    saved = time.monotonic()
+            end = done + len(batch)
+            if saves := end == total or time.monotonic() - saved > _SAVE_SECONDS:
+                saved = time.monotonic()
+            parts = np.split(batch, np.cumsum(extractor.widths)[:-1], axis=1)
+            for entry, part in zip(entries, parts, strict=True):
+                if entry.done < end:
+                    with files.writing(entry.folder):
+                        entry.append(part[entry.done - done :], total, saves)
+            done = end
             bar.update(len(batch))

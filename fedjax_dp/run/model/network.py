@@ -1,16 +1,19 @@
 """The model settings -> a loaded backbone, and how it is used."""
 
 import dataclasses
+import functools
 import os
 import re
 from typing import NamedTuple
+
+import jax
 
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.data.preprocess import Preprocessing
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, log
 from fedjax_dp.models import registry, tuning
-from fedjax_dp.models.backbone import Backbone, Options
+from fedjax_dp.models.backbone import Backbone, Layered, Options, blank_images, cut
 from fedjax_dp.plugins import Code
 
 ELSEWHERE = "./pretrained"  # In a model file, this stands for any local file or folder.
@@ -27,6 +30,7 @@ class Network(NamedTuple):
         dtype: what its products compute in.
         code: of a backbone of the user's own.
         on_cpu: whether it takes the CPU's forms of convolution and pooling.
+        layers: the numbers of those whose features it gives, end to end. A head reads one.
     """
 
     name: str
@@ -37,6 +41,41 @@ class Network(NamedTuple):
     dtype: str
     code: Code | None = None
     on_cpu: bool = False
+    layers: tuple[int, ...] = (1,)
+
+    @property
+    def depth(self) -> int:
+        """The number of its last layer. A backbone of the user's own has only that."""
+        module = self.backbone.module
+        return module.depth if isinstance(module, Layered) else 1
+
+    @property
+    def layer(self) -> int | str:
+        """The value of `model.layer` that names where it is cut."""
+        return "last" if self.layers[-1] == self.depth else self.layers[-1]
+
+    def at(self, layer: int | str | None) -> "Network":
+        """Returns the network for a value of `model.layer`. Until `auto` has chosen, it is whole."""
+        number = layer if isinstance(layer, int) else self.depth
+        if number > self.depth:
+            raise InputError(
+                f"model.layer is {number}, and this backbone's last layer is number {self.depth}."
+            )
+        return self._replace(layers=(number,))
+
+    def used(self) -> Backbone:
+        """Returns the backbone as far as it is computed."""
+        if self.layers == (self.depth,):
+            return self.backbone
+        return cut(self.backbone, self.layers, self.preprocessing.size)
+
+    def widths(self) -> list[int]:
+        """Counts the features of each of its `layers`."""
+        backbone = self.used()
+        method = "by_layer" if isinstance(backbone.module, Layered) else None
+        apply = functools.partial(backbone.module.apply, method=method)
+        shapes = jax.eval_shape(apply, backbone.variables, blank_images(self.preprocessing.size))
+        return [features.shape[-1] for features in jax.tree.leaves(shapes)]
 
     @property
     def runs_once(self) -> bool:
@@ -57,7 +96,7 @@ class Network(NamedTuple):
         """Normalised images -> features."""
         size, trusted = self.preprocessing.size, self.code is None
         return tuning.feature_extractor(
-            self.backbone, self.trainable, size, self.dtype, trusted, self.on_cpu
+            self.used(), self.trainable, size, self.dtype, trusted, self.on_cpu
         )
 
 
@@ -114,10 +153,12 @@ def load_network(
     mean, std = (tuple(map(float, values)) for values in (backbone.mean, backbone.std))
     how = backbone.interpolation, center_crop, augment.crop, augment.flip, backbone.crop_share
     preprocessing = Preprocessing(size, mean, std, *how)
-    trainable = tuning.trainable_pattern(backbone, model.tune, model.trainable)
     name = code.lowered if code else model.backbone_name
     dtype = model.dtype
     if dtype != "float32" and not hardware.has_bfloat16_units:
         log.info("This CPU has no bfloat16 units, so float32 is faster and is used instead.")
         dtype = "float32"
-    return Network(name, backbone, digest, trainable, preprocessing, dtype, code, hardware.is_cpu)
+    parts = name, backbone, digest, tuning.NOTHING, preprocessing, dtype, code, hardware.is_cpu
+    network = Network(*parts).at(model.layer)
+    trainable = tuning.trainable_pattern(network.used(), model.tune, model.trainable)
+    return network._replace(trainable=trainable)

@@ -13,7 +13,7 @@ from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, explained, log
 from fedjax_dp.ingest.unlabelled import ImageFiles, read_inputs
-from fedjax_dp.run.model import features, workloads
+from fedjax_dp.run.model import workloads
 from fedjax_dp.run.model.network import Network
 
 MOST_INPUTS = 50_000
@@ -47,7 +47,7 @@ def features_of(
     public: PublicInputs, network: Network | None, hardware: Hardware, width: int
 ) -> np.ndarray:
     """Returns the public inputs' features [N, width], which are extracted if they are images."""
-    x = _features(public, network and network.as_pretrained(), hardware)
+    x = _features(public, network, hardware)
     if x.shape[1] != width:
         raise InputError(
             f"head.public_data has {x.shape[1]} features, and the training data {width}. Extract "
@@ -80,11 +80,8 @@ def _features(public: PublicInputs, network: Network | None, hardware: Hardware)
             "head.public_data holds images, and the training data features. Give an .npy file of "
             "features [N, D] from the same backbone."
         )
-    return features.cached_features(
-        ImageFiles(x, network.preprocessing.fit()) if isinstance(x, list) else x,
-        workloads.feature_identity(public.digest, network),
-        lambda: workloads.extractor(network, hardware),
-    )
+    images = ImageFiles(x, network.preprocessing.fit()) if isinstance(x, list) else x
+    return np.asarray(workloads.FeatureCache(network, hardware).of_images(images, public.digest))
 
 
 def _count_shared(public: np.ndarray, train: ClientData) -> int:

@@ -12,7 +12,7 @@ import safetensors.numpy
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params
-from fedjax_dp.config.schema import Config
+from fedjax_dp.config.schema import SETTINGS, Config
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.guarantee import DAMAGE, Guarantee
@@ -38,6 +38,7 @@ class Start(NamedTuple):
         earlier: the guarantees of the runs that made it, oldest first. Empty if it is public.
         same_data: whether its run folder shows the same training rows in the same order. A model
             file cannot, since a digest of the data would give users away.
+        layer: the `model.layer` that its head reads.
     """
 
     tensors: Callable[[Network | None], Params]
@@ -45,6 +46,7 @@ class Start(NamedTuple):
     weights_digest: str = ""
     earlier: tuple[Guarantee, ...] = ()
     same_data: bool = False
+    layer: int | str = "last"
 
 
 def find(config: Config, dataset: Dataset) -> Start | None:
@@ -102,6 +104,9 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
     _check_fit(dataset, params, description)
     params = _for_classes(params, description["class_names"], dataset.class_names)
     weights_digest = description["weights_digest"]
+    layer = (
+        SETTINGS["model.layer"].checked(description["model"].get("layer"), "Its layer") or "last"
+    )
 
     def tensors(network: Network | None) -> Params:
         if weights_digest not in (None, network.digest if network else ""):
@@ -109,10 +114,12 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
                 f"model.start={config.model.start} was trained on other pretrained weights. Set "
                 "model.backbone and model.weights as they were."
             )
+        if network and network.layer != layer:
+            raise InputError(f"model.start reads model.layer={layer}. Set that, or leave it unset.")
         return params | _class_names(config, dataset).tensors(network) if prompted else params
 
     if config.model.start_is_public:
-        return Start(tensors, digest, weights_digest or "")
+        return Start(tensors, digest, weights_digest or "", layer=layer)
     claim = saved_guarantee(file, description)
     if claim.search:
         raise InputError(
@@ -124,7 +131,7 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
         composed(earlier, [None] * len(earlier))
     trained_on = export.run_record(file).get("contents", {}).get("the train data")
     same_data = trained_on == dataset.digests["the train data"]
-    return Start(tensors, digest, weights_digest or "", earlier, same_data)
+    return Start(tensors, digest, weights_digest or "", earlier, same_data, layer)
 
 
 def _load(file: Path, dataset: Dataset) -> tuple[Params, Json, str]:
@@ -145,6 +152,7 @@ def _load(file: Path, dataset: Dataset) -> tuple[Params, Json, str]:
         "class_names": dataset.class_names,
         "multi_label": dataset.multi_label,
         "weights_digest": contents.get("the weights"),  # A Flower server's folder has none.
+        "model": {"layer": run.record.get("layer", stored["model"]["layer"])},
         "privacy": run.guarantee().to_json(),
         "prompt": stored["head"]["prompt"],
     }

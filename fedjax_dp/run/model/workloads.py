@@ -2,14 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import numpy as np
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Params
-from fedjax_dp.data.columns import Column, Reindexed, fitted
+from fedjax_dp.data.columns import Column, Joined, Reindexed, fitted
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.pixels import cached
 from fedjax_dp.data.store import ClientData
@@ -24,7 +24,7 @@ from fedjax_dp.run.model import features
 from fedjax_dp.run.model.network import Network
 
 Splits = dict[str, ClientData]
-Extract = Callable[[Column, object, Callable[[], Forward]], np.ndarray]  # As `cached_features`.
+Extract = Callable[[Column, Mapping[int, object], features.BuildExtractor], dict[int, np.ndarray]]
 
 _MEMBERS = (12, 6, 3, 1)
 _MOST_LOGITS = 2**23  # In one batch that is scored.
@@ -32,7 +32,7 @@ _MOST_LOGITS = 2**23  # In one batch that is scored.
 
 def feature_width(dataset: Dataset, network: Network | None) -> int:
     if network:
-        return tuning.feature_width(network.body(), network.preprocessing.size)
+        return sum(network.widths())
     return next(iter(dataset.splits.values())).x.shape[1]
 
 
@@ -130,42 +130,66 @@ def extractor(network: Network, hardware: Hardware) -> Forward:
     return Forward(apply, body.frozen, hardware, rows)
 
 
-def feature_identity(images_digest: str, network: Network) -> list[object]:
-    """All that the features of some images depend on."""
+def feature_identity(images_digest: str, network: Network, layer: int) -> list[object]:
+    """All that one layer's features of some images depend on."""
     steps = network.preprocessing
     how = [steps.size, steps.mean, steps.std, steps.interpolation, steps.center_crop]
     how += [] if network.dtype == "float32" else [network.dtype]
+    how += [] if layer == network.depth else [layer]
     return [images_digest, network.name, network.digest, how]
 
 
-def extracted(
-    splits: Splits,
-    network: Network | None,
-    hardware: Hardware,
-    extract: Extract = features.cached_features,
-) -> Splits:
-    """Replaces the splits' images with the pretrained network's features, from the cache.
+class FeatureCache:
+    """Gives the pretrained network's features, and extracts those that the cache lacks.
 
-    Each of several processes extracts its own users, and the leader what it will evaluate on.
+    Args:
+        network: its `layers` are the ones that are given, end to end.
+        spare: layers that a later run may want. Any pass over the images extracts them too.
+        extract: takes the place of `cached_features`.
     """
-    if network is None:
-        return splits
-    network = network.as_pretrained()
-    built = functools.cache(lambda: extractor(network, hardware))
 
-    def of_split(name: str, data: ClientData) -> ClientData:
-        identity = feature_identity(data.x_digest, network)
-        images = fitted(data.x, network.preprocessing.fit())
-        if jax.process_count() == 1 or features.rows_missing(images, identity) == 0:
-            return dataclasses.replace(data, x=extract(images, identity, built))
-        rows = data.rows
-        if name == "train":
-            rows = data.select(hosts.owns(data.ids)).rows
+    def __init__(
+        self,
+        network: Network,
+        hardware: Hardware,
+        spare: Collection[int] = (),
+        extract: Extract = features.cached_features,
+    ) -> None:
+        self._network, self._spare, self._extract = network.as_pretrained(), spare, extract
+
+        @functools.cache
+        def built(layers: tuple[int, ...]) -> features.Extractor:
+            cut = self._network._replace(layers=layers)
+            return features.Extractor(extractor(cut, hardware), cut.widths())
+
+        self._extractor = built
+
+    def of_images(self, images: Column, digest: str) -> Column:
+        wanted = self._network.layers
+        layers = wanted if self._has(images, digest) else {*wanted, *self._spare}
+        identities = {layer: feature_identity(digest, self._network, layer) for layer in layers}
+        found = self._extract(images, identities, self._extractor)
+        return Joined([found[layer] for layer in wanted]) if len(wanted) > 1 else found[wanted[0]]
+
+    def of_splits(self, splits: Splits) -> Splits:
+        """Replaces the splits' images with their features.
+
+        Each of several processes extracts its own users, and the leader what it will evaluate on.
+        """
+        wanted = [name for name in splits if name == "train" or hosts.leads()]
+        return {name: self._of_split(splits[name], name == "train") for name in wanted}
+
+    def _of_split(self, data: ClientData, is_shared: bool) -> ClientData:
+        images = fitted(data.x, self._network.preprocessing.fit())
+        if jax.process_count() == 1 or self._has(images, data.x_digest):
+            return dataclasses.replace(data, x=self.of_images(images, data.x_digest))
+        rows = data.select(hosts.owns(data.ids)).rows if is_shared else data.rows
         rows = rows if len(rows) else data.rows[:1]
-        own = extract(Reindexed(images, rows), [identity, files.digest(rows.tolist())], built)
+        own = self.of_images(Reindexed(images, rows), files.digest([data.x_digest, rows.tolist()]))
         position = np.zeros(images.shape[0], np.int64)
         position[rows] = np.arange(len(rows))
         return dataclasses.replace(data, x=Reindexed(own, position))
 
-    wanted = [name for name in splits if name == "train" or hosts.leads()]
-    return {name: of_split(name, splits[name]) for name in wanted}
+    def _has(self, images: Column, digest: str) -> bool:
+        identities = (feature_identity(digest, self._network, n) for n in self._network.layers)
+        return not any(features.rows_missing(images, identity) for identity in identities)
