@@ -2,8 +2,8 @@
 
     fedjax-dp train --config=cifar100 --workdir=runs/cifar100
 
-Expect about 77% test accuracy, or 83% with --config.model.image_size=224. The features are
-extracted once, which at 224 px takes from half an hour to two hours on 2 CPU cores.
+This is the run behind the README's figure. The features are extracted once, which takes from 20
+minutes to two hours on 2 CPU cores.
 """
 
 from ml_collections import ConfigDict
@@ -20,7 +20,7 @@ def get_config() -> ConfigDict:
     config.data.num_clients = 500
 
     config.model.backbone = "dinov2_s"
-    config.model.image_size = 140
+    config.model.dtype = "bfloat16"
     config.model.resize = "whole"
     config.privacy.paper_delta = True
     return config

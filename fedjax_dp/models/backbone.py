@@ -26,7 +26,7 @@ class MixedPrecision(nn.Module):
     """A module that takes bfloat16 for its kernels alone, and keeps the rest in float32."""
 
 
-class Layered(MixedPrecision):
+class Layered(MixedPrecision, kw_only=True):
     """A network of stages or blocks, any of which a head can read. Images [N, S, S, 3] -> [N, D].
 
     Attributes:
@@ -34,7 +34,7 @@ class Layered(MixedPrecision):
             Nothing after the highest is computed. Empty: the last layer.
     """
 
-    layers: tuple[int, ...] = dataclasses.field(default=(), kw_only=True)
+    layers: tuple[int, ...] = ()
 
     @property
     def depth(self) -> int:
@@ -70,7 +70,7 @@ def _cell_weights(length: int, cells: int) -> np.ndarray:
     """Returns [cells, length], which averages the pixels that each cell touches along one side."""
     cell, pixel = np.ogrid[:cells, :length]
     touches = (pixel * cells < (cell + 1) * length) & ((pixel + 1) * cells > cell * length)
-    return np.float32(touches / touches.sum(axis=1, keepdims=True))
+    return (touches / touches.sum(axis=1, keepdims=True)).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)

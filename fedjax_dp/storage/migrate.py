@@ -25,8 +25,12 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 4  # Of run folders, model files, sweep.json and audit.json.
 
 _RECORD_KEYS = ("settings", "contents", "noise_multipliers", "placement", "layouts")
-_OLD_DEFAULTS = {"seed": 0, "privacy.secret_seed": False, "privacy.paper_delta": True}
-_OLD_DEFAULTS |= {"model.layer": "last"}
+_OLD_DEFAULTS = {
+    "seed": 0,
+    "privacy.secret_seed": False,
+    "privacy.paper_delta": True,
+    "model.layer": "last",
+}
 _WHITENED = {"whitened": "head", "closed_form": "class_statistics"}  # With their head's stage.
 _ADJACENCIES = {"local": "replace", "distributed": "zero_out"}  # By trust, or else by sampling.
 _ADJACENCIES |= {"fixed": "replace", "min_separation": "zero_out"}

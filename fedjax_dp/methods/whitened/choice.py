@@ -40,7 +40,7 @@ def candidates(depth: int) -> tuple[int, ...]:
 
 def before(stages: Sequence[Stage], config: MethodConfig, population: int) -> list[Stage]:
     """Puts the choice before a method's `stages`, unless public figures show too much noise."""
-    parts = [
+    parts: list[tuple[str, int, pipeline.Build, float]] = [  # With their rounds and shares.
         ("pilot_mean", 1, functools.partial(_on_each, moments.mean_stage), 0.0075),
         ("pilot_covariance", 1, functools.partial(_on_each, moments.covariance_stage), 0.03),
         ("pilot_head", _PILOT_ROUNDS, _pilot_head, 0.12),

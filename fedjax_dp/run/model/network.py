@@ -55,7 +55,7 @@ class Network(NamedTuple):
         return "last" if self.layers[-1] == self.depth else self.layers[-1]
 
     def at(self, layer: int | str | None) -> "Network":
-        """Returns the network for a value of `model.layer`. Until `auto` has chosen, it is whole."""
+        """Returns the network for a value of `model.layer`. For `auto`, it is whole."""
         number = layer if isinstance(layer, int) else self.depth
         if number > self.depth:
             raise InputError(
