@@ -30,21 +30,16 @@ def folders_as_table(reading: Reading) -> Table:
     """Gives a row for each image that is no mask, and a column for each KEY of KEY=VALUE."""
     index = reading.index
     places = {path: index.folders_of(path) for path in index.images}
-    folders = _mask_folders(places, reading.config)
-    masks = _mask_files(places) | {
-        p: f"{folders[at][-1]}/" for p, at in places.items() if at in folders
-    }
+    masks, folders = _mask_files(places), _mask_folders(places, reading.config)
+    masks |= {path: f"{folders[at][-1]}/" for path, at in places.items() if at in folders}
     if masks:
         shown = some(map(repr, sorted(set(masks.values()))), 3)
         reading.leave_out(shown, "they look like the images' masks or copies")
     paths = [path for path in places if path not in masks]
     # A folder only wraps if it is alone in its parent, and is named "images" or had masks beside.
     had_masks = {folder[:-1] for folder in folders.values()}
-    lone = [
-        (*at, *inner)
-        for at, inner in _children(map(places.__getitem__, paths)).items()
-        if len(inner) == 1
-    ]
+    children = _children(places[path] for path in paths)
+    lone = [(*at, *children[at]) for at in children if len(children[at]) == 1]
     wrappers = {at for at in lone if at[-1].lower() in _IMAGE_FOLDERS or at[:-1] in had_masks}
     columns = _key_columns([places[path] for path in paths])
     columns["{file}"] = Column(lambda: paths, origin="place")
@@ -227,7 +222,8 @@ def _mask_folders(places: Places, how: DataConfig) -> dict[Place, Place]:
                 continue
             others = mains[outer]
             # One person's photos with and without a "mask" may have the same name.
-            if is_mask and not inner and not name.lower().endswith("mask"):
+            in_a_class = outer and not inner and not spelling.split_named(outer[-1])
+            if is_mask and in_a_class and not name.lower().endswith("mask"):
                 others = [other for other in children[outer] if not names.is_annotation(other)]
             has_twin = any(stems.get((*outer, other, *inner)) == images for other in others)
             if has_twin or (is_mask and mains[outer]):

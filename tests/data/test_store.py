@@ -9,8 +9,7 @@ import pytest
 import helpers
 import layouts
 from fedjax_dp import InputError
-from fedjax_dp.data import pixels, store
-from fedjax_dp.data import writing
+from fedjax_dp.data import pixels, store, writing
 from fedjax_dp.ingest import labels
 
 ARRAYS = helpers.feature_arrays()

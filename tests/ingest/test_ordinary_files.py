@@ -19,9 +19,8 @@ import tiny_backbone
 from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.config.schema import DataConfig
-from fedjax_dp.data import images
+from fedjax_dp.data import images, writing
 from fedjax_dp.data.dataset import federate, for_scoring
-from fedjax_dp.data import writing
 from fedjax_dp.ingest.unlabelled import read_inputs
 from layouts import put
 from numbered_images import (

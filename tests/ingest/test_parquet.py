@@ -7,10 +7,9 @@ import pytest
 
 import helpers
 from fedjax_dp import InputError
-from fedjax_dp.data import images
+from fedjax_dp.data import images, writing
 from fedjax_dp.data.columns import EncodedImages, fitted
 from fedjax_dp.data.images import Fit
-from fedjax_dp.data import writing
 from fedjax_dp.ingest.readers import parquet
 
 ARRAYS = helpers.image_arrays()
