@@ -91,7 +91,7 @@ class Recipe(NamedTuple):
         return cls(
             content,
             Guarantee.from_row(content["guarantee"]),
-            Config().changed(content["settings"]),
+            Config().changed({"model.layer": "last"} | content["settings"]),
             list(map(str, content["classes"])),
             bool(content["multi_label"]),
             int(content["features"]),
@@ -152,6 +152,16 @@ class Recipe(NamedTuple):
             )
         return given
 
+    def calibrated(self) -> Json:
+        """Plans the rounds and the noise afresh, and returns those parts of the content."""
+        config = self.config_with({})
+        plan = build.make_plan(config, build.load_data(config, self._blank_store()))
+        return {
+            "guarantee": plan.claim().to_row(),
+            "rounds": [stage.rounds for stage in plan.stages],
+            "noise_multipliers": plan.noise_multipliers,
+        }
+
     def _blank_store(self) -> Store:
         side, zero = self.config.model.image_size, np.zeros(1, np.int32)
         x = (
@@ -175,7 +185,8 @@ def of_run(run: PathLike) -> Recipe:
         raise InputError(
             f"{file.parent} has an older format. Train its config.json in a new folder."
         )
-    config = resolve(file.parent / "config.json")
+    pilot = resolve(file.parent / "config.json")
+    config = pilot.changed({"model.layer": description["model"].get("layer") or "last"})
     guarantee = Guarantee.from_json(description["privacy"])
     problems = _problems(config)
     if guarantee.private and not config.data.classes:
@@ -212,6 +223,8 @@ def of_run(run: PathLike) -> Recipe:
         "rounds": record["rounds"],
         "noise_multipliers": record["noise_multipliers"],
     }
+    if pilot.may_choose_layer:  # The sites take its layer, and so need not pay for the choice.
+        content |= Recipe.from_json(content).calibrated()
     return Recipe.from_json(json.loads(files.to_json(content)))
 
 
@@ -255,6 +268,7 @@ def _problems(config: Config) -> list[str]:
             private and privacy.noise != "independent"
         ),
         "the server has nothing to score on (set keep=last, patience=0)": config.watches_validation,
+        "the sites take the pilot's layer (set model.layer to that)": config.may_choose_layer,
         "the app holds no trained weights (leave model.start empty)": config.model.start,
         "the app holds no data (leave head.public_data empty)": config.head.public_data,
         "a larger run is only simulated (set privacy.population and privacy.noise_cohort_size "

@@ -7,9 +7,11 @@ import pytest
 
 import fedjax_dp
 import helpers
+import hub_folders
 import sites
 from fedjax_dp import cli
 from fedjax_dp.federation import recipes
+from fedjax_dp.run import train
 
 IMPOSSIBLE = {
     "algorithm": "own.py:MINE",
@@ -92,6 +94,35 @@ def test_an_earlier_recipe_still_tells_its_sites_how_to_read(tmp_path):
     content["settings"]["data.client_column"] = "who"
     (tmp_path / "recipe.json").write_text(json.dumps(content))
     assert recipes.read(tmp_path / "recipe.json").config_with({}).data.client_column == "who"
+
+
+@pytest.mark.slow
+def test_the_sites_take_the_layer_that_the_pilot_chose_and_spend_nothing_on_that(
+    tmp_path, monkeypatch
+):
+    real = train.choose_layer
+    monkeypatch.setattr(train, "choose_layer", lambda *given: (1, real(*given)[1]))
+    weights = {"model.weights": str(hub_folders.vit(tmp_path / "weights"))}
+    pooled = helpers.named(helpers.image_arrays(), sites.CLASSES)
+    changes = {"algorithm": "whitened", "head.rounds": 1, "privacy.noise_multiplier": None}
+    changes |= {"model.backbone": weights["model.weights"], "model.image_size": 8}
+    changes |= {"privacy.declared_population": 5000}
+    options = sites.exported(tmp_path, changes, pooled | {"train_site": 0 * pooled["train_client"]})
+    assert "vote" in [row["stage"] for row in helpers.metrics(tmp_path / "simulated")]
+
+    summary = sites.trained(tmp_path, sites.asking([options[0] | weights]), **weights)
+    assert summary["method"]["layer"] == 1 and len(helpers.metrics(tmp_path / "run")) == 3
+    assert 7.99 < summary["privacy"]["epsilon"] <= 8
+
+    path = tmp_path / "app/recipe.json"
+    content = json.loads(path.read_text())
+    assert content["settings"].pop("model.layer") == 1
+    path.write_text(json.dumps(content))  # As an earlier release wrote it.
+    assert recipes.read(path).config.layer == "last"
+    content["settings"]["model.layer"] = "auto"
+    path.write_text(json.dumps(content))
+    with pytest.raises(fedjax_dp.InputError, match=r"set model\.layer"):
+        recipes.read(path)
 
 
 def test_an_edited_recipe_is_refused_in_words(exported, tmp_path):

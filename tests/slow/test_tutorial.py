@@ -15,7 +15,7 @@ from fedjax_dp import cli
 pytestmark = pytest.mark.slow
 
 COLOURS = {"blue": (20, 20, 220), "red": (220, 20, 20)}
-FOLDERS = ("pilot", "photos")
+USERS = {"pilot": 100, "photos": 250}
 SMALLER = {"model.image_size": 8, "engine.num_devices": 1, "head.rounds": 4}
 SMALLER_BY_COMMAND = {"sweep": ["--config.rounds=2"], "forecast": ["--seeds=1"]}
 
@@ -28,9 +28,10 @@ def commands():
 
 def write_photos():
     rng = np.random.default_rng(0)
-    users = [f"train/user{i}" for i in range(100)] + [f"test/user{i}" for i in range(100, 110)]
+    users = [f"{top}/train/{top}{i}" for top, count in USERS.items() for i in range(count)]
+    users += [f"{top}/test/tested_{top}{i}" for top in USERS for i in range(10)]
     for name, colour in COLOURS.items():
-        paths = [Path(top, f"{user}{top}", name, "1.png") for top in FOLDERS for user in users]
+        paths = [Path(user, name, "1.png") for user in users]
         for path in [*paths, Path("new_photos", f"{name}.png")]:
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(np.uint8(colour + rng.integers(-20, 20, (8, 8, 3)))).save(path)
@@ -50,7 +51,7 @@ def test_the_tutorial_ends_fit_for_release(resnet_file, tmp_path, monkeypatch, c
         assert cli.main([command, *words]) == 0, capsys.readouterr().err
         printed[command] = capsys.readouterr().out
 
-    assert "100 users" in printed["data"]
+    assert "250 users" in printed["data"]
     assert "whitened" in Path("runs/compare/report.html").read_text()
     assert len(json.loads(Path("runs/forecast/forecast.json").read_text())["rows"]) == 4
     labels = [line.split("\t")[:2] for line in printed["predict"].splitlines()]
@@ -70,4 +71,5 @@ def test_the_tutorial_ends_fit_for_release(resnet_file, tmp_path, monkeypatch, c
     assert on_photos == [Path("runs/final")] and len(configs) > 10
     review = json.loads(Path("review/statement.json").read_text())
     assert review["fit_for_release"] and review["total"]["guarantee"] == "formal"
+    assert "vote" in [stage["name"] for stage in review["run"]["stages"]]
     assert 7.9 < review["total"]["epsilon"] == privacy["epsilon"]
