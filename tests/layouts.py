@@ -8,6 +8,7 @@ import lzma
 import sqlite3
 import struct
 import tarfile
+import zlib
 from typing import NamedTuple
 
 import h5py
@@ -57,6 +58,21 @@ def tar(path, members, mode="w:gz"):
             info.size = len(content)
             archive.addfile(info, io.BytesIO(content))
     return path
+
+
+def tiff(values, tags=(), deflated=False):
+    """A TIFF in the type and byte order of `values`, most of which Pillow cannot write."""
+    order = ">" if values.dtype.byteorder == ">" else "<"
+    data = zlib.compress(values.tobytes()) if deflated else values.tobytes()
+    height, width, bands = np.atleast_3d(values).shape
+    entries = {256: width, 257: height, 258: 8 * values.itemsize, 259: 8 if deflated else 1, 262: 1}
+    entries |= {273: 8, 277: bands, 279: len(data), 339: "uif".index(values.dtype.kind) + 1}
+    rows = [
+        struct.pack(order + ("HHII" if tag == 279 else "HHIH2x"), tag, 3 + (tag == 279), 1, value)
+        for tag, value in sorted((entries | dict(tags)).items())
+    ]
+    head = (b"MM" if order == ">" else b"II") + struct.pack(order + "HI", 42, 8 + len(data))
+    return head + data + struct.pack(order + "H", len(rows)) + b"".join(rows) + bytes(4)
 
 
 def folders(root):

@@ -84,13 +84,17 @@ def add_levels(table: Table, places: list[Place], reading: Reading) -> None:
 
 
 def guess(table: Table, places: list[Place], reading: Reading) -> None:
-    """Gives image folders the usual layout, [SPLIT/][USER/]CLASS/file or CLASS/SPLIT/file."""
+    """Gives image folders the usual layout, [SPLIT/][USER/]CLASS/file."""
     how = reading.config
     chosen = how.client_column + how.split_column + how.silo_column
     if how.layout or how.label_column or "folder" in chosen:
         return  # The user says what the levels are.
     usual = {place: _levels_that_count(table, place, reading) for place in dict.fromkeys(places)}
-    usual = _with_the_split_first(table, usual)
+    splits = {spelling.split_named(_at(1)(inner) or "") for inner in usual.values()}
+    if None not in splits and len(splits) > 1:
+        tops = some(map(repr, sorted({inner[0] for inner in usual.values()})), 20)
+        problem = f"{table.name} has splits inside the sub-folders {tops}."
+        raise InputError(table.question(f"{problem} Name one, or set data.layout.", answers(table)))
     if _begins_with_splits([*usual.values()]):
         _give_role(table, "{split}", _column(places, lambda place: _at(0)(usual[place])))
     else:
@@ -164,19 +168,6 @@ def _levels_that_count(table: Table, place: Place, reading: Reading) -> Place:
     starts = tuple(f"{key}=" for key in keys)
     inner = (name for i, name in enumerate(place, 1) if place[:i] not in table.wrappers)
     return tuple(name for name in inner if not name.startswith(starts))
-
-
-def _with_the_split_first(table: Table, usual: dict[Place, Place]) -> dict[Place, Place]:
-    splits = {spelling.split_named(_at(1)(inner) or "") for inner in usual.values()}
-    if None in splits or len(splits) < 2:
-        return usual
-    if all(len(inner) == 2 for inner in usual.values()):
-        return {place: inner[::-1] for place, inner in usual.items()}
-    tops = sorted({inner[0] for inner in usual.values()})
-    if all(names.split_in([top]) for top in tops):  # An archive that unpacked to train/train/.
-        return {place: inner[1:] for place, inner in usual.items()}
-    problem = f"{table.name} has splits inside the sub-folders {some(map(repr, tops), 20)}."
-    raise InputError(table.question(f"{problem} Name one, or set data.layout.", answers(table)))
 
 
 def _begins_with_splits(places: list[Place]) -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fedjax_dp import files
 from fedjax_dp.config.schema import DataConfig
+from fedjax_dp.data.images import window_of
 from fedjax_dp.data.store import FORMAT_VERSION, Store, open_store, remove_unless_open, seal
 from fedjax_dp.errors import InputError, explained, log, strerror
 from fedjax_dp.ingest import archives, convert
@@ -42,6 +43,7 @@ def load_store(config: DataConfig, data: InMemory | None = None) -> Store:
     source = (config.path or config.name) if data is None else "the data in memory"
     if not source:
         raise InputError("There is no data to read. Pass --config.data.path=FILE_OR_FOLDER.")
+    window_of(config.window, config.bit_depth)  # Refuses a wrong one before any file is read.
     reading = Reading(config, ImageIndex(Path.cwd()), described={"source": source})
     try:
         store = _from_files(reading) if data is None else _from_memory(data, reading)

@@ -213,7 +213,10 @@ def test_the_split_in_the_folders_of_listed_images_or_below_the_classes(tmp_path
     for cells in (paths, [*map(str, ROWS)]):
         path = write_table(root / "all.csv", {"file": cells, "label": LABELS})
         assert examples(helpers.store_at(path)) == TESTED
-    store = helpers.store_at(in_folders(tmp_path / "b", "{bird}/{split}/{i}.png"))
+    root = in_folders(tmp_path / "b", "{bird}/{split}/{i}.png")
+    with pytest.raises(InputError, match=r"layout='{label}/{split}'"):
+        helpers.store_at(root)
+    store = helpers.store_at(root, layout="{label}/{split}")
     assert (examples(store), labels(store)) == (TESTED, LABELS[:8])
 
 
@@ -473,7 +476,6 @@ def test_versions_of_image_folders_and_a_lone_shard(tmp_path):
         (["{bird}/scans/{i}.png", "{bird}/masks/{i}.png"], ALL),
         (["{bird}/{i}.png", "{bird}/mask_{i}.png"], ALL),
         (["{bird}/{i}_img.png", "{bird}/{i}_mask.png"], ALL),
-        (["{split}/{split}/{bird}/{i}.png"], TESTED),
     ],
 )
 def test_masks_and_wrapping_folders(tmp_path, patterns, expected):
@@ -503,6 +505,13 @@ def test_classes_that_are_named_like_masks(tmp_path, names):
 )
 def test_folders_that_may_hold_copies(tmp_path, patterns, message):
     assert message in warnings(helpers.store_at(in_folders(tmp_path / "d", *patterns)))
+
+
+def test_an_archive_that_unpacked_into_a_folder_of_its_name(tmp_path):
+    root = in_folders(tmp_path / "d", "{split}/{split}/{bird}/{i}.png")
+    with pytest.raises(InputError, match=r"layout='{split}/\*/{label}'"):
+        helpers.store_at(root)
+    assert examples(helpers.store_at(root, layout="{split}/*/{label}")) == TESTED
 
 
 def test_images_and_masks_are_never_the_classes(tmp_path):

@@ -107,8 +107,9 @@ def _chosen(path: str, keys: list[str], reading: Reading) -> _Chosen:
     meanings = {key: meaning for key in keys if (meaning := split_and_field(key, *columns))}
     if columns[0] in keys:  # An array such as patient_id, which names no split.
         meanings.setdefault(columns[0], ("train", columns[0]))
-    plain = [key for key, (_, field) in meanings.items() if field in _words(key)[:2]]
-    plain = [key for key in plain if len(_words(key)) == 2]
+    plain = [
+        key for key in meanings if len(words := _words(key)) == 2 and meanings[key][1] in words
+    ]
     synonyms = [key for key in meanings if meanings[key] not in map(meanings.get, plain)]
     chosen: _Chosen = {}
     for key in plain + synonyms:
@@ -128,10 +129,9 @@ def _chosen(path: str, keys: list[str], reading: Reading) -> _Chosen:
 
 def _source(path: str, chosen: _Chosen, loaded: _Arrays, reading: Reading) -> Source:
     splits = {s: {f: loaded[key] for (at, f), key in chosen.items() if at == s} for s in SPLITS}
-    splits = {split: arrays for split, arrays in splits.items() if arrays}
     every_x = [arrays["x"] for arrays in splits.values() if {"x", "y"} <= arrays.keys()]
     how = reading.config
-    tables = [_table(path, s, arrays, every_x, reading.window) for s, arrays in splits.items()]
+    tables = [_table(path, s, splits[s], every_x, reading.window) for s in SPLITS if splits[s]]
     source = from_tables(path, tables, reading)
     fields = {"input": "x", "label": "y", "user": how.client_column or "client"}
     for role, field in (fields | {"silo": how.silo_column}).items():
@@ -210,10 +210,7 @@ def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
             "of LEAF's scripts, keep one run's, or test rows may train. If not, join the files."
         )
     source = from_tables(str(root), [table for table in tables if table.rows] or tables, reading)
-    first = next(iter(tables[0].columns["x"].cells()), np.empty(0))
-    is_femnist = first.shape[:2] == (_FEMNIST_SIDE, _FEMNIST_SIDE)
-    inputs = "x, as images of 28 x 28" if is_femnist else "x"
-    reading.note(input=inputs, label="y", user="the keys of user_data")
+    reading.note(input="x, where 784 numbers are an image", label="y", user="the keys of user_data")
     return source
 
 
@@ -230,7 +227,7 @@ def _leaf_table(path: Path, split: str | None, spill: Path, reading: Reading) ->
         held = {user: (np.array(rows["x"]), list(rows["y"])) for user, rows in data.items()}
     labels = [label for _, y in held.values() for label in y]
     users = [user for user, (_, y) in held.items() for _ in y]
-    starts = {user: row for row, user in reversed([*enumerate(users)])}
+    rows = [row for _, y in held.values() for row in range(len(y))]
     with spill.open("wb") as file:
         for user, (x, y) in held.items():
             np.save(file, _leaf_inputs(f"{path}, user {user!r}", x, y, reading.window))
@@ -241,7 +238,7 @@ def _leaf_table(path: Path, split: str | None, spill: Path, reading: Reading) ->
                 yield from np.load(file)
 
     def where(row: int) -> str:
-        return f"{path}, user {users[row]!r}, row {row - starts[users[row]]}"
+        return f"{path}, user {users[row]!r}, row {rows[row]}"
 
     columns = {"x": Column(inputs, "vectors", inputs)}
     columns |= {"y": Column(labels.__iter__), "user": Column(users.__iter__)}

@@ -59,16 +59,17 @@ def _text_in(path: Path, encoding: str) -> str:
         raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Use Parquet.")
     content = path.read_bytes()
     try:
-        return content.decode(encoding).replace("\ufeff", "").rstrip("\x1a")
+        text = content.decode(encoding)
+        if "\0" in text.rstrip("\0"):  # UTF-16 without a byte-order mark is valid as UTF-8.
+            raise UnicodeDecodeError(encoding, content, content.index(0), len(content), "NUL")
+        return text.replace("\ufeff", "").rstrip("\x1a\0")
     except LookupError:
         raise InputError(f"data.encoding: there is no encoding {encoding!r}.") from None
     except UnicodeDecodeError as error:
-        is_list = _LIST_NAME.search(path.stem) or re.search(
-            _SUFFIX.encode(), content.replace(b"\0", b"").lower()
-        )
-        if path.suffix.lower() == ".txt" and not is_list:
+        names_images = re.search(_SUFFIX.encode(), content.replace(b"\0", b"").lower())
+        if path.suffix.lower() == ".txt" and not (names_images or _LIST_NAME.search(path.stem)):
             return ""  # Such as a README.
-        line = len(re.findall("\r\n?|\n", content[: error.start].decode(encoding))) + 1
+        line = len(re.findall(rb"\r\n?|\n", content[: error.start].replace(b"\0", b""))) + 1
         raise InputError(
             f"{path}, line {line} is not {encoding} text. Save the file as UTF-8, or name its "
             "encoding with --config.data.encoding=NAME, such as cp1252, shift_jis or utf-16."
