@@ -8,9 +8,8 @@ from fedjax_dp.config.schema import keys_of
 
 _WITHOUT_PRIVACY_TOO = ("epsilon", "sampling", "declared_population", "secret_seed")
 NEED_PRIVACY = keys_of("privacy.") - {f"privacy.{name}" for name in _WITHOUT_PRIVACY_TOO}
-_OF_A_BACKBONE = keys_of(
-    "model.weights", "model.image_size", "model.resize", "model.dtype", "data.bit_depth"
-)
+_OF_A_BACKBONE = keys_of("model.weights", "model.image_size", "model.resize", "model.dtype")
+_OF_A_BACKBONE |= {"data.bit_depth", "data.window"}
 
 
 def idle_settings(

@@ -42,6 +42,11 @@ def convolve(x, kernel, stride):
 
 def features(tensors, images):
     """Normalised images [N, H, W, 3] -> [N, 512]."""
+    return stage(tensors, images, 4).mean(axis=(2, 3))
+
+
+def stage(tensors, images, last):
+    """Normalised images [N, H, W, 3] -> the map [N, C, h, w] after a stage."""
 
     def unit(x, conv, norm, stride=1):
         x = convolve(x, tensors[f"{conv}.weight"], stride)
@@ -53,11 +58,11 @@ def features(tensors, images):
 
     x = np.maximum(unit(np.moveaxis(images, 3, 1).astype(float), "conv1", "bn1", 2), 0)
     x = windows(x, 3, 2, -np.inf).max(axis=(4, 5))
-    for block in (f"layer{layer}.{i}" for layer in (1, 2, 3, 4) for i in (0, 1)):
+    for block in (f"layer{layer}.{i}" for layer in range(1, last + 1) for i in (0, 1)):
         shrinks = f"{block}.downsample.0.weight" in tensors
         y = np.maximum(unit(x, f"{block}.conv1", f"{block}.bn1", 2 if shrinks else 1), 0)
         y = unit(y, f"{block}.conv2", f"{block}.bn2")
         if shrinks:
             x = unit(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
         x = np.maximum(x + y, 0)
-    return x.mean(axis=(2, 3))
+    return x

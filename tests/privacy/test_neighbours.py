@@ -121,6 +121,20 @@ PATHS = {  # Settings, the shape of a row, the users' sizes, their number, and a
     "mime_lite": ({"algorithm": "mime_lite"}, FEATURES, ANY_SIZE, 2000, None),
     "prompt": (PROMPT, IMAGES, ANY_SIZE, 200, None),
     "prompt, whitened": (PROMPT | {"algorithm": "whitened"}, IMAGES, ANY_SIZE, 200, None),
+    "chosen layer": (
+        {"algorithm": "whitened", "model.backbone": "./resnet"},
+        IMAGES,
+        ANY_SIZE,
+        300,
+        None,
+    ),
+    "film to a layer": (
+        FILM | {"model.backbone": "./resnet", "model.layer": 1},
+        IMAGES,
+        SMALL,
+        60,
+        None,
+    ),
     "whitened start": ({"model.start": "start"}, FEATURES, ANY_SIZE, 2000, None),
     "own algorithm": ({"algorithm": "signum.py:SIGNUM"}, FEATURES, SMALL, 2000, None),
     "scaffold": ({"algorithm": "scaffold", "client.epochs": 2}, FEATURES, ANY_SIZE, 2000, None),
@@ -181,11 +195,13 @@ def test_no_neighbour_moves_the_sum_past_the_bound(tmp_path, monkeypatch, path):
         monkeypatch.setattr(sensitivity, "neighbours", three_neighbours)
     config = audited(tmp_path, *data)
     hub_folders.siglip(tmp_path / "siglip")
+    hub_folders.resnet(tmp_path / "resnet")
     if "model.start" in config:
         first = {"algorithm": "whitened", "model.start": "", "model.backbone": "none"}
         fedjax_dp.train(config | first, "start")
     found = fedjax_dp.audit(config, tmp_path, backbone=backbone and backbone())
     stages = [stage["name"] for stage in found["privacy"]["stages"]]
+    assert ("vote" in stages) == (path == "chosen layer")
     for stage in stages:
         ratios = {m["change"]: m["ratio"] for m in found["neighbours"] if m["stage"] == stage}
         assert {change.split()[0] for change in ratios} == {"add", "remove", "move"}

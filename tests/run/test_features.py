@@ -47,6 +47,17 @@ def test_extraction_carries_on_after_an_interruption(monkeypatch):
     np.testing.assert_array_equal(cached(X, None), 2 * X)
 
 
+def test_layers_that_are_unequally_far_share_one_pass(monkeypatch):
+    monkeypatch.setattr(features, "_SAVE_SECONDS", -1)
+    with pytest.raises(KeyboardInterrupt):
+        cached(Interrupted(limit=13), doubler())
+    forward = Forward(lambda _, __, x: 2 * x[:, [0, 1, 1]], {}, helpers.hardware(), 5)
+    both = features.Extractor(forward, [2, 1])
+    found = features.cached_features(X, {1: "key", 2: "other"}, lambda layers: both)
+    np.testing.assert_equal(found, {1: 2 * X, 2: 2 * X[:, 1:]})
+    np.testing.assert_array_equal(cached(X, None), 2 * X)
+
+
 @pytest.mark.parametrize(
     "damage",
     [
