@@ -22,7 +22,7 @@ def get_config() -> ConfigDict:
     config.server.schedule = "linear"
 
     config.sweep.grid = (
-        "model.backbone=resnet18,none model.tune=head,film algorithm=fedopt,whitened,closed_form "
+        "model.backbone=resnet18,none model.tune=head,film algorithm=fedopt,whitened "
         "privacy.epsilon=8,inf server.learning_rate=0.003,0.03"
     )
     return config

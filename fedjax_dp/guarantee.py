@@ -1,12 +1,14 @@
 """What a run guarantees, as one record. Its caveats and its words derive from the record's facts.
 
-An epsilon is rounded up, and never shown without its terms.
+An epsilon is rounded up. A page or a command states the terms of one guarantee, and every other
+epsilon in it is marked with the terms in which it differs.
 """
 
+import collections
 import dataclasses
 import decimal
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from fedjax_dp.aliases import Json
@@ -248,36 +250,51 @@ class Guarantee:
 
     # The words, from the fewest to the most.
 
-    @property
-    def tags(self) -> str:
-        return f"{self.label}, {self.adjacency.replace('_', ' ')}, {self.trust}"
+    def mark(self, stated: "Guarantee") -> str:
+        """Gives the terms that differ from those `stated`, as " (delta: 1e-06)", or else ""."""
+        given = stated._terms() if stated.private else {}
+        own = [f"{name}: {text}" for name, text in self._terms().items() if text != given.get(name)]
+        return f" ({'; '.join(own)})" if own and self.private else ""
 
-    @property
-    def brief(self) -> str:
-        """Gives epsilon and its tags in a few words, for a table or a legend."""
+    def brief(self, stated: "Guarantee") -> str:
+        """Gives epsilon where the terms of `stated` are stated already."""
         if not self.private:
             return "no privacy"
-        alone = f"epsilon {rounded_up(self.epsilon, 3):g} ({self.tags})"
-        return f"{alone}; with its start, {self.composed.brief}" if self.composed else alone
+        return f"epsilon {rounded_up(self.epsilon):g}{self.mark(stated)}"
+
+    def _terms(self) -> dict[str, str]:
+        return {
+            "delta": f"{self.delta:.3g}",
+            "guarantee": self.label,
+            "adjacency": f"{self.adjacency.replace('_', ' ')} one user",
+            "against": _TRUSTS[self.trust][0],
+        }
+
+    @property
+    def conditions(self) -> str:
+        """Gives all the terms but epsilon."""
+        words = "delta {delta} (guarantee: {guarantee}; adjacency: {adjacency}; against: {against})"
+        return words.format_map(self._terms())
+
+    @property
+    def legend(self) -> str:
+        """States the terms for all the epsilons of a page or a command, or is "" if it has none."""
+        return f"Unless marked, each epsilon is at {self.conditions}." if self.private else ""
 
     @property
     def terms(self) -> str:
         """Gives epsilon with its delta, label, adjacency and trust."""
         if not self.private:
             return "epsilon inf (guarantee: none)"
-        return (
-            f"epsilon {rounded_up(self.epsilon):g} at delta {self.delta:.3g} (guarantee: "
-            f"{self.label}; adjacency: {self.adjacency.replace('_', ' ')} one user; "
-            f"against: {_TRUSTS[self.trust][0]})"
-        )
+        return f"epsilon {rounded_up(self.epsilon):g} at {self.conditions}"
 
     @property
     def one_line(self) -> str:
-        """Gives the `terms`, the noise multiplier, and the terms together with any start."""
+        """Gives the `terms`, the noise multiplier, and the epsilon together with any start."""
         if not self.private or self.search:
             return self.terms
         line = f"{self.terms}, noise multiplier {self.noise_multiplier:.4g}"
-        return f"{line}; with its start, {self.composed.terms}" if self.composed else line
+        return f"{line}; with its start, {self.composed.brief(self)}" if self.composed else line
 
     @property
     def meaning(self) -> str:
@@ -296,13 +313,13 @@ class Guarantee:
 
     @property
     def statement(self) -> str:
-        return " ".join([*self._scope_sentences(), *self.caveats])
+        return " ".join([*self.scope_sentences(), *self.caveats])
 
     def in_plain_words(self, best_guess: float, outside: str = "this page") -> str:
         """Explains the guarantee to a newcomer, given `composition.best_guess` of it."""
-        scope, claim = " ".join(self._scope_sentences()), self.overall
+        scope, claim = " ".join(self.scope_sentences()), self.overall
         if self.executed:
-            return f"{scope} The run as executed has {self.executed.one_line}."
+            return f"{scope} The run as executed has {self.executed.brief(self)}."
         if claim.label != "formal":
             return scope
         change, epsilon = _NEIGHBOURS[claim.adjacency], rounded_up(claim.epsilon)
@@ -329,7 +346,7 @@ class Guarantee:
             f"{_TRUSTS[claim.trust][1]} That holds for the exported model, not for {excluded}."
         )
 
-    def _scope_sentences(self) -> Iterator[str]:
+    def scope_sentences(self) -> Iterator[str]:
         """Yields sentences on what the epsilon is for, and whom it leaves out by design."""
         yield self.meaning
         if not self.private:
@@ -362,7 +379,7 @@ class Guarantee:
         if self.composed:
             yield (
                 "The epsilon counts its own rounds alone. A user who also took part in its start "
-                f"has {self.composed.terms}."
+                f"has {self.composed.brief(self)}."
             )
 
     @property
@@ -460,6 +477,14 @@ class Guarantee:
                 f"The start has an older format, in which {', and '.join(faults)}. Its true "
                 "epsilon may be many times its own."
             )
+
+
+def commonest_terms(claims: Iterable[Guarantee]) -> Guarantee:
+    """Picks the guarantee whose terms to state, so that the fewest epsilons need a mark."""
+    private = [claim for claim in claims if claim.private]
+    counts = collections.Counter(claim.conditions for claim in private)
+    none = Guarantee(math.inf, 0, "none", "add_or_remove", "central")
+    return max(private, key=lambda claim: counts[claim.conditions], default=none)
 
 
 def _checked_stage(stage: Json) -> Json:

@@ -82,7 +82,7 @@ def fake_run(folder, changes, test, val=None, curve=()):
     traffic = {"parameters": sent, "upload_bytes": 4 * sent, "total_upload_bytes": 0}
     summary = {"privacy": privacy, "communication": traffic, "breakdown": {}, "kept_round": 1}
     summary |= {"test": test if isinstance(test, dict) else {"accuracy": test}}
-    summary |= {"val": {"accuracy": val}} if val else {}
+    summary |= {"val": val if isinstance(val, dict) else {"accuracy": val}} if val else {}
     record = {key: {} for key in ("contents", "noise_multipliers", "placement", "layouts")}
     folder.mkdir()
     model = {"model": {}, "class_names": list("abcd"), "multi_label": False, "weights_digest": ""}

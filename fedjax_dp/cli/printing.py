@@ -2,16 +2,19 @@
 
 import datetime
 import math
+import textwrap
 
 from fedjax_dp.aliases import Json
 from fedjax_dp.data.reading import sentences
 from fedjax_dp.guarantee import Guarantee
 
+_WIDTH = 120
+
 
 def train(summary: Json) -> None:
     for split in ("val", "test"):
         if split in summary:
-            print(f"{split}: {_scores(summary[split])}")
+            _paragraph(f"{split}: {_scores(summary[split])}")
             _print_breakdown(summary["breakdown"].get(split))
     if tuned := summary.get("personalized"):
         change = f"from {tuned['before']:.4g} to {tuned['after']:.4g}"
@@ -23,10 +26,12 @@ def train(summary: Json) -> None:
     if claim.private:
         print(f"  fit for release: {'yes' if claim.fit_for_release else 'no'}")
     if len(claim.stages) > 1:
-        print("  shares: " + ", ".join(f"{s['name']} {s['share']:.0%}" for s in claim.stages))
+        _paragraph("  shares: " + ", ".join(f"{s['name']} {s['share']:.0%}" for s in claim.stages))
+    if layer := summary.get("method", {}).get("layer"):
+        print(f"layer: {layer}")
     sent = summary["communication"]
-    print(f"most sent in a round: {sent['parameters']:,} parameters, {sent['upload_bytes']:,} B")
-    print(f"sent by a user in all: {sent['total_upload_bytes']:,} B")
+    a_round, total = sent.get("stages", [sent])[-1]["upload_bytes"], sent["total_upload_bytes"]
+    print(f"sent by a user: {a_round:,} B in a round of training, and {total:,} B in all")
     print(f"throughput: {summary['throughput']['clients_per_second']:,.1f} users per second")
 
 
@@ -49,7 +54,9 @@ def grid(axes: Json) -> None:
 def forecast(result: Json) -> None:
     from fedjax_dp.sweeps.forecast import answer, table  # Here, so that --help loads no JAX.
 
-    print(table(result).text(), "", *answer(result), sep="\n")
+    print(table(result).text(), end="\n\n")
+    for sentence in answer(result):
+        _paragraph(sentence)
 
 
 def report(records: list[Json]) -> None:
@@ -63,8 +70,8 @@ sweep = report
 
 
 def audit(result: Json) -> None:
-    print(f"claimed: {Guarantee.from_json(result['privacy']).one_line}")
-    print(
+    _paragraph(f"claimed: {Guarantee.from_json(result['privacy']).one_line}")
+    _paragraph(
         f"found: epsilon is at least {result['epsilon_lower_bound']:.2f}, with "
         f"{result['confidence']:.0%} confidence ({result['canaries']:,} canaries, "
         f"{result['controls']:,} controls; it could show {result['highest_detectable']:.2f})"
@@ -73,7 +80,7 @@ def audit(result: Json) -> None:
     if result["neighbours"]:
         passed = "No violation was found."
         worst = max(result["neighbours"], key=lambda m: (math.isnan(m["ratio"]), m["ratio"]))
-        print(
+        _paragraph(
             f"sensitivity: one user moved a round's sum by at most {worst['ratio']:.4f} x the "
             f"clip bound ({len(result['neighbours'])} trials; the most to {worst['change']})"
         )
@@ -82,12 +89,15 @@ def audit(result: Json) -> None:
 
 def statement(content: Json) -> None:
     for reason in content["unfit"]:
-        print(f"NOT FIT FOR RELEASE: {reason}")
-    print(f"this run: {Guarantee.from_row(content['run']).terms}")
-    print(f"total: {Guarantee.from_row(content['total']).terms}\n  {content['total']['covers']}")
-    print(f"audit: {content['audit']['verdict']}")
+        _paragraph(f"NOT FIT FOR RELEASE: {reason}")
+    run, total = (Guarantee.from_row(content[key]) for key in ("run", "total"))
+    print(f"this run: {run.brief(run)}")
+    _paragraph(f"total: {total.brief(run)}. {content['total']['covers']}")
+    if run.private:
+        _paragraph(run.legend)
+    _paragraph(f"audit: {content['audit']['verdict']}")
     for line in content["caveats"]:
-        print(f"caveat: {line}")
+        _paragraph(f"caveat: {line}")
 
 
 def describe_data(data: Json) -> None:
@@ -117,7 +127,7 @@ def predict(results: list[Json]) -> None:
 
 def evaluate(scores: Json) -> None:
     scored, breakdown = scores.pop("scored"), scores.pop("breakdown")
-    print(f"{scores.pop('split')}, {scores.pop('examples'):,} examples: {_scores(scores)}")
+    _paragraph(f"{scores.pop('split')}, {scores.pop('examples'):,} examples: {_scores(scores)}")
     print(f"  scored: {scored}")
     _print_breakdown(breakdown)
 
@@ -127,13 +137,14 @@ def export(exported: Json) -> None:
 
 
 def plan_privacy(answer: Json) -> None:
+    claim = Guarantee.from_json(answer)
     if releases := answer.get("releases"):
-        print(f"total of {releases:,} runs: {Guarantee.from_row(answer['total']).terms}")
+        print(f"total of {releases:,} runs: {Guarantee.from_row(answer['total']).brief(claim)}")
         print("  That holds only for runs with this privacy.declared_population, this sampling,")
         print("  these rounds and this delta, that share no seed or secret (as a sweep's members")
         print("  do). For `whitened` heads, plan with --sampling=full.")
         print("Each run has:")
-    _print_guarantee(claim := Guarantee.from_json(answer))
+    _print_guarantee(claim)
     if claim.label == "formal" and not claim.public_population and not releases:
         print(f"  That is for privacy.declared_population={claim.population}. Without it, a run")
         print("  also pays for a noisy count of its users, as `train --dry_run` shows.")
@@ -162,10 +173,25 @@ def _print_breakdown(breakdown: Json | None) -> None:
     if users := breakdown.get("users"):
         levels = ", ".join(f"{key} {users[key]:.3g}" for key in ("worst", "p10", "median", "p90"))
         parts.append(f"of {users['count']:,} users {levels}")
-    print(f"  outside the guarantee: {'; '.join(parts)}")
+    _paragraph(f"  outside the guarantee: {'; '.join(parts)}")
+    if roc := breakdown.get("roc"):
+        name = min(reversed(roc), key=lambda name: breakdown["classes"][name]["examples"])
+        found = " and ".join(f"{roc[name][f'sensitivity_at_{s}']:.3g} at {s}%" for s in (90, 95))
+        _paragraph(f"  sensitivity to {name!r}: {found} specificity")
 
 
 def _print_guarantee(claim: Guarantee) -> None:
-    print(f"privacy: {claim.one_line}\n  {claim.statement}")
-    if claim.executed:
-        print(f"  as executed: {claim.executed.one_line}")
+    line = f"privacy: {claim.brief(claim)}"
+    if claim.private and not claim.search:
+        line += f", noise multiplier {claim.noise_multiplier:.4g}"
+    print(line)
+    for name, other in (("with its start,", claim.composed), ("as executed:", claim.executed)):
+        if other:
+            print(f"  {name} {other.brief(claim)}")
+    for text in (claim.legend, " ".join(claim.scope_sentences()), *claim.caveats):
+        if text:
+            _paragraph(f"  {text}")
+
+
+def _paragraph(text: str) -> None:
+    print(textwrap.fill(text, _WIDTH, subsequent_indent="    ", break_on_hyphens=False))

@@ -8,7 +8,7 @@ import re
 import tempfile
 import textwrap
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import matplotlib
@@ -19,9 +19,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 from matplotlib.ticker import EngFormatter, MaxNLocator
+from matplotlib.transforms import Bbox
 
 from fedjax_dp.aliases import Json
-from fedjax_dp.reporting.labels import Labels, Line, budget, by_upload, score_name, terms
+from fedjax_dp.reporting.labels import CHOICE, Labels, Line, budget, bytes_a_round, score_name
 from fedjax_dp.reporting.results import Estimate, SeedGroup, grouped
 
 # In inches, as are the heights below. It fits a paper's column or a phone without shrinking much.
@@ -36,7 +37,11 @@ _UNSHAPED = re.compile("[\n -~\xa0-\xff\u03b1-\u03c9\u2212]+")  # Latin-1, small
 
 
 class Drawing(NamedTuple):
+    """Holds a figure as the page shows it, with `notes` beside it, and as files that have them."""
+
     heading: str
+    bare: str
+    notes: str
     svg: str
     pdf: bytes
 
@@ -48,108 +53,101 @@ class _Bar(NamedTuple):
     colour: str = _COLOURS[0]
 
 
-def comparisons(groups: Sequence[SeedGroup], validated: Sequence[SeedGroup]) -> dict[str, Drawing]:
-    """Draws the figures that the groups allow.
-
-    Args:
-        groups: those that are reported.
-        validated: those whose validation scores are drawn over the rounds.
-
-    Returns:
-        The figures by their files' names.
-    """
-    reported, followed = Labels(groups), Labels(validated)
+def comparisons(labels: Labels, terms: str) -> dict[str, Drawing | None]:
+    """Draws the figures that the groups allow, by their files' names. The files state `terms`."""
+    tried = (group.tried or group for group in labels.groups)
+    followed = Labels([group for group in tried if group.score("val")], labels.stated)
     # Each function draws on the figure, and returns its notes, or None if it is not worth showing.
-    drawings: dict[str, tuple[str, Callable[[Figure], list[str] | None]]] = {
-        "by_epsilon": ("Against epsilon", lambda f: _by_epsilon(f, reported)),
+    drawers: dict[str, tuple[str, Callable[[Figure], str | None]]] = {
+        "by_epsilon": ("Against epsilon", lambda f: _by_epsilon(f, labels)),
+        "by_model": ("Side by side", lambda f: _by_model(f, labels)),
         "by_round": ("Against rounds", lambda f: _progress(f, followed, by_bytes=False)),
         "by_upload": ("Against uploaded bytes", lambda f: _progress(f, followed, by_bytes=True)),
-        "by_cohort": ("Against cohort size", lambda f: _by_cohort(f, reported)),
-        "by_model": ("Side by side", lambda f: _by_model(f, reported)),
-        "communication": ("Communication cost", lambda f: _communication(f, groups)),
+        "by_cohort": ("Against cohort size", lambda f: _by_cohort(f, labels)),
+        "communication": ("Communication cost", lambda f: _communication(f, labels)),
     }
-    shown = {}
+    shown, drawings = {}, dict.fromkeys(drawers)
     with style():
-        for name, (_, draw) in drawings.items():
+        for name, (heading, draw) in drawers.items():
             figure = Figure((_WIDTH, 2.7), layout="constrained")
-            if groups and (notes := draw(figure)) is not None:
-                _add_legend_and_notes(figure, notes)
-                shown[name] = figure
-        svgs = [svg(figure) for figure in shown.values()]
-        saved = zip(shown, svgs, pdfs(list(shown.values())), strict=True)
-    return {name: Drawing(drawings[name][0], text, pdf) for name, text, pdf in saved}
+            if labels.groups and (notes := draw(figure)) is not None:
+                _add_legend(figure)
+                bare = svg(figure)
+                add_notes(figure, "" if name == "communication" else f"{notes} {terms}")
+                shown[name] = figure, (heading, bare, notes, svg(figure))
+        for name, pdf in zip(shown, pdfs([figure for figure, _ in shown.values()]), strict=True):
+            drawings[name] = Drawing(*shown[name][1], pdf)
+    return drawings
 
 
-def _add_legend_and_notes(figure: Figure, notes: Sequence[str]) -> None:
-    """Puts the legend above and the notes beneath, with room for each line of either."""
+def _add_legend(figure: Figure) -> None:
+    """Puts the legend above, with room for each of its lines."""
     pairs = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
-    entries = {label: handle for of_axes in pairs for handle, label in of_axes}
-    lines = [part for note in notes for part in textwrap.wrap(note, _CHARACTERS)]
-    if lines:
-        figure.supxlabel("\n".join(lines), x=0.015, ha="left", size=9, color="0.3")
-    rows = 0
-    if entries:
+    if entries := {label: handle for of_axes in pairs for handle, label in of_axes}:
         columns = max(1, _CHARACTERS // (max(map(len, entries)) + 8))
         figure.legend(entries.values(), entries, loc="outside upper left", ncols=columns)
         rows = math.ceil(sum(1 + label.count("\n") for label in entries) / columns)
-    figure.set(figheight=figure.get_figheight() + _TEXT_LINE * (rows + len(lines)))
+        figure.set(figheight=figure.get_figheight() + _TEXT_LINE * rows)
 
 
-def _by_epsilon(figure: Figure, labels: Labels) -> list[str] | None:
+def add_notes(figure: Figure, notes: str) -> None:
+    """Writes beneath a figure that `svg` has laid out."""
+    figure.text(0.015, 0, textwrap.fill(notes.strip(), _CHARACTERS), va="top", color="0.3")
+
+
+def _by_epsilon(figure: Figure, labels: Labels) -> str | None:
     """Draws score against epsilon, with each line's score without privacy dashed above it."""
 
     def points(line: Line) -> dict[float, SeedGroup]:
-        return {b.epsilon: g for b, g in line.cells if 0 < b.epsilon < math.inf}
+        return {b.epsilon: group for b, group in line.cells.items() if 0 < b.epsilon < math.inf}
 
     lines = labels.lines()
     if not any(len(points(line)) > 1 for line in lines):
         return None
     drawn, notes = _styled([line for line in lines if points(line)])
     axes = _plot_scores(figure, [(points(line), look) for line, look in drawn], "Epsilon")
-    plain = [(g, look) for line, look in drawn for g in line.groups if not terms(g)]
-    for group, look in plain:
+    plain = [group for group in labels.groups if not group.guarantee.overall.private]
+    own = [(g, look) for line, look in drawn for g in line.cells.values() if g in plain]
+    for group, look in own:
         axes.axhline(_scores([group])[0, 0], color=look["color"], linestyle="--", linewidth=1)
-    if plain:
+    if own:
         axes.plot([], [], "--", color="0.3", linewidth=1, label="Without privacy")
-    elif others := [group for group in labels.groups if not terms(group)]:
-        best = _scores(others)[0].max()
+    elif plain:
+        best = _scores(plain)[0].max()
         axes.axhline(best, color="0.3", linestyle="--", label="The best without privacy")
     _keep_within_percent(axes)
-    return [*notes, *labels.guarantees(_groups_of(drawn))]
+    return notes
 
 
-def _by_cohort(figure: Figure, labels: Labels) -> list[str] | None:
-    def size(group: SeedGroup) -> float:
-        return group.guarantee.stages[-1]["cohort_size"]
-
+def _by_cohort(figure: Figure, labels: Labels) -> str | None:
     if "cohort_size" not in labels.keys:
         return None
     keys, lines = [key for key in labels.keys if key != "cohort_size"], []
-    for groups in labels.by_values(labels.varying(besides=["cohort_size"])):
-        if not (alike := sorted((g for g in groups if g.guarantee.stages), key=size)):
-            continue
-        # One noise multiplier can lead to several epsilons.
-        budgets = dict.fromkeys(budget(g).text + labels.mark(g) for g in alike)
-        lines.append(Line(labels.name(alike, keys), f", {', '.join(budgets)}", alike))
-    if not any(size(line.groups[0]) < size(line.groups[-1]) for line in lines):
+    for alike in labels.by_values(labels.varying(besides=["cohort_size"])):
+        cells = {s["cohort_size"]: group for group in alike for s in group.guarantee.stages[-1:]}
+        if cells := dict(sorted(cells.items())):
+            # One noise multiplier can lead to several epsilons.
+            budgets = dict.fromkeys(budget(g).text + labels.mark(g) for g in cells.values())
+            lines.append(Line(labels.name(alike, keys), f", {', '.join(budgets)}", cells))
+    if not any(len(line.cells) > 1 for line in lines):
         return None
     drawn, notes = _styled(lines)
-    shown = [({size(group): group for group in line.groups}, look) for line, look in drawn]
+    shown = [(line.cells, look) for line, look in drawn]
     _keep_within_percent(_plot_scores(figure, shown, "Cohort size"))
-    return [*notes, *labels.guarantees(_groups_of(drawn))]
+    return notes
 
 
-def _progress(figure: Figure, labels: Labels, by_bytes: bool) -> list[str] | None:
+def _progress(figure: Figure, labels: Labels, by_bytes: bool) -> str | None:
     """Draws the validation scores during training, in a panel for each epsilon."""
     if len(labels.groups) < 2:
         return None
     drawn, notes = _styled(labels.lines())
-    curves = [(b, g.progress(), look) for line, look in drawn for b, g in line.cells]
+    curves = [(b, g.progress(), look) for line, look in drawn for b, g in line.cells.items()]
     if not any(len(curve) > 1 for _, curve, _ in curves):
         return None
     panels = grouped(sorted(curves, key=lambda curve: curve[0]), lambda curve: curve[0])
     if len(panels) > _MAX_PANELS:
-        notes.append(f"{_MAX_PANELS} of {len(panels):,} epsilons are shown.")
+        notes += f"{_MAX_PANELS} of {len(panels):,} epsilons are shown. "
         panels = [panels[round(i)] for i in np.linspace(0, len(panels) - 1, _MAX_PANELS)]
     column = figure.subplots(len(panels), sharex=True, sharey=True, squeeze=False)[:, 0]
     for axes, panel in zip(column, panels, strict=True):
@@ -160,51 +158,54 @@ def _progress(figure: Figure, labels: Labels, by_bytes: bool) -> list[str] | Non
             axes.plot(x, 100 * score, markevery=[-1] if curve else [], **look)
     if by_bytes:
         axes.set(xscale="log", xlabel="Uploaded so far by all users")
-        low, high = axes.get_xlim()
-        steps = (1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else range(1, 10)
-        ticks = [step * 10**power for power in range(19) for step in steps]
-        plain_log_ticks(axes, [t for t in ticks if low <= t <= high] or [low], EngFormatter("B"))
+        _byte_ticks(axes)
     else:
         axes.set(xlabel="Round", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
     column[(len(panels) - 1) // 2].set_ylabel(score_name(labels.groups, "val"))
     figure.set(figheight=max(2.7, 0.5 + 1.6 * len(panels)))
-    shown = "Scores and bytes" if by_bytes else "Scores"
-    notes.append(f"{shown} are means over seeds, and are outside the guarantee.")
-    return [*notes, *labels.guarantees(_groups_of(drawn))]
+    return f"{notes}These are means over seeds, and are outside the guarantee."
 
 
-def _by_model(figure: Figure, labels: Labels) -> list[str] | None:
+def _by_model(figure: Figure, labels: Labels) -> str | None:
     """Draws a bar for each level of privacy, under each method's name."""
 
     def bar(text: str, group: SeedGroup) -> _Bar:
         score = group.score() or Estimate(0, None)
+        colour = _COLOURS[0] if group.guarantee.overall.private else _GREY
         # An interval of few seeds can be wider than the scale, so it is written, not drawn.
-        return _Bar(text, 100 * score.mean, score.percent(), _COLOURS[0] if terms(group) else _GREY)
+        return _Bar(text, 100 * score.mean, score.percent() + (" *" if group.best else ""), colour)
 
     if not 1 < len(labels.groups) <= _MAX_BARS:  # The tables have them all.
         return None
     clusters = [
-        (_wrapped(line.name, line.mark, 36), [bar(b.text, g) for b, g in line.cells])
+        (_wrapped(line.name, line.mark, 36), [bar(b.text, g) for b, g in line.cells.items()])
         for line in labels.lines()
     ]
     axes, longest = _plot_bars(figure, clusters), max(1.0, _scores(labels.groups)[0].max())
-    axes.set(xlabel=score_name(labels.groups), xlim=(0, 1.4 * longest))
-    axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(100, 1.4 * longest)])
-    return labels.guarantees(labels.groups)
+    axes.set(xlabel=score_name(labels.groups), xlim=(0, 1.5 * longest))
+    axes.set_xticks([tick for tick in axes.get_xticks() if tick <= min(100, 1.5 * longest)])
+    return f"* marks {CHOICE}." if any(group.best for group in labels.groups) else ""
 
 
-def _communication(figure: Figure, groups: Sequence[SeedGroup]) -> list[str]:
-    """Draws the parameters that each method sends."""
-    clusters = []
-    for name, alike in by_upload(groups):
-        count = max(group.summary["communication"]["parameters"] for group in alike)
-        clusters.append((_wrapped(name, width=46), [_Bar("", count, f"{count:,}")]))
-    axes, most = _plot_bars(figure, clusters), max(bars[0].length for _, bars in clusters)
-    axes.set(xscale="log", xlim=(1, 10 * most**1.3))
-    axes.set(xlabel="Parameters that a user sends in a round", yticks=[])
-    plain_log_ticks(axes, [10**power for power in range(len(str(most)) + 1)], EngFormatter())
-    return []
+def _communication(figure: Figure, labels: Labels) -> str:
+    """Draws what a user sends under each method. What is sent once counts only in the total."""
+    clusters, text = [], EngFormatter("B", places=1)
+    for name, sent in labels.uploads().items():
+        each, total = max(map(bytes_a_round, sent)), max(s["total_upload_bytes"] for s in sent)
+        bars = [_Bar("a round", each, text(each)), _Bar("in all", total, text(total), _GREY)]
+        clusters.append((_wrapped(name, width=40), bars))
+    axes, most = _plot_bars(figure, clusters), max(b.length for _, bars in clusters for b in bars)
+    axes.set(xscale="log", xlim=(1, 10 * (1 + most) ** 1.3), xlabel="Sent by a user")
+    _byte_ticks(axes)
+    return ""
+
+
+def _byte_ticks(axes: Axes) -> None:
+    low, high = axes.get_xlim()
+    steps = (1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else range(1, 10)
+    ticks = [step * 10**power for power in range(19) for step in steps]
+    plain_log_ticks(axes, [t for t in ticks if low <= t <= high] or [low], EngFormatter("B"))
 
 
 def _plot_bars(figure: Figure, clusters: Sequence[tuple[str, Sequence[_Bar]]]) -> Axes:
@@ -228,20 +229,16 @@ def _plot_bars(figure: Figure, clusters: Sequence[tuple[str, Sequence[_Bar]]]) -
     return axes
 
 
-def _styled(lines: Sequence[Line]) -> tuple[list[tuple[Line, Json]], list[str]]:
+def _styled(lines: Sequence[Line]) -> tuple[list[tuple[Line, Json]], str]:
     """Gives lines a colour, a marker and a label. Of too many it keeps the highest, with a note."""
-    heights = [_scores(line.groups)[0].max() for line in lines]
+    heights = [_scores(line.cells.values())[0].max() for line in lines]
     kept = [lines[i] for i in sorted(np.argsort(heights)[::-1][: len(_COLOURS)])]
     styled = [
         (line, {"color": colour, "marker": marker, "label": _wrapped(line.name, line.mark)})
         for line, colour, marker in zip(kept, _COLOURS, _MARKERS, strict=False)
     ]
-    note = f"The highest {len(kept)} of {len(lines):,} lines are shown."
-    return styled, [note] if len(kept) < len(lines) else []
-
-
-def _groups_of(drawn: Sequence[tuple[Line, Json]]) -> list[SeedGroup]:
-    return [group for line, _ in drawn for group in line.groups]
+    note = f"The highest {len(kept)} of {len(lines):,} lines are shown. "
+    return styled, note if len(kept) < len(lines) else ""
 
 
 def _plot_scores(
@@ -251,7 +248,7 @@ def _plot_scores(
     groups = [group for points, _ in lines for group in points.values()]
     axes = figure.add_subplot(xscale="log", xlabel=xlabel, ylabel=score_name(groups))
     for points, look in lines:
-        axes.errorbar(list(points), *_scores(list(points.values())), capsize=3, **look)
+        axes.errorbar(list(points), *_scores(points.values()), capsize=3, **look)
     plain_log_ticks(axes, sorted({x for points, _ in lines for x in points}))
     return axes
 
@@ -282,7 +279,7 @@ def _wrapped(name: str, mark: str = "", width: int = _CHARACTERS - 12) -> str:
     return f" {label}" if label.startswith("_") else label  # Or the legend would leave it out.
 
 
-def _scores(groups: Sequence[SeedGroup]) -> np.ndarray:
+def _scores(groups: Iterable[SeedGroup]) -> np.ndarray:
     """Returns the means and the half-widths of their intervals in %, with shape [2, groups]."""
     scores = filter(None, (group.score() for group in groups))
     return 100 * np.array([(mean, np.nan if ci is None else ci) for mean, ci in scores]).T
@@ -305,21 +302,24 @@ def style() -> Iterator[None]:
 
 
 def svg(figure: Figure) -> str:
-    out = io.StringIO()
-    figure.savefig(out, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
-    return "<svg" + out.getvalue().partition("<svg")[2]
+    metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+    return "<svg" + _saved(figure, "svg", metadata).decode().partition("<svg")[2]
 
 
 def pdfs(figures: Sequence[Figure]) -> list[bytes]:
     """Saves figures that `svg` has laid out, without a date, so that each is the same each time."""
-    saved = []
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         _use_small_fonts([text for figure in figures for text in figure.findobj(Text)], folder)
-        for figure in figures:
-            figure.set_layout_engine("none")
-            figure.savefig(out := io.BytesIO(), format="pdf", metadata={"CreationDate": None})
-            saved.append(out.getvalue())
-    return saved
+        return [_saved(figure, "pdf", {"CreationDate": None}) for figure in figures]
+
+
+def _saved(figure: Figure, kind: str, metadata: Json) -> bytes:
+    """Saves a figure with room for its notes, and keeps its layout from then on."""
+    lines = sum(len(text.get_text().splitlines()) for text in figure.texts)
+    box = Bbox([(0, -_TEXT_LINE * lines), figure.get_size_inches()]) if lines else None
+    figure.savefig(out := io.BytesIO(), format=kind, metadata=metadata, bbox_inches=box)
+    figure.set_layout_engine(None)
+    return out.getvalue()
 
 
 def _use_small_fonts(texts: Sequence[Text], folder: str) -> None:

@@ -1,29 +1,22 @@
-"""Names for what a report shows, and the guarantees that those names leave out."""
+"""Names for what a report shows."""
 
-import itertools
 import math
 import re
-import string
 from collections.abc import Collection, Sequence
 from pathlib import PurePath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fedjax_dp.aliases import Value
-from fedjax_dp.guarantee import rounded_up
+from fedjax_dp.aliases import Json, Value
+from fedjax_dp.guarantee import Guarantee, rounded_up
 from fedjax_dp.reporting.results import SeedGroup, grouped, varying
 
-MODEL_KEYS = ("model.backbone", "model.tune")
+MODEL_KEYS = ("model.backbone", "model.layer", "model.tune")
 BUDGET_KEYS = ("privacy.epsilon", "privacy.noise_multiplier")
+CHOICE = "the best on validation data at each epsilon"
 
 _ALGORITHMS = {"scaffold": "SCAFFOLD", "mime_lite": "MimeLite"}
 _ALGORITHMS |= {"whitened": "Whitened", "closed_form": "Closed form"}
-_TUNING = {  # In a label, and in a sentence.
-    "head": ("Head", "a head"),
-    "film": ("FiLM", "FiLM"),
-    "all": ("All", "all weights"),
-    "lora": ("LoRA", "LoRA"),
-    "ffa_lora": ("FFA-LoRA", "FFA-LoRA"),
-}
+_TUNING = {"head": "Head", "film": "FiLM", "all": "All", "lora": "LoRA", "ffa_lora": "FFA-LoRA"}
 _UPLOAD_KEYS = (*MODEL_KEYS, "data", "algorithm", "model.lora_rank", "model.trainable")
 _PATHS = ("data", "model.weights", "model.start", "head.public_data")
 _SLACK = 0.99  # Calibration stops a little short of the epsilon that was asked for.
@@ -37,15 +30,11 @@ class Budget(NamedTuple):
 
 
 class Line(NamedTuple):
-    """Holds one method's groups in order. `mark` points to their guarantee, if lines differ."""
+    """Holds one method's groups by budget or cohort. `mark` has any terms of their own."""
 
     name: str
     mark: str
-    groups: list[SeedGroup]
-
-    @property
-    def cells(self) -> list[tuple[Budget, SeedGroup]]:
-        return [(budget(group), group) for group in self.groups]
+    cells: dict[Any, SeedGroup]
 
 
 def display_text(value: Value) -> str:
@@ -79,30 +68,20 @@ def budget(group: SeedGroup) -> Budget:
     return Budget(epsilon, f"ε = {epsilon:g}")
 
 
-def terms(group: SeedGroup) -> str:
-    """Gives all of a guarantee but its epsilon, or "" if there is none."""
-    claim, start = group.guarantee.overall, ""
-    if not claim.private:
-        return ""
-    if group.guarantee.composed:
-        start = ", without its start's" if claim.executed else ", with its start's included"
-    return (
-        f"δ = {claim.delta:.3g}{start} (guarantee: {claim.label}; adjacency: "
-        f"{claim.adjacency.replace('_', ' ')} one user; trust: {claim.trust})"
-    )
-
-
 class Labels:
-    """Names the groups of one comparison by what tells them apart, or by `only` these keys."""
+    """Names the groups of one comparison by what tells them apart, or by `only` these keys.
 
-    def __init__(self, groups: Sequence[SeedGroup], only: Collection[str] = ()) -> None:
-        self.groups, cases = groups, [group.case for group in groups]
+    `stated` is the guarantee whose terms the page states. Other terms are marked.
+    """
+
+    def __init__(
+        self, groups: Sequence[SeedGroup], stated: Guarantee, only: Collection[str] = ()
+    ) -> None:
+        self.groups, self.stated, cases = groups, stated, [group.case for group in groups]
         keys = (key for key in varying(cases) if key not in BUDGET_KEYS)
         self.keys = [key for key in keys if key in only or not only]
         values = {key: {case.get(key) for case in cases} for key in self.keys}
         self._in_full = {k for k, vs in values.items() if len({_short(k, v) for v in vs}) < len(vs)}
-        kinds = dict.fromkeys(filter(None, map(terms, groups)))
-        self._marks = {kind: _mark(i) for i, kind in enumerate(kinds) if len(kinds) > 1}
 
     def algorithm(self, group: SeedGroup) -> str:
         settings = group.settings
@@ -114,26 +93,19 @@ class Labels:
             name = "FedAvgM" if settings["server.momentum"] else "FedAvg"
         return f"{name} + FedProx" if settings["client.proximal"] else name
 
-    def name(self, alike: Sequence[SeedGroup], keys: Sequence[str], prose: bool = False) -> str:
-        """Names groups of one method, with their values of `keys`.
-
-        As a label that is "FedAdam, FiLM, rounds=20", and in `prose` it is "FedAdam with FiLM on
-        resnet18 (rounds=20)".
-        """
-        values = alike[0].settings | alike[0].case
-        method = "/".join(dict.fromkeys(map(self.algorithm, alike)))  # The optimiser is tuned.
-        label, phrase = _TUNING.get(str(values["model.tune"]), ("Custom", "chosen weights"))
-        shown = [key for key in keys if key not in ("algorithm", "model.tune")]
-        shown = [key for key in shown if values.get(key) not in (None, "")]
-        if prose:
-            backbone = values["model.backbone"]
-            inputs = "the given features" if backbone == "none" else display_text(backbone)
-            details = ", ".join(f"{key}={display_text(values[key])}" for key in shown)
-            return f"{method} with {phrase} on {inputs} ({details})".removesuffix(" ()")
-        parts = [method, label] if "model.tune" in keys or label != "Head" else [method]
-        for key in shown:
-            text, short = self._value(key, values[key]), re.sub(r"^(model|privacy|data)\.", "", key)
-            parts.append(text if key in ("data", "model.backbone") else f"{short}={text}")
+    def name(self, alike: Sequence[SeedGroup], keys: Sequence[str] | None = None) -> str:
+        """Names groups of one method with their values of `keys`: "FedAdam, FiLM, rounds=20"."""
+        values, keys = alike[0].settings | alike[0].case, self.keys if keys is None else keys
+        parts = ["/".join(dict.fromkeys(map(self.algorithm, alike)))]  # The optimiser is tuned.
+        if "model.tune" in keys or values["model.tune"] != "head":
+            parts.append(_TUNING.get(str(values["model.tune"]), "Custom"))
+        for key in keys:
+            if key not in ("algorithm", "model.tune") and values.get(key) not in (None, ""):
+                text, short = (
+                    self._value(key, values[key]),
+                    re.sub(r"^(model|privacy|data)\.", "", key),
+                )
+                parts.append(text if key in ("data", "model.backbone") else f"{short}={text}")
         return ", ".join(parts)
 
     def by_values(self, keys: Sequence[str]) -> list[list[SeedGroup]]:
@@ -144,16 +116,11 @@ class Labels:
         return [key for key in varying([g.case for g in self.groups]) if key not in besides]
 
     def mark(self, group: SeedGroup) -> str:
-        """Gives the letter of a group's guarantee, as " (a)", or "" if there is only one."""
-        return self._marks.get(terms(group), "")
-
-    def guarantees(self, shown: Sequence[SeedGroup]) -> list[str]:
-        """States each guarantee among the `shown` groups once, in a sentence."""
-        kinds = set(map(terms, shown)) - {""}
-        if not self._marks:
-            return [f"Each ε is at {kind}." for kind in kinds]
-        marked = (f"{mark} ε is at {kind}." for kind, mark in self._marks.items() if kind in kinds)
-        return [sentence.strip() for sentence in marked]
+        claim = group.guarantee
+        if not claim.composed:
+            return claim.mark(self.stated)
+        start = "without" if claim.executed else "with"
+        return f"{claim.overall.mark(self.stated)} (ε {start} its start's)"
 
     def lines(self) -> list[Line]:
         """Joins the groups that differ only in epsilon. One without privacy can be on several."""
@@ -162,8 +129,9 @@ class Labels:
             case = group.case
             return {key: case.get(key) for key in self.keys}
 
-        joined = grouped(filter(terms, self.groups), lambda g: (*values(g).values(), terms(g)))
-        for group in itertools.filterfalse(terms, self.groups):
+        private = [group for group in self.groups if group.guarantee.overall.private]
+        joined = grouped(private, lambda group: (*values(group).values(), self.mark(group)))
+        for group in (group for group in self.groups if group not in private):
             read = {(key, value) for key, value in values(group).items() if value is not None}
             matches = [alike for alike in joined if read <= values(alike[0]).items()]
             for alike in matches:
@@ -174,20 +142,25 @@ class Labels:
 
     def _lines(self, alike: list[SeedGroup]) -> list[Line]:
         """Makes one line, or one for each group if two of them round to the same budget."""
-        if len(set(map(budget, alike))) < len(alike):
-            return [
-                Line(self.name([g], [*self.keys, *BUDGET_KEYS]), self.mark(g), [g]) for g in alike
-            ]
-        return [Line(self.name(alike, self.keys), self.mark(alike[0]), sorted(alike, key=budget))]
+        cells = {budget(group): group for group in sorted(alike, key=budget)}
+        if len(cells) == len(alike):
+            return [Line(self.name(alike), self.mark(alike[0]), cells)]
+        keys = [*self.keys, *BUDGET_KEYS]
+        return [Line(self.name([g], keys), self.mark(g), {budget(g): g}) for g in alike]
+
+    def uploads(self) -> dict[str, list[Json]]:
+        """Joins and names the groups that agree in all that decides what a user sends."""
+        labels = Labels(self.groups, self.stated, only=_UPLOAD_KEYS)
+        joined = labels.by_values(labels.keys)
+        return {labels.name(alike): [g.summary["communication"] for g in alike] for alike in joined}
 
     def _value(self, key: str, value: Value) -> str:
         return display_text(value if key in self._in_full else _short(key, value))
 
 
-def by_upload(groups: Sequence[SeedGroup]) -> list[tuple[str, list[SeedGroup]]]:
-    """Joins and names the groups that agree in all that decides what a user sends."""
-    labels = Labels(groups, only=_UPLOAD_KEYS)
-    return [(labels.name(alike, labels.keys), alike) for alike in labels.by_values(labels.keys)]
+def bytes_a_round(sent: Json) -> int:
+    """Gives what a user sends in a round of training, from a summary's "communication"."""
+    return sent.get("stages", [sent])[-1]["upload_bytes"]
 
 
 def _short(key: str, value: Value) -> Value:
@@ -197,8 +170,3 @@ def _short(key: str, value: Value) -> Value:
     if key in ("algorithm", "model.backbone"):
         return PurePath(str(value).rpartition(":")[2]).name
     return PurePath(str(value)).name if key in _PATHS and value else value
-
-
-def _mark(index: int) -> str:
-    repeats, letter = divmod(index, len(string.ascii_lowercase))
-    return f" ({string.ascii_lowercase[letter] * (1 + repeats)})"

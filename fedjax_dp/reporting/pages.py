@@ -1,6 +1,7 @@
 """Writes report.html, for one run or for a comparison, and the files that go with it."""
 
 import os
+import textwrap
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -9,17 +10,15 @@ import jinja2
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.errors import InputError, log, some
+from fedjax_dp.guarantee import Guarantee, commonest_terms
 from fedjax_dp.privacy.composition import best_guess
 from fedjax_dp.reporting import results, run_page, tables, verdict
+from fedjax_dp.reporting.labels import Labels
 from fedjax_dp.storage import runs
 from fedjax_dp.storage.migrate import began_earlier
 
 OUTPUTS = ("report.html", "results.csv", "tables", "figures")
 
-_FILE_NAMES = (  # Of the tables and the figures.
-    *("by_epsilon", "by_round", "by_upload", "by_cohort", "by_model"),
-    *("multi_label", "overlap", "communication"),
-)
 GENERATOR_MARK = b'<meta name="generator" content="fedjax_dp">'  # As in templates/page.html.
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("fedjax_dp.reporting"),
@@ -27,6 +26,7 @@ _TEMPLATES = jinja2.Environment(
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
 )
+_TEMPLATES.globals["guarantee"] = Guarantee.from_row
 
 
 def report(*folders: PathLike, out: PathLike | None = None) -> list[Json]:
@@ -53,89 +53,111 @@ def write_report(folders: Sequence[PathLike], out: PathLike | None, refuse: bool
         raise InputError(f"{target} is in use: it has {some(taken)}. Choose another --out.")
     log.info("Writing %s", target / "report.html")
     groups = results.summarise(saved)
-    verdicts = verdict.verdicts(groups)
-    # Each verdict is in the row that it is about.
-    texts = {v.group.runs[0].path: v.with_command for v in verdicts}
-    winners = verdict.winners(verdicts)
-    records = [
-        row | {"best": group in winners, "verdict": texts.get(group.runs[0].path)}
-        for group, row in zip(groups, results.records(groups), strict=True)
-    ]
+    stated = commonest_terms(group.guarantee for group in groups if group.finished)
+    verdicts = verdict.verdicts(groups, stated)
+    records = results.records(groups)
+    for group, record in zip(groups, records, strict=True):
+        record |= dict.fromkeys(("verdict", "details", "command"))
+        for _, text, details, command in (v for v in verdicts if v.group is group):
+            record |= {"verdict": text, "details": details, "command": command}
     if [run.path for run in saved] == [target]:
         write_run_page(target, refuse=refuse)
-    else:
-        skipped = [line for folder in given for line in runs.read_index(folder)["skipped"] or ()]
-        _write(target, _comparison(target, saved, groups, verdicts, records, skipped), refuse)
+        return records
+    contents, shown = _tables_and_figures(groups, stated)
+    contents["results.csv"] = _results_table(records, target).csv()
+    best = verdicts[0].group if len(verdicts) == 1 else None
+    formal = best.guarantee if best and best.guarantee.label == "formal" else None
+    contents["report.html"] = render(
+        "comparison.html",
+        title=f"Comparison of {len(saved)} runs" if len(saved) > 1 else f"Results of {target.name}",
+        verdicts=verdicts,
+        legend=stated.legend,
+        breakdown=best and run_page.breakdown(best.summary),
+        meaning=formal and formal.in_plain_words(best_guess(formal)),
+        choice_warning=_warn_if_unchosen(groups),
+        cost=_cost_of_all(records, stated),
+        skipped=[line for folder in given for line in runs.read_index(folder)["skipped"] or ()],
+        overview=tables.overview(records, stated),
+        folders=[Path(record["runs"][0]).name for record in records],
+        claims=[run.guarantee for run in saved if run.summary],
+        **shown,
+    )
+    _write(target, contents, refuse)
     return records
 
 
 def as_text(records: Sequence[Json]) -> str:
     """Formats the rows of results.csv for a terminal, with the verdict last, where it is seen."""
-    before = verdict.BEFORE_COMMAND
-    texts = (record["verdict"] or "" for record in records)
-    verdicts = (text.replace(f"{before} ", f"{before}\n  ", 1) for text in texts)
-    parts = [tables.overview(records).text(), verdict.cost_of_all(records), *verdicts]
-    return "\n\n".join(filter(None, parts))
+    stated = commonest_terms(Guarantee.from_row(row) for row in records if row["guarantee"])
+    lines = [stated.legend, _cost_of_all(records, stated)]
+    lines = [textwrap.fill(line, tables.WIDTH) for line in lines if line]
+    for row in (row for row in records if row["verdict"]):
+        lines += ["", textwrap.fill(row["verdict"], tables.WIDTH)]
+        for heading, text in row["details"].items():
+            lines.append(
+                textwrap.fill(f"  {heading}: {text}.", tables.WIDTH, subsequent_indent=" " * 4)
+            )
+        if row["command"]:  # On one line, to be copied.
+            lines += ["To train it:", f"  {row['command']}"]
+    return "\n".join([tables.overview(records, stated).text(), *lines])
 
 
 def write_run_page(folder: Path, summary: Json | None = None, refuse: bool = False) -> None:
     """Writes a run's page. A run that has yet to save its summary passes it as `summary`."""
     run = runs.load_run(folder)
     run.summary = summary or run.summary
-    verdicts = verdict.verdicts(results.summarise([run]))
+    verdicts = verdict.verdicts(results.summarise([run]), run.guarantee) if run.summary else []
     page = render("run.html", verdicts=verdicts, **run_page.content(run))
     _write(folder, {"report.html": page}, refuse)
 
 
-def _comparison(
-    folder: Path,
-    saved: list[runs.SavedRun],
-    groups: list[results.SeedGroup],
-    verdicts: list[verdict.Verdict],
-    records: list[Json],
-    skipped: list[str],
-) -> dict[str, str | bytes | None]:
-    """Makes the content of all `OUTPUTS`, by their paths in `folder`."""
+def _tables_and_figures(
+    groups: Sequence[results.SeedGroup], stated: Guarantee
+) -> tuple[dict[str, str | bytes | None], Json]:
+    """Returns their files' contents by path, and what the page shows of them.
+
+    A file stands alone, and so states the terms. One that these groups do not fill is None, and is
+    deleted: an earlier comparison's would pass for new.
+    """
     from fedjax_dp.reporting import figures  # Here, so that a single run loads no Matplotlib.
 
-    reported = [group for group in groups if group.selected and group.score()]
-    best = verdicts[0].group if len(verdicts) == 1 else None
-    formal = best.guarantee if best and best.guarantee.label == "formal" else None
-    paper_tables = tables.paper_tables(reported)
-    drawings = figures.comparisons(reported, results.validated(groups))
-    claims = [run.guarantee for run in saved if run.summary]
+    labels = Labels([group for group in groups if group.selected and group.score()], stated)
+    claims = (group.guarantee.overall for group in labels.groups)
+    doubts = dict.fromkeys(c.meaning for c in claims if c.label not in ("formal", "none"))
+    terms = " ".join([stated.legend, *doubts])
+    paper_tables, drawings = tables.paper_tables(labels), figures.comparisons(labels, terms)
     contents: dict[str, str | bytes | None] = {}
-    for name in _FILE_NAMES:  # An earlier comparison's files go, or they would pass for new.
-        contents |= {f"tables/{name}.{suffix}": None for suffix in ("csv", "md", "tex")}
-        contents |= {f"figures/{name}.{suffix}": None for suffix in ("svg", "pdf")}
     for name, (_, table) in paper_tables.items():
-        formats = {"csv": table.csv(), "md": table.markdown(), "tex": table.latex(name)}
-        contents |= {f"tables/{name}.{suffix}": text for suffix, text in formats.items()}
+        alone = table._replace(caption=f"{table.caption} {terms}".strip())
+        formats = {"csv": alone.csv(), "md": alone.markdown(), "tex": alone.latex(name)}
+        contents |= {f"tables/{name}.{s}": formats[s] if table.rows else None for s in formats}
     for name, drawing in drawings.items():
-        contents |= {f"figures/{name}.svg": drawing.svg, f"figures/{name}.pdf": drawing.pdf}
+        contents[f"figures/{name}.svg"] = drawing and drawing.svg
+        contents[f"figures/{name}.pdf"] = drawing and drawing.pdf
+    return contents, {"tables": paper_tables, "drawings": drawings}
+
+
+def _results_table(records: Sequence[Json], folder: Path) -> tables.Table:
     rows = []
     for record in records:
         paths = ";".join(os.path.relpath(run, folder) for run in record["runs"])
-        rows.append(list((record | {"runs": paths}).values()))
-    contents["results.csv"] = tables.Table(list(records[0]), rows).csv()
-    contents["report.html"] = render(
-        "comparison.html",
-        title=f"Comparison of {len(saved)} runs" if len(saved) > 1 else f"Results of {folder.name}",
-        verdicts=verdicts,
-        by_budget=verdict.by_budget(verdicts),
-        breakdown=best and run_page.breakdown(best.summary),
-        meaning=formal and formal.in_plain_words(best_guess(formal)),
-        choice_warning=_warn_if_unchosen(groups),
-        cost=verdict.cost_of_all(records),
-        skipped=skipped,
-        drawings=drawings.values(),
-        tables=list(paper_tables.values()),
-        overview=tables.overview(records),
-        labels=dict.fromkeys((claim.label, claim.meaning) for claim in claims),
-        fit=[claim.fit_for_release for claim in claims if claim.private],
-        warnings=[line for claim in claims for line in claim.caveats],
+        details = " ".join(f"{key}: {text}." for key, text in (record["details"] or {}).items())
+        rows.append(list((record | {"runs": paths, "details": details}).values()))
+    return tables.Table(list(records[0]), rows)
+
+
+def _cost_of_all(records: Sequence[Json], stated: Guarantee) -> str:
+    """Says what releasing all the runs in these rows of results.csv costs, if there are several."""
+    count = sum(record["seeds"] for record in records)
+    if count < 2 or not records[0]["private_runs_guarantee"]:
+        return ""
+    cost = f"cost {Guarantee.from_row(records[0], 'private_runs_').brief(stated)}."
+    if records[0]["all_runs_guarantee"] == "none":
+        cost = f"give no privacy. The private ones together would {cost}"
+    simulated = any(record["guarantee"] == "simulated" for record in records)
+    return (
+        f"Releasing all {count:,} finished runs{' as executed' if simulated else ''} would {cost}"
     )
-    return contents
 
 
 def _warn_if_unchosen(groups: Sequence[results.SeedGroup]) -> str:

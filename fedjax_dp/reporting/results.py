@@ -4,23 +4,44 @@ Runs that differ only in their seed form a `SeedGroup`. Groups that differ only 
 such as learning rates, compete in one *case*, in which at most one is selected.
 """
 
+import dataclasses
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
+import numpy as np
 from scipy import special
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Value
-from fedjax_dp.config.schema import is_tuned, keys_of
+from fedjax_dp.config.schema import is_tuned
 from fedjax_dp.guarantee import TERMS, Guarantee
 from fedjax_dp.privacy import composition
 from fedjax_dp.storage.runs import SavedRun
 
 T = TypeVar("T")
 SPLIT_NAMES = {"test": "test", "val": "validation"}
-_PERSONAL = keys_of("personalize.")
+SCORE_NAMES = {"balanced_accuracy": "balanced accuracy", "auroc": "AUROC", "macro_ap": "macro AP"}
+SCORE_NAMES |= {"accuracy": "accuracy"}
+_LOPSIDED = 0.8  # Where one class has more of the rows, accuracy says little.
+
+
+def choosing_score(setting: str, metrics: Json) -> str:
+    """Names the one of a split's `metrics` that chooses, given the setting `score`."""
+    if "macro_ap" in metrics:
+        return "macro_ap"
+    if setting == "auto" and metrics.get("commonest_share", 0) > _LOPSIDED:
+        setting = "auroc"
+    return "accuracy" if metrics.get(setting) is None else setting
+
+
+def shared_score(runs: Sequence[SavedRun]) -> str:
+    """Names the score to compare these runs by: one that they all have."""
+    split = "val" if any("val" in run.summary for run in runs) else "test"
+    scored = [run for run in runs if split in run.summary]
+    names = {choosing_score(run.config["score"], run.summary[split]) for run in scored}
+    return names.pop() if len(names) == 1 else "accuracy"
 
 
 class Estimate(NamedTuple):
@@ -34,11 +55,24 @@ class Estimate(NamedTuple):
         return mean if self.ci95 is None else f"{mean} ± {100 * self.ci95:.1f}"
 
 
-class SeedGroup(NamedTuple):
-    """Holds runs that differ only in their seed. `selected` marks the best group of its case."""
+@dataclasses.dataclass(eq=False)
+class SeedGroup:
+    """Holds runs that differ only in their seed.
+
+    Attributes:
+        metric: the score by which it is ranked and reported.
+        personal: whether it is ranked after personalisation, in which its rivals differ.
+        selected: whether it is the best of its case.
+        best: whether it beat others with the same users and budget on validation data.
+        tried: for a refit, the group whose validation scores chose its settings.
+    """
 
     runs: list[SavedRun]
+    metric: str = ""
+    personal: bool = False
     selected: bool = False
+    best: bool = False
+    tried: "SeedGroup | None" = None
 
     @property
     def settings(self) -> dict[str, Value]:
@@ -48,7 +82,8 @@ class SeedGroup(NamedTuple):
     def case(self) -> dict[str, Value]:
         """Returns the settings that are not tuned. A refit is in the case it was chosen from."""
         case = {key: value for key, value in self.settings.items() if not is_tuned(key)}
-        return case | {"data.val_clients": self.runs[0].tuned_without or case["data.val_clients"]}
+        held_out = self.runs[0].tuned_without or case["data.val_clients"]
+        return case | {"data.val_clients": held_out, "score": self.metric or case["score"]}
 
     @property
     def finished(self) -> list[SavedRun]:
@@ -75,58 +110,53 @@ class SeedGroup(NamedTuple):
     @property
     def split(self) -> str:
         """Names the split that is reported: the test data, or else the validation data."""
-        return "test" if "test" in self.summary else "val"
-
-    @property
-    def metric(self) -> str:
-        return "macro_ap" if "macro_ap" in self.summary.get(self.split, {}) else "accuracy"
+        return "test" if self.score("test") else "val"
 
     def score_name(self, split: str = "") -> str:
-        return f"{SPLIT_NAMES[split or self.split]} {self.metric.replace('_ap', ' AP')}"
+        return f"{SPLIT_NAMES[split or self.split]} {SCORE_NAMES[self.metric]}"
 
     def score(self, split: str = "", metric: str = "") -> Estimate | None:
         """Averages a metric over the seeds, by default the reported one on the reported split."""
-        split, metric = split or self.split, metric or self.metric
-        return estimate([r.summary[split][metric] for r in self.finished if split in r.summary])
+        splits = (run.summary.get(split or self.split, {}) for run in self.finished)
+        return estimate(metrics.get(metric or self.metric) for metrics in splits)
 
     def personalized(self, split: str) -> Estimate | None:
         """Averages the score of the split's users, after each has fine-tuned the model."""
         parts = [run.summary.get("personalized", {}) for run in self.finished]
         parts += [part.get("val", {}) for part in parts]
-        return estimate([part["after"] for part in parts if part.get("split") == split])
+        parts = [part for part in parts if part.get("split") == split]
+        if self.metric in ("accuracy", "macro_ap"):
+            return estimate(part["after"] for part in parts)
+        return estimate(part["pooled"][self.metric] for part in parts)
 
-    def personalizes(self, field: Iterable["SeedGroup"]) -> bool:
-        """Says whether users fine-tune its model, and the `field` of rivals differs in how."""
-        settings = self.runs[0].settings
-        differ = (g.runs[0].settings[key] != settings[key] for g in field for key in _PERSONAL)
-        return bool(settings["personalize.epochs"]) and any(differ)
-
-    def ranked_score(self, split: str, field: Iterable["SeedGroup"]) -> float | None:
-        """Returns the mean score to rank by: after personalisation, if `field` differs in that."""
-        score = self.personalized(split) if self.personalizes(field) else self.score(split)
+    def ranked_score(self, split: str) -> float | None:
+        """Returns the mean score to rank by. A refit has the validation score that chose it."""
+        group = self.tried if self.tried and split == "val" else self
+        score = group.personalized(split) if self.personal else group.score(split)
         return score.mean if score else None
 
+    def only(self, runs: list[SavedRun]) -> "SeedGroup":
+        return dataclasses.replace(self, runs=runs, tried=None)
+
     def progress(self) -> list[tuple[int, float, float]]:
-        """Lists each round that all seeds scored, with the means of `_progress` over the seeds."""
-        seeds = [_progress(run, self.metric) for run in self.finished]
-        rounds = sorted(set.intersection(*map(set, seeds)))
-        means = (map(statistics.fmean, zip(*(s[r] for s in seeds), strict=True)) for r in rounds)
-        return [(done, sent, score) for done, (sent, score) in zip(rounds, means, strict=True)]
+        """Lists the rounds that all seeds scored, with the mean bytes so far and score."""
+        by_round: dict[int, list[tuple[int, float]]] = {}
+        for run in self.finished:
+            traffic, sent = run.summary["communication"], 0
+            sizes = {stage["name"]: stage["upload_bytes"] for stage in traffic.get("stages", ())}
+            for row in run.metrics():
+                measured, size = row["unprotected"], sizes.get(row.get("stage"))
+                sent += (measured["cohort_size"] or 0) * (size or traffic["upload_bytes"])
+                if (score := measured.get("val", {}).get(self.metric)) is not None:
+                    by_round.setdefault(row["round"], []).append((sent, score))
+        shared = [
+            (done, seeds) for done, seeds in by_round.items() if len(seeds) == len(self.finished)
+        ]
+        return [(done, *np.mean(seeds, axis=0).tolist()) for done, seeds in shared]
 
 
-def _progress(run: SavedRun, metric: str) -> dict[int, tuple[int, float]]:
-    """Maps each scored round to the bytes that all users have sent, and the validation score."""
-    traffic, sent, scored = run.summary["communication"], 0, {}
-    sizes = {stage["name"]: stage["upload_bytes"] for stage in traffic.get("stages", ())}
-    for row in run.metrics():
-        measured = row["unprotected"]
-        sent += measured["cohort_size"] * sizes.get(row.get("stage"), traffic["upload_bytes"])
-        if "val" in measured:
-            scored[row["round"]] = sent, measured["val"][metric]
-    return scored
-
-
-def estimate(values: Sequence[float]) -> Estimate | None:
+def estimate(scores: Iterable[float | None]) -> Estimate | None:
+    values = [score for score in scores if score is not None]
     if len(values) < 2:
         return Estimate(values[0], None) if values else None
     t = float(special.stdtrit(len(values) - 1, 0.975))
@@ -141,8 +171,24 @@ def summarise(runs: Iterable[SavedRun]) -> list[SeedGroup]:
         return *SeedGroup([run]).settings.items(), run.tuned_without, contents
 
     groups = [SeedGroup(_one_for_each_seed(alike)) for alike in grouped(runs, without_seed)]
-    chosen = [(case, _selected(case)) for case in by_case(groups)]
-    return [group._replace(selected=group is winner) for case, winner in chosen for group in case]
+    personal = varies_personalization([group.settings for group in groups])
+    for case in by_case(groups):
+        metric = shared_score([run for group in case for run in group.runs])
+        for group in case:
+            group.metric = metric
+            group.personal = personal and bool(group.settings["personalize.epochs"])
+    cases = by_case(groups)
+    for case in cases:
+        tried = _selected([group for group in case if not group.is_refit])
+        if refit := _selected([group for group in case if group.is_refit]):
+            refit.selected, refit.tried = True, tried
+        elif tried and not any(group.is_refit for group in case):
+            tried.selected = True
+    return [group for case in cases for group in case]
+
+
+def varies_personalization(settings: Sequence[dict[str, Value]]) -> bool:
+    return any(key.startswith("personalize.") for key in varying(settings))
 
 
 def _one_for_each_seed(runs: list[SavedRun]) -> list[SavedRun]:
@@ -151,55 +197,23 @@ def _one_for_each_seed(runs: list[SavedRun]) -> list[SavedRun]:
     return [max(copies, key=lambda run: bool(run.summary)) for copies in by_seed]
 
 
-def best(rivals: Sequence[SeedGroup], field: Sequence[SeedGroup] = ()) -> SeedGroup:
-    """Picks the highest rival on validation data, or the first of those that tie.
-
-    Args:
-        rivals: finished groups. If any lacks a validation score, the reported scores decide.
-        field: all that they are compared with, for `validation_score`. By default the rivals.
-    """
-    field = field or rivals
-    scores = [validation_score(group, field) for group in rivals]
+def best(rivals: Sequence[SeedGroup]) -> SeedGroup:
+    """Picks the first of the highest on validation data or, if any lacks that, on test data."""
+    scores = [group.ranked_score("val") for group in rivals]
     if None in scores:
-        scores = [g.ranked_score("test", field) or g.ranked_score("val", field) for g in rivals]
+        scores = [group.ranked_score("test") or group.ranked_score("val") for group in rivals]
     return rivals[max(range(len(rivals)), key=lambda i: scores[i] or 0.0)]
 
 
-def best_run(runs: Iterable[SavedRun]) -> SavedRun:
-    """Picks a random search's winner. Its theorem needs one fixed order, so seeds break ties."""
-    ordered = sorted(runs, key=lambda run: (run.settings["seed"] or 0, run.path), reverse=True)
-    return best([SeedGroup([run]) for run in ordered]).runs[0]
-
-
-def validation_score(group: SeedGroup, field: Sequence[SeedGroup]) -> float | None:
-    """Returns a group's validation score. A refit has the one that it was chosen with."""
-    tried = [group]
-    if group.is_refit:
-        tried = [other for other in field if not other.is_refit and other.case == group.case]
-    scores = (other.ranked_score("val", field) for other in tried)
-    return max((score for score in scores if score is not None), default=None)
-
-
-def _selected(case: list[SeedGroup]) -> SeedGroup | None:
-    """Picks a refit, the only group, or the best on validation data. Test scores take no part."""
-    groups = [group for group in case if group.is_refit] or case
-    if len(groups) == 1:
-        return groups[0] if groups[0].finished else None
+def _selected(groups: list[SeedGroup]) -> SeedGroup | None:
+    """Picks the only group, or the best on validation data. Test scores take no part."""
+    if len(groups) < 2:
+        return next((group for group in groups if group.finished), None)
     # A refit gives its choice more seeds, which must not undo that choice.
     shared = set.intersection(*({run.draws for run in group.runs} for group in groups))
-    paired = [SeedGroup([run for run in g.runs if run.draws in shared] or g.runs) for g in groups]
+    paired = [g.only([run for run in g.runs if run.draws in shared] or g.runs) for g in groups]
     scored = [group for group in paired if all("val" in run.summary for run in group.runs)]
     return groups[paired.index(best(scored))] if scored else None
-
-
-def validated(groups: Sequence[SeedGroup]) -> list[SeedGroup]:
-    """Lists the selected groups with validation scores. For a refit, that is the one it follows."""
-    chosen = []
-    for case in by_case(groups):
-        scored = [group for group in case if group.score("val")]
-        if scored and any(group.selected for group in case):
-            chosen.append(next((group for group in scored if group.selected), _selected(scored)))
-    return [group for group in chosen if group]
 
 
 def by_case(groups: Iterable[SeedGroup]) -> list[list[SeedGroup]]:
@@ -247,7 +261,7 @@ def records(groups: Sequence[SeedGroup]) -> list[Json]:
         if any_start:
             row |= _columns(claim and claim.composed, "composed_")
         row["fit_for_release"] = claim and all(r.guarantee.fit_for_release for r in group.finished)
-        return row | together | {"runs": [str(run.path) for run in group.runs]}
+        return row | together | {"runs": [str(run.path) for run in group.runs], "best": group.best}
 
     return [record(group) for group in groups]
 

@@ -3,24 +3,26 @@
 import csv
 import io
 import re
+import textwrap
 from collections.abc import Callable, Sequence, Set
-from pathlib import Path
 from typing import NamedTuple
 
 from tabulate import tabulate
 
 from fedjax_dp.aliases import Json, Value
-from fedjax_dp.guarantee import Guarantee
+from fedjax_dp.guarantee import TERMS, Guarantee
 from fedjax_dp.reporting.labels import (
+    CHOICE,
     MODEL_KEYS,
     Labels,
     budget,
-    by_upload,
+    bytes_a_round,
     display_text,
     score_name,
-    terms,
 )
-from fedjax_dp.reporting.results import Estimate, SeedGroup, grouped
+from fedjax_dp.reporting.results import SCORE_NAMES, Estimate, SeedGroup
+
+WIDTH = 120  # Of a terminal.
 
 # tabulate's own rules leave "|", "[" and "*" alone, and do not reach the caption.
 _LATEX_ESCAPES = {
@@ -34,10 +36,11 @@ _LATEX_ESCAPES = {
     "*": "{*}",
     "±": r"$\pm$",
     "ε": r"$\varepsilon$",
-    "δ": r"$\delta$",
 } | {character: "\\" + character for character in "&%$#_{}"}
 _WITHOUT_BOOKTABS = "".join(rf"\providecommand\{r}rule{{\hline}}" for r in ("top", "mid", "bottom"))
 _INTERVAL = "as the mean over seeds ± half its 95% interval"
+_EPSILONS = {"": "", "executed_": "as executed ", "composed_": "with its start "}
+_SENT = ("upload_bytes", "parameters", "total_upload_bytes")
 _MULTI_LABEL_COLUMNS = {
     f"{scope}-{short}": f"{average}_{name}"
     for short, name in (("P", "precision"), ("R", "recall"), ("F1", "f1"), ("AP", "ap_200"))
@@ -76,7 +79,7 @@ class Table(NamedTuple):
             return text.translate(str.maketrans(_LATEX_ESCAPES))
 
         caption = escape(self.caption)
-        caption = re.sub(r"(?<=delta\$ = )([\d.]+)e-0?(\d+)", r"$\1 \\times 10^{-\2}$", caption)
+        caption = re.sub(r"(?<=delta )([\d.]+)e-0?(\d+)", r"$\1 \\times 10^{-\2}$", caption)
         columns = list(zip(*self.display_lines(), strict=True))
         numeric = (all(cell[0].isdigit() for cell in column[1:] if cell) for column in columns)
         alignment = "".join("r" if is_number else "l" for is_number in numeric)
@@ -89,7 +92,13 @@ class Table(NamedTuple):
         return "\n".join(lines) + "\n"
 
     def text(self) -> str:
-        return f"{_tabulate(self.display_lines(), 'plain')}\n{self.caption}"
+        """Sets the table for a terminal, and wraps its widest cells until it fits."""
+        lines = self.display_lines()
+        for width in range(WIDTH, 0, -4):
+            text = _tabulate([[textwrap.fill(c, width) for c in line] for line in lines], "plain")
+            if max(map(len, text.splitlines())) <= WIDTH:
+                break
+        return f"{text}\n{textwrap.fill(self.caption, WIDTH)}"
 
     def display_lines(self) -> list[list[str]]:
         """Returns the header and then the rows, with every cell as text that is not escaped."""
@@ -106,131 +115,112 @@ def _tabulate(lines: list[list[str]], style: str) -> str:
     return tabulate(lines, "firstrow", style, disable_numparse=True, preserve_whitespace=True)
 
 
-def overview(records: Sequence[Json]) -> Table:
+def overview(records: Sequence[Json], stated: Guarantee) -> Table:
     """Shortens the rows of results.csv into a table for a person to read."""
     keys = list(records[0])[: list(records[0]).index("selected")]
     names = [key.removesuffix("_ci95") for key in records[0] if key.endswith("_ci95")]
+    metrics = sorted({SCORE_NAMES[record["metric"]] for record in records if record["seeds"]})
 
     def row(record: Json) -> list[Value]:
         estimates = (Estimate(record[f"{name}_mean"], record[f"{name}_ci95"]) for name in names)
         scores = ("" if score.mean is None else score.percent() for score in estimates)
         seeds = f"{record['seeds']}, {record['diverged']} diverged".removesuffix(", 0 diverged")
-        folder = Path(record["runs"][0]).name if record["selected"] else ""
-        privacy = Guarantee.from_row(record).brief if record["guarantee"] else ""
-        if label := record["executed_guarantee"]:
-            executed = {"epsilon": record["executed_epsilon"], "guarantee": label}
-            privacy += f"; as executed, {Guarantee.from_row(record | executed).brief}"
-        if record.get("composed_guarantee"):
-            privacy += f"; with its start, {Guarantee.from_row(record, 'composed_').brief}"
-        star = "*" if record["best"] else ""
-        return [star, *scores, seeds, privacy, *map(record.get, keys), folder]
+        shown = {key: record[key] for key in keys if record[key] is not None}
+        if record["seeds"]:
+            shown.pop("privacy.epsilon", None)
+            shown |= {"score": record["metric"]} if len(metrics) > 1 else {}
+        settings = " ".join(f"{key}={display_text(value)}" for key, value in shown.items())
+        return ["*" if record["best"] else "", *scores, seeds, _epsilons(record, stated), settings]
 
-    metrics = " or ".join(sorted({r["metric"] for r in records if r["seeds"]})) or "score"
-    caption = f"The {metrics} in %, {_INTERVAL}."
+    caption = f"The {' or '.join(metrics) or 'score'} in %, {_INTERVAL}."
     if any(record["best"] for record in records):
-        caption += " * marks the best on validation data, a choice that its epsilon leaves out."
-    scores = (name.replace("_", " ") for name in names)
-    header = ["", *scores, "seeds", "privacy", *keys, "run folder"]
+        caption += f" * marks {CHOICE}. Its epsilon leaves that choice out."
+    header = ["", *(name.replace("_", " ") for name in names), "seeds", "epsilon", "settings"]
     return Table(header, [row(record) for record in records], caption)
 
 
-def paper_tables(groups: Sequence[SeedGroup]) -> dict[str, tuple[str, Table]]:
-    """Maps file names to a heading and a table, for the tables that the reported groups fill."""
-    tables = {
-        "by_epsilon": ("Method by epsilon", _by_epsilon(groups)),
-        "by_model": ("By backbone and tuning mode", _by_model(groups)),
-        "multi_label": ("Multi-label metrics", _multi_label(groups)),
-        "overlap": ("Distribution overlap", _overlap(groups)),
-        "communication": ("Communication", _communication(groups)),
+def _epsilons(record: Json, stated: Guarantee) -> str:
+    parts = []
+    for prefix, words in _EPSILONS.items():
+        if record.get(f"{prefix}guarantee"):
+            own = {term: record.get(prefix + term, record[term]) for term in TERMS}
+            parts.append(words + Guarantee.from_row(own).brief(stated).removeprefix("epsilon "))
+    return "; ".join(parts)
+
+
+def paper_tables(labels: Labels) -> dict[str, tuple[str, Table]]:
+    """Maps file names to a heading and a table, which has no rows if the groups give it none."""
+    return {
+        "by_epsilon": ("Method by epsilon", _by_epsilon(labels)),
+        "by_model": ("By backbone and tuning mode", _by_model(labels)),
+        "multi_label": ("Multi-label metrics", _multi_label(labels)),
+        "overlap": ("Distribution overlap", _overlap(labels)),
+        "communication": ("Communication", _communication(labels)),
     }
-    return {name: (heading, table) for name, (heading, table) in tables.items() if table.rows}
 
 
-def _by_epsilon(groups: Sequence[SeedGroup]) -> Table:
+def _by_epsilon(labels: Labels) -> Table:
     """Tabulates a row for each method, and a column for each epsilon."""
-    labels, budgets = Labels(groups), sorted(set(map(budget, groups)))
-    rows, cells = [], []
+    budgets, rows, bold = sorted(set(map(budget, labels.groups))), [], set()
     for row, line in enumerate(labels.lines()):
-        by_budget = dict(line.cells)
-        rows.append([line.name + line.mark, *(_cell(by_budget.get(column)) for column in budgets)])
-        cells += [(row, 1 + budgets.index(column), group) for column, group in by_budget.items()]
-    seeds = sorted({len(group.finished) for group in groups}) or [0]
+        rows.append([line.name + line.mark, *(_cell(line.cells.get(b)) for b in budgets)])
+        bold |= {(row, 1 + budgets.index(b)) for b, group in line.cells.items() if group.best}
+    caption = _caption(labels) + (f" Bold marks {CHOICE}." if bold else "")
+    return Table(["Method", *(column.text for column in budgets)], rows, caption, bold)
+
+
+def _caption(labels: Labels) -> str:
+    seeds = sorted({len(group.finished) for group in labels.groups}) or [0]
     count = f"{seeds[0]} to {seeds[-1]}" if len(seeds) > 1 else seeds[0]
-    mean = f"as the mean over {count} seeds ± half its 95% interval"
-    sentences = [f"{score_name(groups)}, {mean if seeds[-1] > 1 else 'with one seed'}."]
-    contests = grouped(cells, lambda cell: (cell[1], _comparable(cell[2])))
-    if bold := {place for rivals in contests for place in _highest(rivals)}:
-        among = (
-            ", among rows with the same data and guarantee" if len(contests) > len(budgets) else ""
-        )
-        sentences.append(f"The highest in each column is in bold{among}.")
-    claims = (group.guarantee.overall for group in groups)
-    doubts = (claim.meaning for claim in claims if claim.label not in ("formal", "none"))
-    sentences += [*labels.guarantees(groups), *dict.fromkeys(doubts)]
-    return Table(["Method", *(column.text for column in budgets)], rows, " ".join(sentences), bold)
+    mean = _INTERVAL.replace("seeds", f"{count} seeds")
+    return f"{score_name(labels.groups)}, {mean if seeds[-1] > 1 else 'with one seed'}."
 
 
-def _comparable(group: SeedGroup) -> tuple[object, ...]:
-    """Returns what two scores must share, besides epsilon, for one to beat the other."""
-    data = (value for key, value in group.case.items() if key.startswith("data"))
-    return *data, group.score_name(), terms(group)
-
-
-def _highest(cells: Sequence[tuple[int, int, SeedGroup]]) -> list[tuple[int, int]]:
-    """Finds the places of the highest mean as it is printed, unless it has no rival."""
-    means = [round(100 * score.mean, 1) for *_, group in cells if (score := group.score())]
-    if len({id(group) for *_, group in cells}) < 2:
-        return []
-    return [cell[:2] for cell, mean in zip(cells, means, strict=True) if mean == max(means)]
-
-
-def _cell(group: SeedGroup | None) -> str | None:
-    if not group or not (score := group.score()):
+def _cell(group: SeedGroup | None, metric: str = "") -> str | None:
+    if not group or not (score := group.score(metric=metric)):
         return None
     return f"{score.percent()} ({group.diverged} diverged)" if group.diverged else score.percent()
 
 
-def _model(group: SeedGroup) -> str:
-    """Gives the backbone and the tuning mode. Features have no backbone."""
-    return " ".join(str(group.case[key]) for key in MODEL_KEYS).removeprefix("none ")
+def _model(labels: Labels, group: SeedGroup) -> str:
+    """Gives the backbone, the layer if that varies, and the tuning mode."""
+    backbone, layer, tune = map(group.case.get, MODEL_KEYS)
+    read = f"layer {layer} " if layer and "model.layer" in labels.keys else ""
+    return f"{backbone} {read}{tune}".removeprefix("none ")
 
 
 def _row_heads(labels: Labels, alike: Sequence[SeedGroup], keys: Sequence[str]) -> list[Value]:
     """Gives the values of `keys`, then every epsilon: one noise multiplier can lead to several."""
     values = alike[0].case | {"algorithm": labels.algorithm(alike[0])}
-    epsilons = dict.fromkeys(group.guarantee.brief + labels.mark(group) for group in alike)
+    epsilons = dict.fromkeys(budget(group).text + labels.mark(group) for group in alike)
     return [*map(values.get, keys), "; ".join(epsilons)]
 
 
-def _by_model(groups: Sequence[SeedGroup]) -> Table:
-    labels, models = Labels(groups), list(dict.fromkeys(map(_model, groups)))
+def _by_model(labels: Labels) -> Table:
+    models = list(dict.fromkeys(_model(labels, group) for group in labels.groups))
     keys, rows = labels.varying(MODEL_KEYS), []
     for alike in labels.by_values(keys):
-        scores = {_model(group): _cell(group) for group in alike}
+        scores = {_model(labels, group): _cell(group) for group in alike}
         rows.append([*_row_heads(labels, alike, keys), *map(scores.get, models)])
-    caption = " ".join([f"{score_name(groups)}, {_INTERVAL}.", *labels.guarantees(groups)])
-    return Table([*keys, "privacy", *models], rows, caption)
+    return Table([*keys, "privacy", *models], rows, _caption(labels))
 
 
-def _multi_label(groups: Sequence[SeedGroup]) -> Table:
-    groups = [group for group in groups if group.metric == "macro_ap"]
-    labels, rows = Labels(groups), []
-    keys = labels.varying(MODEL_KEYS)
-    for group in groups:
-        scores = (group.score(metric=metric) for metric in _MULTI_LABEL_COLUMNS.values())
-        names = [_model(group), *_row_heads(labels, [group], keys)]
-        rows.append([*names, *(score.percent() if score else None for score in scores)])
+def _multi_label(labels: Labels) -> Table:
+    keys, rows = labels.varying(MODEL_KEYS), []
+    for group in labels.groups:
+        if group.metric == "macro_ap":
+            scores = (_cell(group, metric) for metric in _MULTI_LABEL_COLUMNS.values())
+            rows.append([_model(labels, group), *_row_heads(labels, [group], keys), *scores])
     caption = (
         "Scores in %. C is the mean over labels and O is overall. P, R and AP are "
         "precision, recall and average precision at 200 thresholds."
     )
-    caption = " ".join([caption, *labels.guarantees(groups)])
     return Table(["model", *keys, "privacy", *_MULTI_LABEL_COLUMNS], rows, caption)
 
 
-def _overlap(groups: Sequence[SeedGroup]) -> Table:
-    labels = Labels([group for group in groups if not group.guarantee.private])
-    keys, rows = ["model.backbone", *labels.varying(MODEL_KEYS)], []
+def _overlap(labels: Labels) -> Table:
+    labels = Labels([g for g in labels.groups if not g.guarantee.private], labels.stated)
+    keys, rows = list(dict.fromkeys(["model.backbone", *labels.varying(["model.tune"])])), []
     for alike in labels.by_values(keys):
         scores = {g.case["model.tune"]: score.mean for g in alike if (score := g.score())}
         if "head" in scores and scores.get("all"):
@@ -244,11 +234,10 @@ def _overlap(groups: Sequence[SeedGroup]) -> Table:
     return Table([*keys, "score", "overlap"], rows, caption)
 
 
-def _communication(groups: Sequence[SeedGroup]) -> Table:
-    """Tabulates what a user sends, for each model and for whatever else changes that."""
-    columns, rows = ("parameters", "upload_bytes", "total_upload_bytes"), []
-    for name, alike in by_upload(groups):
-        sent = [group.summary["communication"] for group in alike]
-        rows.append([name, *(max(sizes[key] for sizes in sent) or None for key in columns)])
-    caption = "The most that a user sends in one round, and expects to send in a whole run."
-    return Table(["model", "parameters", "bytes", "in all"], rows, caption)
+def _communication(labels: Labels) -> Table:
+    rows = []
+    for name, sent in labels.uploads().items():
+        most = (max(sizes[key] for sizes in sent) or None for key in _SENT)
+        rows.append([name, max(map(bytes_a_round, sent)), *most])
+    header = ["model", "bytes a round", "most bytes at once", "most parameters", "bytes in all"]
+    return Table(header, rows, "What a user sends, and expects to send in a whole run.")

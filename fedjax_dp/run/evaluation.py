@@ -11,8 +11,10 @@ import numpy as np
 from scipy import special
 
 from fedjax_dp.aliases import Json, Params
+from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.forward import Forward
+from fedjax_dp.errors import InputError
 
 _Numbers = float | np.ndarray
 # Each call goes through the same (logits [n, K], labels [n] or [n, K]) again.
@@ -20,7 +22,8 @@ Batches = Callable[[], Iterable[tuple[np.ndarray, np.ndarray]]]
 
 # Keras's 200 thresholds, which the FLAIR benchmark uses. The outer two lie just outside [0, 1].
 _THRESHOLDS = np.concatenate([[-1e-7], np.arange(1, 199) / 199, [1 + 1e-7]])
-_MOST_KEPT = 2**26  # Logits. Exact AP reads them twice, and more than these are computed twice.
+_MOST_KEPT = 2**26  # Logits. Exact AP and AUROC read them twice, and more are computed twice.
+_BLOCK = 2**20  # So many logits are ranked at once.
 
 
 class Scores(NamedTuple):
@@ -30,6 +33,7 @@ class Scores(NamedTuple):
         of_classes, class_sizes: [K], each class's recall or AP (NaN if it has none), and examples.
         of_examples: [N], as `example_scores` gives them.
         confusion: [cells, 3], the (true class, predicted class, count) that occur. One label only.
+        roc: [2, 101], each of two classes' sensitivity at 0%, 1%, ... of false positives.
     """
 
     metrics: dict[str, float]
@@ -37,12 +41,19 @@ class Scores(NamedTuple):
     class_sizes: np.ndarray
     of_examples: np.ndarray
     confusion: np.ndarray | None = None
+    roc: np.ndarray | None = None
 
 
-def headline(metrics: dict[str, float]) -> tuple[str, float]:
-    """Returns the name and the value of the metric by which models are compared."""
-    name = "accuracy" if "accuracy" in metrics else "macro_ap"
-    return name, metrics[name]
+def check_score(score: str, dataset: Dataset) -> None:
+    """Refuses a value of the setting `score` that this data cannot give."""
+    if score != "auto" and dataset.multi_label:
+        raise InputError(f"score={score} is for one label each. Unset it: macro AP then chooses.")
+    val = dataset.splits.get("val")
+    if score == "auroc" and val and len(np.unique(val.y[val.rows])) < 2:
+        raise InputError(
+            "score=auroc needs two classes in the validation data, which has one. Hold out more "
+            "users with data.val_clients."
+        )
 
 
 def evaluate(forward: Forward, params: Params, data: ClientData, by_example: bool = True) -> Scores:
@@ -57,11 +68,28 @@ def evaluate(forward: Forward, params: Params, data: ClientData, by_example: boo
             done += len(logits)
 
     if len(data.y.shape) == 1:
-        scores = single_label(batches)
+        is_cheap = len(data.x.shape) == 2  # A head's logits are as quickly computed again.
+        scores = single_label(kept(batches, 4 * _BLOCK if is_cheap else _MOST_KEPT))
     else:
-        kept = list(batches()) if len(rows) * data.y.shape[1] <= _MOST_KEPT else None
-        scores = multi_label(lambda: kept or batches(), by_example)
+        scores = multi_label(kept(batches, _MOST_KEPT), by_example)
     return scores._replace(of_examples=scores.of_examples[np.argsort(order)])
+
+
+def kept(batches: Batches, most: int = _MOST_KEPT) -> Batches:
+    """Keeps the batches for a second pass, unless they turn out to have over `most` logits."""
+    stored: list[tuple[np.ndarray, np.ndarray]] = []
+
+    def storing() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        so_far, size = [], 0
+        for logits, y in batches():
+            so_far.append((logits, y))
+            size += logits.size
+            if size > most:
+                so_far.clear()
+            yield logits, y
+        stored.extend(so_far)
+
+    return lambda: stored or storing()
 
 
 def breakdown(scores: Scores, data: ClientData, class_names: Sequence[str]) -> Json:
@@ -86,6 +114,11 @@ def breakdown(scores: Scores, data: ClientData, class_names: Sequence[str]) -> J
         }
     if scores.confusion is not None:
         parts["confusion"] = scores.confusion.tolist()
+    if scores.roc is not None:
+        parts["roc"] = {
+            name: {"sensitivity_at_90": curve[10], "sensitivity_at_95": curve[5], "curve": curve}
+            for name, curve in zip(class_names, scores.roc.tolist(), strict=True)
+        }
     return parts
 
 
@@ -106,17 +139,88 @@ def example_scores(logits: np.ndarray, y: np.ndarray) -> np.ndarray:
 
 
 def single_label(batches: Batches) -> Scores:
-    parts = []
+    """Computes the single-label metrics. Averages over classes leave out those with no example.
+
+    `commonest_share` is the accuracy of always naming the commonest class.
+    """
+    parts, margins = [], []
     for logits, y in batches():
-        losses = special.logsumexp(logits, axis=1) - logits[np.arange(len(y)), y]
-        parts.append((y, logits.argmax(axis=1), example_scores(logits, y), losses))
-    y, predicted, correct, losses = map(np.concatenate, zip(*parts, strict=True))
+        own = _log_softmax(logits)[np.arange(len(y)), y]
+        parts.append((y, logits.argmax(axis=1), own))
+        if logits.shape[1] == 2:
+            margins.append(logits[:, 1] - logits[:, 0])
+    y, predicted, own = map(np.concatenate, zip(*parts, strict=True))
+    correct = ((predicted == y) & ~np.isnan(own)).astype(float)
     sizes, hits = (np.bincount(y, weights, logits.shape[1]) for weights in (None, correct))
     cells, counts = np.unique(y.astype(np.int64) * len(sizes) + predicted, return_counts=True)
     confusion = np.column_stack([*np.divmod(cells, len(sizes)), counts])
-    metrics = {"accuracy": float(correct.mean()), "loss": float(losses.mean(dtype=np.float64))}
     recalls = np.where(sizes > 0, _ratio(hits, sizes), np.nan)
-    return Scores(metrics, recalls, sizes, correct, confusion)
+    metrics: Json = {
+        "accuracy": float(correct.mean()),
+        "balanced_accuracy": _mean(recalls[sizes > 0]),
+        "auroc": _auroc(batches, y, own, sizes) if sizes.max() < len(y) else None,
+        "commonest_share": float(sizes.max() / len(y)),
+        "loss": float(-own.mean(dtype=np.float64)),
+    }
+    roc = None
+    if margins and sizes.all():
+        margin = np.concatenate(margins)
+        first, second = margin[y == 0], margin[y == 1]
+        roc = np.stack([_sensitivities(-first, -second), _sensitivities(second, first)])
+    return Scores(metrics, recalls, sizes, correct, confusion, roc)
+
+
+def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Gives log-probabilities [n, K]. Summing the others apart keeps sure answers from tying."""
+    top = np.arange(len(logits)), logits.argmax(axis=1)
+    with np.errstate(invalid="ignore"):  # An infinite logit gives NaN, which counts as wrong.
+        shifted = logits - logits[top][:, None]
+    others = np.exp(shifted)
+    others[top] = 0
+    shifted -= np.log1p(others.sum(axis=1, keepdims=True))
+    return shifted
+
+
+def _auroc(batches: Batches, y: np.ndarray, own: np.ndarray, sizes: np.ndarray) -> float:
+    """Averages each class's chance of ranking an example of its own above another's. A tie is half.
+
+    Args:
+        batches: the same again.
+        y, own: [N], each example's class, and the log-probability that it got for that class.
+        sizes: [K], each class's examples.
+    """
+    own = np.where(np.isnan(own), -np.inf, own)
+    positives = np.split(own[np.lexsort((own, y))], sizes.cumsum()[:-1])
+    present, half_wins = np.flatnonzero(sizes), np.zeros(len(sizes))
+    for logits, labels in _blocks(batches):
+        columns = _log_softmax(logits).T.copy()
+        columns[labels, np.arange(len(labels))] = np.inf  # No rival of its own class.
+        columns.sort(axis=1)
+        for k in present:
+            below = columns[k].searchsorted(positives[k], "left")
+            not_above = columns[k].searchsorted(positives[k], "right")
+            half_wins[k] += (below + not_above).sum()
+    return _mean(half_wins[present] / (2 * sizes * (len(y) - sizes))[present])
+
+
+def _blocks(batches: Batches) -> Iterator[tuple[np.ndarray, ...]]:
+    """Joins batches up to `_BLOCK` logits, since each costs a search for every example."""
+    waiting, size = [], 0
+    for logits, y in batches():
+        if size >= _BLOCK:
+            yield tuple(map(np.concatenate, zip(*waiting, strict=True)))
+            waiting, size = [], 0
+        waiting.append((logits, y))
+        size += logits.size
+    yield tuple(map(np.concatenate, zip(*waiting, strict=True)))
+
+
+def _sensitivities(positives: np.ndarray, negatives: np.ndarray) -> np.ndarray:
+    """Gives the most positives [101] that a threshold finds with 0%, 1%, ... of false positives."""
+    from_the_top = np.append(np.sort(negatives)[::-1], -np.inf)
+    thresholds = from_the_top[np.arange(101) * len(negatives) // 100]
+    ranked = np.sort(positives[~np.isnan(positives)])
+    return (len(ranked) - ranked.searchsorted(thresholds, "right")) / len(positives)
 
 
 def multi_label(batches: Batches, by_example: bool = True) -> Scores:

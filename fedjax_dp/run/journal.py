@@ -17,7 +17,7 @@ from fedjax_dp.engine import hosts
 from fedjax_dp.engine.round import Report, RoundResult, State, Work
 from fedjax_dp.errors import log
 from fedjax_dp.privacy.plan import Plan
-from fedjax_dp.run.evaluation import headline
+from fedjax_dp.reporting.results import choosing_score
 from fedjax_dp.storage.checkpoints import Checkpoints, saved_rounds
 from fedjax_dp.storage.rundir import RunDir
 
@@ -98,6 +98,7 @@ class Journal:
         self, folder: RunDir, plan: Plan, config: Config, callback: Callback | None = None
     ) -> None:
         self.folder, self.plan, self._config, self._callback = folder, plan, config, callback
+        self._score = ""  # The name of the score that chooses.
         self._scores: dict[int, float] = {}  # The validation scores that count, by round.
         self._best_round, self._best_score = 0, -np.inf
         self._best: Params = {}  # Under `keep=best`, the parameters of the best score so far.
@@ -165,13 +166,16 @@ class Journal:
         """Adds the validation `scores` of `params` to the newest row."""
         self.rows[-1]["unprotected"]["val"] = scores
         self._track_score(self.rows[-1])
-        self.latest_score = "val {} {:.3f}".format(*headline(scores))
+        self.latest_score = f"val {self._score} {scores[self._score]:.3f}"
         if self._config.keep == "best" and self._best_round == len(self.rows):
             self._best = params
 
     def _track_score(self, row: Json) -> None:
         """Counts a row's score if the model has taken a step since the last score that counted."""
-        done, score = row["round"], headline(row["unprotected"]["val"])[1]
+        metrics = row["unprotected"]["val"]
+        # The first row decides, since a resumed run's earlier rows may have fewer scores.
+        self._score = self._score or choosing_score(self._config.score, metrics)
+        done, score = row["round"], metrics[self._score]
         since = range(next(reversed(self._scores), 0), done)
         if not any(map(self.plan.takes_a_step, since)):
             return

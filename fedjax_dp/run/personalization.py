@@ -3,8 +3,10 @@
 Nothing goes back to the server, so this spends no privacy.
 """
 
+import collections
 import dataclasses
 import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +23,8 @@ from fedjax_dp.methods.local_sgd import local_sgd
 from fedjax_dp.methods.method import Workload
 from fedjax_dp.models import tuning
 from fedjax_dp.privacy import randomness
+from fedjax_dp.run import evaluation
 from fedjax_dp.run.build import Setup
-from fedjax_dp.run.evaluation import example_scores
 from fedjax_dp.run.model.workloads import training_limits
 
 
@@ -46,7 +48,10 @@ def personalized(setup: Setup, config: Config, params: Params) -> Json:
 
 
 def _on_split(setup: Setup, config: Config, params: Params, split: str) -> Json:
-    """Averages users' scores before and after tuning, on the examples that they did not tune on."""
+    """Averages users' scores before and after tuning, on the examples that they did not tune on.
+
+    A user's few examples have no AUROC, so "pooled" has the scores of all of them after tuning.
+    """
     settings, cap, workload = config.personalize, config.client.max_examples, setup.whole
     users = _shuffled(setup.splits[split].select(setup.splits[split].sizes > 1), config.seed or 0)
     client = ClientConfig(settings.learning_rate, settings.epochs, config.client.batch_size)
@@ -62,18 +67,30 @@ def _on_split(setup: Setup, config: Config, params: Params, split: str) -> Json:
         tune = functools.partial(_before_and_after, workload, client, frozen, params)
         return jax.vmap(tune)(lanes)
 
-    frozen, scores = jax.device_put(workload.model.frozen), []
-    for shape, packed in packing.pack(everyone, sizes, layout, 1):
-        for (lanes,) in packed:
-            block = packing.gather(users, lanes, shape.slots, cap, config.seed or 0, 0)
-            tuned = np.rint(settings.share * block.size).clip(1, block.size - 1).astype(np.int32)
-            logits = np.asarray(logits_of(frozen, params, block._replace(size=tuned)))
-            for lane in np.flatnonzero(block.size):
-                rest = slice(tuned[lane], block.size[lane])
-                y = np.asarray(block.y[lane, rest])
-                scores.append([example_scores(z[rest], y).mean() for z in logits[lane]])
-    before, after = np.mean(scores, axis=0).tolist()
-    return {"before": before, "after": after, "users": len(scores), "split": split}
+    frozen, scores = jax.device_put(workload.model.frozen), {}
+
+    def after_tuning() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yields each user's logits and labels, and notes its two scores."""
+        for shape, packed in packing.pack(everyone, sizes, layout, 1):
+            for (lanes,) in packed:
+                block = packing.gather(users, lanes, shape.slots, cap, config.seed or 0, 0)
+                tuned = np.rint(settings.share * block.size).clip(1, block.size - 1)
+                tuned = tuned.astype(np.int32)
+                logits = np.asarray(logits_of(frozen, params, block._replace(size=tuned)))
+                for lane in np.flatnonzero(block.size):
+                    rest = slice(tuned[lane], block.size[lane])
+                    both, y = logits[lane, :, rest].copy(), np.asarray(block.y[lane, rest])
+                    scores[lanes[lane]] = [evaluation.example_scores(z, y).mean() for z in both]
+                    yield both[1], y
+
+    pooled = {}
+    if setup.data.dataset.multi_label:
+        collections.deque(after_tuning(), maxlen=0)
+    else:
+        pooled = evaluation.single_label(evaluation.kept(after_tuning)).metrics
+    before, after = np.mean(list(scores.values()), axis=0).tolist()
+    means = {"before": before, "after": after, "pooled": pooled}
+    return means | {"users": len(scores), "split": split}
 
 
 def _before_and_after(

@@ -11,6 +11,7 @@ A process takes the members whose folders no other holds, so any number can work
 import contextlib
 import dataclasses
 import itertools
+import logging
 import os
 import secrets
 from collections.abc import Hashable, Iterator, Sequence
@@ -71,6 +72,7 @@ class SweepFolder:
         self._hardware = resume.with_stored_devices(machine, base, stored)
         self._stores: dict[Hashable, Store] = {}
         self._latest_data: dict[str, Data] = {}
+        self._said: set[str] = set()
         configs = [config for config in members if config.secret]
         budgets = (count_epsilon(config.privacy) for config in configs)
         self._count_epsilon = min(filter(None, budgets), default=0.0)
@@ -181,7 +183,7 @@ class SweepFolder:
             listed = runs.read_index(files.private_dir(self.path))["members"] or ()
             if any(grids.folder_name(point) not in listed for point in members):
                 runs.write_index(self.path, None)  # The results are out of date.
-        with jax.default_device(self._hardware.devices[0]):
+        with jax.default_device(self._hardware.devices[0]), self._notes_once():
             busy = []
             for alike in self._by_setup(members):
                 busy += self._train_alike(alike, False, compared)
@@ -213,6 +215,21 @@ class SweepFolder:
     def report(self) -> list[Json]:
         with self.lock():
             return pages.write_report([self.root], None, refuse=False)
+
+    @contextlib.contextmanager
+    def _notes_once(self) -> Iterator[None]:
+        """Drops the log's repeats, since every member would say the same of its data and terms."""
+
+        def is_new(record: logging.LogRecord) -> bool:
+            count = len(self._said)
+            self._said.add(record.getMessage())
+            return len(self._said) > count
+
+        log.addFilter(is_new)
+        try:
+            yield
+        finally:
+            log.removeFilter(is_new)
 
     def _record(self, point: Point) -> Json:
         return export.run_record(self.place(point) / export.NAME)
@@ -288,7 +305,7 @@ class SweepFolder:
         configs, names = list(map(self.config, batch)), list(map(grids.folder_name, batch))
         with contextlib.ExitStack() as stack:
             held = {n: stack.enter_context(open_run(self.path / n, wait)) for n in sorted(names)}
-            log.info("Members: %s", some(names, 3))
+            log.info("Members: %s", some(names, 1))
             # Together, all would go back to the earliest checkpoint. And until now, another process
             # could have begun a member with other draws.
             states = {}

@@ -13,12 +13,12 @@ from fedjax_dp.config.loading import ConfigSource
 from fedjax_dp.config.rules import EPSILON, POSITIVE, Rule, integer
 from fedjax_dp.data.dataset import federate
 from fedjax_dp.errors import InputError, log, some
-from fedjax_dp.guarantee import Guarantee, rounded_up
+from fedjax_dp.guarantee import Guarantee, commonest_terms, rounded_up
 from fedjax_dp.ingest.loading import InMemory
 from fedjax_dp.methods.own import Algorithm
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.reporting import figures
-from fedjax_dp.reporting.results import SeedGroup
+from fedjax_dp.reporting.results import SCORE_NAMES, SeedGroup, shared_score
 from fedjax_dp.reporting.tables import Table
 from fedjax_dp.run import settings
 from fedjax_dp.storage.migrate import FORMAT_VERSION
@@ -49,7 +49,7 @@ def forecast(
         workdir: a sweep folder, which also gets forecast.json, .csv, .svg and .pdf.
         populations: numbers of users, from those of the data upwards.
         epsilons: by default the config's.
-        target: the score to reach, as a fraction: accuracy, or macro AP for multi-label data.
+        target: the score to reach, as a fraction. The setting `score` says which it is.
         seeds: how many runs each score is the mean of.
         data, backbone, algorithm: objects in place of settings, as for `train`.
 
@@ -99,16 +99,17 @@ def forecast(
     folder.finish(members)
     folder.report()
 
-    rows = [_row(folder, cell, repeats) for cell in cells]
+    metric = shared_score(folder.load(members))
+    *rows, no_noise = (_row(folder, cell, repeats, metric) for cell in [*cells, limit])
     lines = {f"{e:.12g}": [row for row in rows if row["epsilon"] == e] for e in budgets}
     crossings = {epsilon: crossing(line, target) for epsilon, line in lines.items()}
     result = {
         "format_version": FORMAT_VERSION,
         "users": users,
         "split": split,
-        "metric": "macro_ap" if len(splits[split].y.shape) == 2 else "accuracy",
+        "metric": metric,
         "rows": rows,
-        "no_noise": _row(folder, limit, repeats)["score"],
+        "no_noise": no_noise["score"],
         "target": target,
         "needed": {epsilon: needed for epsilon, (needed, _) in crossings.items()},
         "reached_at": {epsilon: tried for epsilon, (_, tried) in crossings.items()},
@@ -136,10 +137,10 @@ def _no_smaller(sizes: list[float], users: int) -> list[float]:
     return sizes[len(smaller) :]
 
 
-def _row(folder: SweepFolder, cell: Point, seeds: range) -> Json:
+def _row(folder: SweepFolder, cell: Point, seeds: range, metric: str) -> Json:
     """Averages one deployment's scores over the seeds. The score is None if any seed diverged."""
-    group = SeedGroup(folder.load([cell | {"seed": seed} for seed in seeds]))
-    scores = [run.summary[group.split][group.metric] for run in group.finished]
+    group = SeedGroup(folder.load([cell | {"seed": seed} for seed in seeds]), metric)
+    scores = [run.summary[group.split][metric] for run in group.finished]
     row: Json = {
         "population": cell[_POPULATION],
         "epsilon": cell.get(_EPSILON),
@@ -180,17 +181,22 @@ def table(forecast: Json) -> Table:
         if row["score"] is None:
             return [*deployment, "diverged"]
         spread = f"{100 * min(row['scores']):.1f} to {100 * max(row['scores']):.1f}"
-        details = [f"{row['cohort_size']:,}", f"{row['delta']:.3g}", Guarantee.from_row(row).tags]
+        details = [f"{row['cohort_size']:,}", Guarantee.from_row(row).mark(stated).strip(" ()")]
         executed = f"{rounded_up(row['executed_epsilon']):g}"
         return [*deployment, f"{100 * row['score']:.1f}", spread, *details, executed]
 
-    header = ["users", "epsilon", _score_name(forecast), "over seeds", "cohort", "delta"]
+    header = ["users", "epsilon", _score_name(forecast), "over seeds", "cohort", "other terms"]
+    stated = _stated(forecast)
     caption = (
         f"Each row trains the {forecast['users']:,} users at hand with that deployment's noise. "
-        "The models that were trained have only the executed epsilon."
+        f"The models that were trained have only the executed epsilon. {stated.legend}"
     )
     rows = [line(row) for row in forecast["rows"]]
-    return Table([*header, "guarantee", "executed epsilon"], rows, caption)
+    return Table([*header, "executed epsilon"], rows, caption)
+
+
+def _stated(forecast: Json) -> Guarantee:
+    return commonest_terms(Guarantee.from_row(r) for r in forecast["rows"][::-1] if r["scores"])
 
 
 def answer(forecast: Json) -> list[str]:
@@ -251,7 +257,7 @@ def _figure(forecast: Json) -> Figure:
         line = [row for row in rows if row["epsilon"] == epsilon]
         spans = [(row["score"], min(row["scores"]), max(row["scores"])) for row in line]
         mean, low, high = 100 * np.array(spans).T
-        name = f"Epsilon {epsilon:g} ({Guarantee.from_row(line[-1]).tags})"
+        name = f"Epsilon {epsilon:g}"
         sizes, errors = [row["population"] for row in line], np.abs([mean - low, high - mean])
         axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=name)
     for key, name, dashes in (("no_noise", "No noise", "--"), ("target", "Target", ":")):
@@ -259,8 +265,9 @@ def _figure(forecast: Json) -> Figure:
             axes.axhline(100 * forecast[key], color="0.3", linestyle=dashes, label=name)
     figures.plain_log_ticks(axes, sorted({row["population"] for row in forecast["rows"]}))
     drawing.legend(loc="outside right upper")
+    drawing.suptitle(_stated(forecast).legend, x=0.01, ha="left", size=8, color="0.3", wrap=True)
     return drawing
 
 
 def _score_name(forecast: Json) -> str:
-    return f"{forecast['split']} {forecast['metric'].replace('_ap', ' AP')} (%)"
+    return f"{forecast['split']} {SCORE_NAMES[forecast['metric']]} (%)"

@@ -41,10 +41,10 @@ def check(base: Config, axes: Axes) -> None:
         raise InputError(
             "sweep.trials does not account for sweep.refit or sweep.private_rates. Turn them off."
         )
-    if varied := [key for key in axes if key.startswith((*_SEED_KEYS, "data."))]:
+    if varied := [key for key in axes if key.startswith((*_SEED_KEYS, "data.", "score"))]:
         raise InputError(
-            "Under sweep.trials, all runs have the same users and a seed of their own. Take "
-            f"{some(varied)} out of the grid."
+            "Under sweep.trials, all runs have the same users, the same score and a seed of their "
+            f"own. Take {some(varied)} out of the grid."
         )
 
 
@@ -79,7 +79,13 @@ def search(folder: SweepFolder, candidates: list[Point], skipped: list[str], wai
     finished = [run for run in folder.load(drawn) if run.summary]
     if not finished:
         return _end_without_a_model(folder, "Every run diverged, so the search releases nothing.")
-    best = results.best_run(finished)
+    # The theorem needs one fixed order, whichever runs were drawn. Seeds break its ties.
+    finished.sort(key=lambda run: (run.settings["seed"] or 0, run.path), reverse=True)
+    personal, score = results.varies_personalization(candidates), results.shared_score(finished)
+    groups = [
+        results.SeedGroup([r], score, personal and "personalized" in r.summary) for r in finished
+    ]
+    best = results.best(groups).runs[0]
     point = next(point for point in drawn if folder.place(point) == best.path)
     claim = _best_guarantee(best.guarantee, terms, mean, point)
     with folder.lock():

@@ -35,12 +35,17 @@ def test_the_verdict_goes_by_validation_across_methods(tmp_path):
     runs += [({"privacy.epsilon": 1}, 0.3, 0.3), (plain, 0.99, 0.8)]
     rows = compared(tmp_path, [*runs, (plain | {"model.tune": "all"}, 0.85, 0.9)])
     (text,) = verdicts(rows)
-    assert text.startswith("The best of 3 choices on validation data is FedAdam with FiLM")
-    for part in ("61.0% test accuracy", "500 training users", "epsilon 8 at delta 1e-05"):
-        assert part in text
-    assert "Chance is 25.0%" in text
-    assert "without privacy is 85.0%, by FedAdam with all weights" in text
-    assert re.search(f'</h1>\\s*<p class="note verdict">{text[:30]}', page_of(tmp_path / "out"))
+    assert text.startswith(
+        "The best of 3 choices on validation data is FedAdam, with 61.0% test accuracy at epsilon 8"
+    )
+    (details,) = (row["details"] for row in rows if row["verdict"])
+    assert details["Model"].startswith("FedAdam, FiLM, resnet18") and "500" in details["Users"]
+    assert details["Without privacy"].startswith("85.0%, by FedAdam, All")
+    page = page_of(tmp_path / "out")
+    assert re.search(f'</h1>\\s*<div class="note verdict"><p>{text}</p>', page) and ". " not in text
+    assert re.findall(r"<b>([\d.]+)</b>", page) == ["61.0", "85.0"]  # Not 99.0, the highest.
+    for output in (page, pages.as_text(rows)):
+        assert output.count("adjacency") == 1
     starred = [line.split()[2] for line in pages.as_text(rows).splitlines() if line[:1] == "*"]
     assert starred == ["61.0", "85.0"]  # The run at epsilon 1 had no rival.
 
@@ -78,10 +83,10 @@ def test_a_simulated_run_that_stopped_early(head_config, tmp_path):
     changes = {"privacy.population": 5000, "data.val_clients": 12, "eval_every": 1, "rounds": 30}
     changes |= {"keep": "best", "patience": 2, "personalize.epochs": 1}
     summary = fedjax_dp.train(head_config | changes, tmp_path / "run")
-    (text,) = verdicts(fedjax_dp.report(tmp_path / "run"))
+    (row,) = fedjax_dp.report(tmp_path / "run")
     executed = guarantee.rounded_up(summary["privacy"]["executed"]["epsilon"])
-    assert re.search(f"5,000 .* epsilon 8 .*simulated.* 48 users, has epsilon {executed:g} ", text)
-    assert "Chance is 33.3%" in text
+    assert re.search("simulated epsilon 8, .* commonest class gives 33.3%", row["verdict"])
+    assert re.search(f"5,000 .* on 48, has epsilon {executed:g} .*formal", row["details"]["Users"])
     page, rounds = Page(tmp_path / "run").text, len(helpers.metrics(tmp_path / "run"))
     assert f"round {summary['kept_round']} of 30" in page and f"after round {rounds}." in page
     assert "12 for validation" in page  # The test split has no user ids.
@@ -96,14 +101,14 @@ def test_chance_for_several_labels(head_config, tmp_path):
     data = helpers.save_npz(tmp_path / "a.npz", arrays)
     fedjax_dp.train(head_config | {"data.path": data, "rounds": 1}, tmp_path / "run")
     expected = metrics.average_precision_score(arrays["test_y"], np.zeros((90, 3)))
-    assert f"Chance is {expected:.1%}" in Page(tmp_path / "run").text
+    assert f"chance is {expected:.1%}" in Page(tmp_path / "run").text
 
 
 def test_a_released_run_has_a_verdict_without_a_breakdown(tmp_path):
     trained = helpers.ROOT / "tests/storage/format_1/trained"
     (row,) = fedjax_dp.report(shutil.copytree(trained / "film_finished", tmp_path / "run"))
     classes = len(np.unique(np.load(trained / "images.npz")["train_y"]))
-    assert f"Chance is {1 / classes:.1%}" in row["verdict"]
+    assert f"chance is {1 / classes:.1%} or more" in row["verdict"]
     assert "served badly" not in page_of(tmp_path / "run")
 
 
@@ -121,27 +126,23 @@ def test_the_confusion_matrix_is_small_and_true(count):
     part = {"classes": classes, "confusion": np.c_[cells, counts].tolist()}
     found = run_page.breakdown({"test": {"accuracy": 0}, "breakdown": {"test": part}})
 
-    assert len(found.matrix.columns) <= 21 and len(found.matrix.rows) <= 20
-    for name, row in found.matrix.rows:
-        guesses = guess[true == int(name)]
-        assert sum(cell for cell, _ in row) == len(guesses)
-        for column, (cell, _) in zip(found.matrix.columns[:20], row, strict=False):
-            assert column == "(any other)" or cell == (guesses == int(column)).sum()
-    worst = found.worst.rows[0][0]
+    if count <= 20:
+        matrix = [[found["counts"].get((i, j), 0) for j in range(count)] for i in range(count)]
+        np.testing.assert_array_equal(matrix, metrics.confusion_matrix(true, guess))
+    else:
+        assert not found["counts"] and len(found["mistakes"].rows) == 10
+    for actual, taken_for, examples, _ in found["mistakes"].rows:
+        assert int(examples) == np.sum((true == int(actual)) & (guess == int(taken_for)))
+    worst = found["rankings"][0][0].rows[0][0]
     assert classes[worst]["score"] == (hits[sizes > 0] / sizes[sizes > 0]).min()
-    assert worst in dict(found.matrix.rows)
 
 
 @pytest.mark.parametrize(
     "values", [[0, 0], [5, 5], [0.1, 0.100001], [-3, 1e30], [1e-12, 3e-12], [7], range(2000)]
 )
 def test_a_curve_stays_within_its_axes_and_reads_true(values):
-    terms = {"guarantee": "none", "adjacency": "replace", "epsilon": "inf"}
-    terms |= {"delta": 0.1, "trust": "central"}
-    rows = [
-        terms | {"round": i + 1, "unprotected": {"train_loss": v}} for i, v in enumerate(values)
-    ]
-    (panel,) = run_page.panels(rows)
+    rows = [{"round": i + 1, "unprotected": {"train_loss": v}} for i, v in enumerate(values)]
+    (panel,) = run_page.panels(rows, "accuracy")
     places, labels = zip(*panel.y_ticks, strict=True)
     numbers = [float(label.replace(",", "")) for label in labels]
     assert len(panel.points) <= 501 and len(set(labels)) == len(labels) <= 7
@@ -187,6 +188,6 @@ def test_a_sweep_over_personalisation_is_ranked_by_it(head_config, tmp_path, cap
         assert tuned[f"{split}_mean"] == still[f"{split}_mean"]
         assert tuned[f"personalized_{split}_mean"] > still[f"personalized_{split}_mean"] + 0.15
     shown = f"{100 * tuned[f'personalized_{split}_mean']:.1f}"
-    assert still["verdict"] is None and f"{shown}% after personalisation" in tuned["verdict"]
+    assert still["verdict"] is None and tuned["details"]["After personalisation"] == f"{shown}%"
     assert tuned["best"] == ("data.val_clients" in keys)  # Test users choose nothing.
     assert f"personalized {split}" in Page(tmp_path / "s").text

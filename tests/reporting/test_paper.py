@@ -19,8 +19,10 @@ import fedjax_dp
 import helpers
 from fedjax_dp import files
 from fedjax_dp.cli import main
+from fedjax_dp.guarantee import commonest_terms
 from fedjax_dp.reporting import figures, results, tables, verdict
 from fedjax_dp.reporting.figures import pdfs
+from fedjax_dp.reporting.labels import Labels
 from fedjax_dp.storage import runs
 from reports import Page, edit, fake_run
 from reports import shared_runs as shared_runs
@@ -55,8 +57,15 @@ def groups_of(tmp_path, *runs_):
     return results.summarise(runs.find_runs(folders))
 
 
+def verdict_on(groups):
+    (found,) = verdict.verdicts(groups, commonest_terms(group.guarantee for group in groups))
+    return found
+
+
 def by_epsilon(groups):
-    return tables.paper_tables([group for group in groups if group.selected])["by_epsilon"][1]
+    stated = commonest_terms(group.guarantee for group in groups)
+    verdict.verdicts(groups, stated)
+    return tables.paper_tables(Labels([g for g in groups if g.selected], stated))["by_epsilon"][1]
 
 
 def texts(svg):
@@ -76,12 +85,12 @@ def test_the_table_of_method_by_epsilon(paper):
     latex = (paper / "tables/by_epsilon.tex").read_text()
     assert sorted(re.findall(r"\\textbf{([\d.]+)", latex)) == ["60.0", "75.0", "90.0"]
     assert re.findall(r"^\\(\w+)rule$", latex, re.MULTILINE) == ["top", "mid", "bottom"]
-    assert r"$\delta$ = $1 \times 10^{-5}$ (guarantee: formal; adjacency: replace" in latex
+    assert r"delta $1 \times 10^{-5}$ (guarantee: formal; adjacency: replace" in latex
     assert latex.count("formal") == 1 and "over 2 seeds" in latex
     for name in ("by_model", "communication"):
         text = (paper / f"tables/{name}.md").read_text()
         assert "MimeLite" in text and "mime_lite" not in text and ".py" not in text
-    assert "δ = 1e-05" in (paper / "tables/by_model.md").read_text()
+    assert "delta 1e-05" in (paper / "tables/by_model.md").read_text()
     assert "**75.0 ± 12.7**" in (paper / "tables/by_epsilon.md").read_text()
     assert "<b>75.0 ± 12.7</b>" in (paper / "report.html").read_text()
 
@@ -105,7 +114,7 @@ def test_figures_name_methods_and_state_the_guarantee_once(paper):
         shown = texts(paper / f"figures/{name}.svg")
         assert {"FedAdam", "MimeLite", HOSTILE} <= set(shown), name
         words = " ".join(shown)
-        assert "δ = 1e-05 (guarantee: formal; adjacency: replace one user" in words
+        assert "delta 1e-05 (guarantee: formal; adjacency: replace one user" in words
         assert words.count("formal") == 1 and "algorithm=" not in words
     for svg in paper.glob("figures/*.svg"):
         pdf = svg.with_suffix(".pdf").read_bytes()
@@ -127,18 +136,20 @@ def test_a_pdf_embeds_every_letter_although_its_fonts_are_cut_down():
     assert {(700, "W"), (700, "y")} <= glyphs
 
 
-def test_different_guarantees_are_marked_and_do_not_compete(tmp_path):
+def test_different_guarantees_are_marked(tmp_path):
     other = {"privacy": {"adjacency": "add_or_remove"}}
     for name, algorithm, score in (("a", "fedopt", 0.5), ("b", "mime_lite", 0.6)):
         fake_run(tmp_path / name, {"algorithm": algorithm}, score, score)
     edit(fake_run(tmp_path / "c", {"algorithm": "whitened"}, 0.9, 0.9), "summary", other)
     rows = fedjax_dp.report(*(tmp_path / name for name in "abc"), out=tmp_path / "out")
     table = by_epsilon(results.summarise(runs.find_runs(tmp_path / name for name in "abc")))
-    assert [row[0] for row in table.rows] == ["FedAdam (a)", "MimeLite (a)", "Whitened (b)"]
-    assert table.bold == {(1, 1)}
-    for words in (table.caption, " ".join(texts(tmp_path / "out/figures/by_model.svg"))):
-        assert re.search(r"\(a\) ε is at [^.]*replace[^.]*\. \(b\) ε is at .*add or remove", words)
-    assert re.search(r"runner-up is MimeLite[^.]*adjacency: replace", rows[2]["verdict"])
+    mark = "(adjacency: add or remove one user)"
+    assert [row[0] for row in table.rows] == ["FedAdam", "MimeLite", f"Whitened {mark}"]
+    assert table.bold == {(2, 1)} and f"epsilon 8 {mark}" in rows[2]["verdict"]
+    caption = (tmp_path / "out/tables/by_epsilon.md").read_text()
+    for words in (caption, " ".join(texts(tmp_path / "out/figures/by_model.svg"))):
+        assert mark in words and re.search("Unless marked, .* adjacency: replace", words)
+    assert re.match("MimeLite.*adjacency: replace", rows[2]["details"]["Runner-up"])
 
 
 def test_a_column_never_understates_epsilon_and_no_score_is_lost(tmp_path):
@@ -169,8 +180,8 @@ def test_an_own_algorithms_settings_are_tuned(tmp_path):
     edit(folder, "config", {"algorithm": "scaffold"})
     rows = fedjax_dp.report(*sorted(tmp_path.iterdir()), out=tmp_path / "out")
     assert [(r["own.rho"], r["selected"]) for r in rows] == [(0.1, 0), (0.2, 1), (None, 1)]
-    assert "--config.own.rho=0.2 " in rows[1]["verdict"]
-    assert "runner-up is SCAFFOLD with FFA-LoRA" in rows[1]["verdict"]
+    assert "--config.own.rho=0.2 " in rows[1]["command"]
+    assert rows[1]["details"]["Runner-up"].startswith("SCAFFOLD, FFA-LoRA")
     assert "SCAFFOLD, FFA-LoRA" in (tmp_path / "out/tables/by_epsilon.tex").read_text()
 
 
@@ -182,22 +193,23 @@ def test_the_lead_is_paired_by_seed(tmp_path, gain):
     made = [({"seed": s, "algorithm": "mime_lite"}, ours[s], 0.9) for s in (0, 1, 2, 3)]
     made += [({"seed": s}, theirs[s], 0.8) for s in (4, 3, 1, 2)]
     made += [({"algorithm": "whitened"}, 0.99, 0.7)]  # Test scores do not pick the runner-up.
-    (found,) = verdict.verdicts(groups_of(tmp_path, *made))
-    pattern = r"runner-up is FedAdam.* is (\S+) points \(95% interval (\S+) to (\S+), paired over 3"
+    details = verdict_on(groups_of(tmp_path, *made)).details
+    assert details["Runner-up"].startswith("FedAdam")
+    pattern = r"(\S+) points .* \(95% interval (\S+) to (\S+), paired over 3"
     test = stats.ttest_rel(100 * ours[1:4], 100 * theirs[1:4])
     expected = [100 * np.mean(ours[1:4] - theirs[1:4]), *test.confidence_interval(0.95)]
-    shown = list(map(float, re.search(pattern, found.text).groups()))
+    shown = list(map(float, re.search(pattern, details["Lead"]).groups()))
     assert shown == pytest.approx(expected, abs=0.005)
-    assert ("may be chance" in found.text) == (test.pvalue > 0.05) == (not gain)
+    assert ("may be chance" in details["Lead"]) == (test.pvalue > 0.05) == (not gain)
 
 
 @pytest.mark.parametrize(
     ("seed", "words"),
-    [(0, "is -10.00 points, but one seed cannot tell"), (1, "no seed in common")],
+    [(0, "-10.00 points of test accuracy, but one seed cannot tell"), (1, "no seed in common")],
 )
 def test_a_lead_needs_two_seeds(tmp_path, seed, words):
     groups = groups_of(tmp_path, ({RATE: 1}, 0.5, 0.9), ({RATE: 2, "seed": seed}, 0.6, 0.8))
-    assert words in verdict.verdicts(groups)[0].text
+    assert words in verdict_on(groups).details["Lead"]
 
 
 def test_a_real_sweeps_command_and_curves(head_config, tmp_path, monkeypatch, capsys):
@@ -210,7 +222,7 @@ def test_a_real_sweeps_command_and_curves(head_config, tmp_path, monkeypatch, ca
     (command,) = re.findall(r"To train it:\n  (.*)", capsys.readouterr().out)
     assert command in Page(tmp_path / "s").text
     groups = results.summarise(runs.find_runs(["s"]))
-    (winner,) = verdict.winners(verdict.verdicts(groups))
+    winner = verdict_on(groups).group
 
     script = f"printf '%s\\n' {command}"
     words = subprocess.run(["sh", "-c", script], capture_output=True, text=True, check=True).stdout
@@ -230,12 +242,11 @@ def test_a_real_sweeps_command_and_curves(head_config, tmp_path, monkeypatch, ca
 
 def test_the_command_keeps_the_seed_to_itself_and_needs_data_on_disk(tmp_path):
     made = [({RATE: rate, "seed": 987654321}, 0.5, rate) for rate in (0.1, 0.2)]
-    (found,) = verdict.verdicts(groups_of(tmp_path, *made))
-    assert f"--config.{RATE}=0.2" in found.command and "987654321" not in found.with_command
+    found = verdict_on(groups_of(tmp_path, *made))
+    assert f"--config.{RATE}=0.2" in found.command and "987654321" not in str(found[1:])
     for folder in tmp_path.iterdir():
         edit(folder, "config", {"data": {"name": ""}})
-    (found,) = verdict.verdicts(results.summarise(runs.find_runs(tmp_path.iterdir())))
-    assert found.with_command == found.text
+    assert not verdict_on(results.summarise(runs.find_runs(tmp_path.iterdir()))).command
 
 
 def test_a_refit_is_drawn_by_the_runs_that_chose_it(tmp_path):
@@ -244,7 +255,7 @@ def test_a_refit_is_drawn_by_the_runs_that_chose_it(tmp_path):
         for v in (0.2, 0.4, 0.3)
     ]
     refit = runs.load_run(fake_run(tmp_path / "refit", {RATE: 0.4}, 0.6), {"tuned_without": 9})
-    (drawn,) = results.validated(results.summarise([*tried, refit]))
+    (drawn,) = (group.tried for group in results.summarise([*tried, refit]) if group.selected)
     assert [score for *_, score in drawn.progress()] == [0.4]
 
 
@@ -257,4 +268,5 @@ def test_a_runs_page_shows_its_silos(shared_runs, tmp_path):
     edit(tmp_path / "run", "run", {"settings": {"own.rho": 0.25}})
     fedjax_dp.report(tmp_path / "run")
     words = " ".join(Page(tmp_path / "run").text.split())
-    assert "south 50.0% 8 <i>north 75.0% 1,200 empty 0" in words and "own.rho 0.25" in words
+    assert "south 50.0% 8 <i>north 75.0% 1,200" in words and "own.rho 0.25" in words
+    assert "Of the 4, 2 have no example here" in words

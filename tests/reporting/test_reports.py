@@ -41,12 +41,12 @@ def test_a_runs_page_and_its_tensorboard_log(head_config, tmp_path):
     for text in (
         folder.name,
         "Validation accuracy",
-        "Epsilon spent (formal, add or remove, central)",
+        "Epsilon spent",
     ):
         assert text in page.text
     for text in ("Clip bound", "clipped", "users a second", "Adding or removing one user"):
         assert text in page.text
-    assert "script" not in page.tags
+    assert page.text.count("adjacency: add or remove") == 1 and "script" not in page.tags
     assert all(link.startswith("#") for link in page.links)
     before = (folder / "report.html").read_bytes()
     (folder / "report.html").unlink()
@@ -94,7 +94,7 @@ def test_the_papers_tables_and_figures(tmp_path, monkeypatch, capsys):
     assert table(out, "by_model")[:3] == [
         ["cohort_size", "privacy.epsilon", "privacy", "resnet18 head", "resnet18 all"],
         ["10", "inf", "no privacy", "84.6", "90.8"],
-        ["10", "8.0", "epsilon 8 (formal, replace, central)", "50.0", ""],
+        ["10", "8.0", "ε = 8", "50.0", ""],
     ]
     assert table(out, "overlap")[1] == [
         "resnet18",
@@ -178,7 +178,7 @@ def test_runs_with_secrets_are_paired_by_them_or_else_in_order(tmp_path, secrets
         changes = {"seed": None, "client.learning_rate": 1 + i // 2}
         edit(fake_run(tmp_path / str(i), changes, score, score), "run", {"secret": secret})
     first, _ = fedjax_dp.report(*sorted(tmp_path.iterdir()), out=tmp_path / "out")
-    assert "+10.00 points (95% interval +10.00 to +10.00, paired over 2" in first["verdict"]
+    assert re.match(r"\+10.00 .* \+10.00 to \+10.00, paired over 2", first["details"]["Lead"])
 
 
 def test_multi_label_tables_and_users_text(tmp_path):
@@ -251,4 +251,4 @@ def test_a_line_across_cohorts_names_each_epsilon_on_it(tmp_path):
         files.write_json(folders[-1] / "summary.json", summary)
     fedjax_dp.report(*folders, out=tmp_path / "out")
     figure = (tmp_path / "out/figures/by_cohort.svg").read_text()
-    assert "FedAdam, ε = 1.5, ε = 7.5" in figure and "guarantee: formal" in figure
+    assert "FedAdam, ε = 1.5, ε = 7.5" in figure and "formal; adjacency" in figure

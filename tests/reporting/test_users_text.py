@@ -26,7 +26,7 @@ def test_from_the_data_to_the_reports(head_config, tmp_path, monkeypatch, capsys
         assert main(["train", *flags, f"--workdir={run}"]) == 0
     capsys.readouterr()
     assert main(["report", RUN, "plain", "--out=."]) == 0
-    assert capsys.readouterr().out.splitlines()[1].endswith(f".npz  {RUN}")
+    assert capsys.readouterr().out.splitlines()[1].endswith(f"data={RUN}.npz")
 
     for page in (Page(tmp_path / RUN), Page(tmp_path)):
         assert RUN in page.text

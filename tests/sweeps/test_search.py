@@ -122,7 +122,7 @@ def test_only_the_best_is_released_and_with_the_searchs_epsilon(config, tmp_path
         assert not [path for path in outside if loser.name.encode() in path.read_bytes()]
     rate = json.loads((best / "config.json").read_text())["server"]["learning_rate"]
     assert description["privacy"]["search"]["settings"] == {RATE: rate}
-    assert f"({RATE}={rate:g})" in row["verdict"]
+    assert row["details"]["Model"].endswith(f"{RATE}={rate:g}")
     assert fedjax_dp.report(folder) == [row]
     capsys.readouterr()
     assert main(["report", str(folder)]) == 0
@@ -205,6 +205,7 @@ def test_a_draw_of_no_run_releases_nothing(config, tmp_path, capsys):
     [
         ({}, {"seed": [0, 1]}, "Take seed out"),
         ({}, {"data.val_clients": [5, 9]}, "same users"),
+        ({}, {"score": ["accuracy", "auroc"]}, "same score"),
         ({}, {"privacy.noise_multiplier": [0, 1]}, "a candidate has no privacy"),
         ({"privacy.noise_cohort_size": 40}, GRID, "a simulated one"),
         ({}, {"privacy.sampling": ["poisson", "fixed"]}, "no adjacency in common"),

@@ -144,7 +144,7 @@ def test_the_two_stage_search_and_the_refit(head_config, tmp_path, capsys):
     chosen = [line for line in capsys.readouterr().out.splitlines() if line.startswith("*")]
     assert len(chosen) == 2
     assert all("±" in line for line in chosen)
-    assert "epsilon 4 (formal, add or remove, central)" in chosen[1]
+    assert chosen[1].split()[4:6] == ["2", "4"]  # Its seeds and its epsilon.
 
 
 def test_a_process_leaves_held_members_until_last(config, tmp_path):
@@ -252,7 +252,7 @@ def test_the_cost_of_releasing_every_run(config, tmp_path, capsys):
     expected = accountant.compose(event, 2 * 6).get_epsilon(row["delta"])
     assert row["all_runs_epsilon"] == pytest.approx(expected, rel=2e-3)
     assert (row["all_runs_guarantee"], row["all_runs_adjacency"]) == ("formal", "add_or_remove")
-    cost = f"cost epsilon {guarantee.rounded_up(row['all_runs_epsilon']):g} at delta"
+    cost = f"cost epsilon {guarantee.rounded_up(row['all_runs_epsilon']):g}."
     assert main(command) == 0
     for text in (capsys.readouterr().out, (tmp_path / "s/report.html").read_text()):
         assert f"all 4 finished runs would {cost}" in text
@@ -268,7 +268,7 @@ def test_compare_takes_features_or_images(head_config, tmp_path):
     config = fedjax_dp.load_config("compare", data | {"rounds": 2, "head.rounds": 2})
     rows = fedjax_dp.sweep(config, tmp_path / "s")
     chosen = {(row["algorithm"], row["guarantee"]) for row in rows if row["selected"]}
-    methods = ("fedopt", "whitened", "closed_form")
+    methods = ("fedopt", "whitened")
     assert chosen == {(method, label) for method in methods for label in ("formal", "none")}
 
     images = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=30))
