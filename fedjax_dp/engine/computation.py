@@ -1,6 +1,7 @@
 """What a stage computes, in the form that the engine runs: pure functions over pytrees."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -49,8 +50,8 @@ class Hyper:
 
     `rounds` is the stage's, and `noise_on_mean` a standard deviation, over the clip bound. Where
     the server averages `rounds_a_step` rounds before it moves, `rounds` counts those steps.
-    `turnout` is the share of the users that a round expects to hear from, and `own` has the traced
-    settings of the user's own algorithm.
+    `turnout` is the share of the users that a round expects to hear from, and `users` the public
+    number of those whose data is at hand. `own` has the traced settings of the user's algorithm.
     """
 
     client: ClientConfig = dataclasses.field(default_factory=ClientConfig)
@@ -60,6 +61,7 @@ class Hyper:
     noise_on_mean: Scalar = 0.0
     rounds_a_step: Scalar = 1
     turnout: Scalar = 1.0
+    users: Scalar = math.inf
     own: Mapping[str, Scalar] = dataclasses.field(default_factory=dict)
 
 

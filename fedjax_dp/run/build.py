@@ -446,7 +446,8 @@ def member_of(config: Config, plan: Plan, fingerprint: str) -> Member:
         hyper = Hyper(config.client, config.server, config.head, steps, stage.noise_on_mean)
         turnout = stage.sampler.rate * (1 - stage.sampler.dropout)
         hyper = dataclasses.replace(hyper, turnout=turnout, own=own_settings.traced(config.own))
-        hypers.append(dataclasses.replace(hyper, rounds_a_step=stage.rounds // steps))
+        users = float(stage.sampler.population)  # Declared or noisily counted, unless it is known.
+        hypers.append(dataclasses.replace(hyper, users=users, rounds_a_step=stage.rounds // steps))
     return Member(plan, hypers, fingerprint)
 
 
