@@ -5,7 +5,9 @@ import dataclasses
 import jax
 import numpy as np
 import pytest
+from sklearn.linear_model import LogisticRegression
 
+import fedjax_dp
 import helpers
 from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.methods.whitened import closed_form, descent, moments
@@ -111,6 +113,17 @@ def test_a_wrong_count_of_the_users_leaves_the_whitening_as_it_is(length, count)
     np.testing.assert_allclose(wrong[whitening.MATRIX], right[whitening.MATRIX], atol=1e-5)
 
 
+@pytest.mark.parametrize(("users", "ridge"), [(10, 3.2), (1000, 0.23), (np.inf, 0.2)])
+def test_fewer_users_get_a_larger_ridge(users, ridge):
+    """Eight eigenvalues of mean 2 and variance 1 get 0.1 x 2 + 120 x 2 / (8 x users)."""
+    values, hyper = np.float32([1, 3] * 4), Hyper(users=users)
+    stage = moments.covariance_stage(helpers.head_workload(helpers.client_data([2], width=8)))
+    found, _ = stage.update({}, (), hyper, np.diag(values))
+    expected = np.diag((1 + values / ridge) ** -0.5)
+    np.testing.assert_allclose(found[whitening.MATRIX], expected, atol=1e-5)
+    assert stage.describe(found, (), hyper)["ridge"] == pytest.approx(ridge / 2, rel=1e-3)
+
+
 def test_a_covariance_of_noise_whitens_only_what_stands_out():
     width, noise, rng = 200, 0.02, np.random.default_rng(0)
     released = noise * rng.normal(size=(width, width)) + np.diag(np.arange(width) == 0)
@@ -155,6 +168,31 @@ def test_the_closed_form_matches_the_oracle(multi_label, noise):
     found = head_after(closed_form.class_statistics, data, 1, Hyper(noise_on_mean=noise))
     solve = heads.discriminant_per_label if multi_label else heads.discriminant
     np.testing.assert_allclose(found, solve(users, noise), atol=2e-3)
+
+
+def test_few_users_limit_how_far_all_steps_go():
+    data, users = labelled_users(False)
+    found = head_after(descent.descent, data, 120, Hyper(rounds=120, users=12))
+    np.testing.assert_allclose(found, heads.descend(users, 120, 0, False), atol=2e-2)
+
+
+@pytest.mark.parametrize("algorithm", ["closed_form", "whitened"])
+def test_less_noise_does_not_harm_a_small_pilot(head_config, tmp_path, algorithm):
+    """With about as many examples as features, a full whitening lets a head learn them by heart."""
+    rng, y = np.random.default_rng(0), np.arange(4160) % 3
+    x = np.float32(
+        1.4 * np.eye(3, 160, 5)[y] + rng.normal(size=(4160, 160)) / np.arange(1, 161) ** 0.5
+    )
+    arrays = {"train_x": x[:160], "train_y": y[:160], "train_client": np.arange(160) // 4}
+    data = helpers.save_npz(tmp_path / "a.npz", arrays | {"test_x": x[160:], "test_y": y[160:]})
+    config = head_config | {"algorithm": algorithm, "data.path": data}
+    noisy, plain = (
+        fedjax_dp.train(config | {"privacy.epsilon": e}, tmp_path / e)["test"]["accuracy"]
+        for e in ("32", "inf")
+    )
+    fits = [LogisticRegression(C=c).fit(x[:160], y[:160]) for c in (0.1, 1, 10)]
+    assert plain >= noisy - 0.01
+    assert plain >= max(fit.score(x[160:], y[160:]) for fit in fits) - 0.01
 
 
 def test_self_training_on_public_inputs_removes_noise_from_the_head():

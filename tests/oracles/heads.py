@@ -18,6 +18,7 @@ def descend(users, rounds, noise, multi_label):
     width, classes = users[0][0].shape[1], users[0][1].shape[1]
     boost = 0 if multi_label else min(classes * noise / np.sqrt(rounds), 0.5)
     step = min((1 + boost) / (noise * np.sqrt(rounds)) if noise else np.inf, 0.6 * width)
+    step = min(step, 55 * np.sqrt(len(users) * np.sqrt(classes)) / rounds)
     head = np.zeros((width + 1, classes))
 
     def errors(x, y):

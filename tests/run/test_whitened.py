@@ -54,7 +54,8 @@ def test_a_private_head_and_its_export(head_config, tmp_path, algorithm, multi_l
 def test_the_summary_has_the_step_ridge_and_rounds_that_were_used(head_config, tmp_path):
     config = head_config | {"algorithm": "whitened", "privacy.epsilon": "inf", "head.rounds": 3}
     found = fedjax_dp.train(config | {"head.ridge": 2, "head.step": 0.5}, tmp_path / "r")["method"]
-    assert found == pytest.approx({"step": 0.5 * 0.6 * 8, "ridge": 2 * 0.1, "rounds": 3}, rel=1e-3)
+    ridge = 2 * fedjax_dp.train(config, tmp_path / "usual")["method"]["ridge"]
+    assert found == pytest.approx({"step": 0.5 * 0.6 * 8, "ridge": ridge, "rounds": 3}, rel=1e-3)
 
 
 def test_resuming_in_any_stage_is_exact(head_config, tmp_path, monkeypatch):

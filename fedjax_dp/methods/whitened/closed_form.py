@@ -1,5 +1,7 @@
 """Linear discriminant analysis on whitened features, from one release of class sums and counts."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 
@@ -15,10 +17,14 @@ from fedjax_dp.privacy.plan import Stage
 
 # This head is overconfident, and would drown the class names. Chosen on held-out CIFAR-100 users.
 _WEIGHT_BESIDE_PROMPT = 0.1
+_CAUTION = 5.0  # For the ridge. Low, since no further round makes up for what is left unwhitened.
 
 
 def stages(config: MethodConfig, population: int) -> list[Stage]:
-    return pipeline.stages("class_statistics", 1, class_statistics, config, population)
+    covariance = functools.partial(moments.covariance_stage, caution=_CAUTION)
+    return pipeline.stages(
+        "class_statistics", 1, class_statistics, config, population, covariance=covariance
+    )
 
 
 def check(config: MethodConfig) -> None:

@@ -1,8 +1,8 @@
 """Gradient descent on a linear head over whitened features, in a few rounds with every user.
 
 `descent` is the plain form. `with_student` and `weighed_against_start` each replace its server's
-step, for public data and for `model.start`. The constants were chosen on held-out CIFAR-100 users,
-with ResNet-18 and DINOv2 features.
+step, for public data and for `model.start`. The constants were chosen on held-out users, mostly
+of CIFAR-100, with ResNet-18 and DINOv2 features.
 """
 
 import math
@@ -28,6 +28,7 @@ _SKEW_REMOVED = 0.6  # How much of a user's own log class counts is added to its
 _LEAST_WEIGHT = 0.1  # Under the square root, for an example that the model gets wholly wrong.
 _MOST_BOOST = 0.5  # The most by which noise lengthens the step, as a share of it.
 _LARGEST_STEP = 0.6  # Times d, since the curvature on whitened rows of length 1 falls as 1 / d.
+_LONGEST_PATH = 55.0  # Times users^1/2 x classes^1/4. Steps that add up to more overfit.
 
 # For the student.
 _MOST_INPUTS = 5000  # They are in the server's state, and so in each checkpoint.
@@ -62,7 +63,7 @@ def reads(config: MethodConfig) -> Set[str]:
 
 
 def descent(workload: Workload) -> Computation:
-    """Builds gradient rounds, with the longest step that the noise and stability allow."""
+    """Builds gradient rounds, with the longest step that noise, sample and stability allow."""
     width, classes = workload.model.params["head/kernel"].shape
     held = tuning.held(workload.model.frozen)
     prompted = tuning.PROMPT_KERNEL in held
@@ -128,10 +129,14 @@ def _noise_on_all_rounds(hyper: Hyper) -> Scalar:
 
 
 def _step_size(workload: Workload, hyper: Hyper, logit_noise: Scalar) -> jax.Array:
-    """Returns the step at which all rounds' noise adds `logit_noise` to a logit, if stable."""
+    """Returns the step at which all rounds' noise adds `logit_noise` to a logit, if stable.
+
+    Even without noise, a mean of N users is off by about N^-1/2, so few users shorten the step too.
+    """
+    width, classes = workload.model.params["head/kernel"].shape
     step = logit_noise / (hyper.noise_on_mean * hyper.rounds**0.5 + 1e-30)
-    largest = _LARGEST_STEP * len(workload.model.params["head/kernel"])
-    return hyper.head.step * jnp.minimum(step, largest)
+    step = jnp.minimum(step, _LONGEST_PATH * hyper.users**0.5 * classes**0.25 / hyper.rounds)
+    return hyper.head.step * jnp.minimum(step, _LARGEST_STEP * width)
 
 
 def _moved(params: Params, vector: Params, step: Scalar) -> Params:

@@ -79,8 +79,14 @@ def _scaling_matrix(vectors: Array, gains: jax.Array) -> jax.Array:
     return jnp.matmul(vectors * gains, vectors.T, precision="highest")
 
 
-def covariance_stage(workload: Workload) -> Computation:
-    """Sets the matrix to (covariance + ridge)^-1/2, scaled to eigenvalues of at most 1."""
+def covariance_stage(workload: Workload, caution: float = 120.0) -> Computation:
+    """Sets the matrix to (covariance + ridge)^-1/2, scaled to eigenvalues of at most 1.
+
+    The ridge covers the noise, or the chance in a small sample if that is more. Whitening
+    directions that a few users happen to have would let the head learn them by heart. Vectors
+    have length 1, so chance adds about 1 / users to the eigenvalues' squared distance from their
+    mean. The ridge is at least `caution` times that part of the distance, times their mean.
+    """
 
     def client(frozen: Params, params: Params, hyper: Hyper, user: User) -> VectorAndLoss:
         x = whitening.centred(params, user.x)
@@ -88,9 +94,11 @@ def covariance_stage(workload: Workload) -> Computation:
 
     def update(params: Params, state: PyTree, hyper: Hyper, mean: PyTree) -> tuple[Params, PyTree]:
         values, vectors = jnp.linalg.eigh((mean + mean.T) / 2)
+        spread = jnp.maximum(jnp.square(values - values.mean()).sum(), 1e-20)
+        chance = caution * values.mean() / (hyper.users * spread)
         values = jnp.maximum(values, 0)
         edge = hyper.noise_on_mean * (2 * len(mean)) ** 0.5  # The noise's largest eigenvalue.
-        ridge = edge / 2 + _LEAST_RIDGE * values.mean()
+        ridge = jnp.maximum(edge / 2, chance) + _LEAST_RIDGE * values.mean()
         # Directions within the edge are random, and are left as they are.
         values = jnp.sqrt(jnp.maximum(values**2 - edge**2, 0))
         gains = jax.lax.rsqrt(1 + values / jnp.maximum(hyper.head.ridge * ridge, 1e-20))

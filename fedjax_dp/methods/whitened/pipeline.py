@@ -44,7 +44,13 @@ _MOST_ROUNDS_A_STEP = 20  # Cohorts of under a twentieth are then large, or the 
 
 
 def stages(
-    name: str, rounds: int, head: Build, config: MethodConfig, population: int, exact: bool = False
+    name: str,
+    rounds: int,
+    head: Build,
+    config: MethodConfig,
+    population: int,
+    exact: bool = False,
+    covariance: Build = moments.covariance_stage,
 ) -> list[Stage]:
     """Returns all stages around a `head` of that name. The shares up to the head add up to 1.
 
@@ -68,7 +74,7 @@ def stages(
         saved = share * (1 - _MEAN_SHARE) * _saved_on_covariance(config, population, rounds)
         built = [
             stage("mean", 1, moments.mean_stage, share * _MEAN_SHARE + saved * _SAVED_FOR_MEAN),
-            stage("covariance", 1, moments.covariance_stage, share * (1 - _MEAN_SHARE) - saved),
+            stage("covariance", 1, covariance, share * (1 - _MEAN_SHARE) - saved),
             stage(name, rounds, head, 1 - share + saved * (1 - _SAVED_FOR_MEAN)),
         ]
     if config.tune == "head":
