@@ -177,10 +177,13 @@ def _parser() -> ArgumentParser:
     predict.add_argument("--top", metavar="K", help="keep only the K likeliest classes")
     evaluate.add_argument("data", help="anything that data.path takes")
     evaluate.add_argument("--split", default="", help="by default the test split, or the only one")
-    columns = ("input_column", "label_column", "client_column", "split_column")
-    for name in (*columns, "label_separators", "split_values", "label_values", "layout"):
-        setting = SETTINGS[f"data.{name}"]
-        evaluate.add_argument(f"--{name}", default=setting.default, help=setting.meaning)
+    columns = ("input_column", "label_column", "client_column", "silo_column", "split_column")
+    values = ("label_separators", "split_values", "label_values")
+    for name in (*columns, *values, "layout", "encoding"):
+        evaluate.add_argument(f"--{name}", help=f"in place of the model's data.{name}")
+    for command in (predict, evaluate):
+        window = "in place of the model's data.window, for images of more than 8 bits"
+        command.add_argument("--window", metavar="LOW,HIGH", help=window)
     privacy = add("privacy", "Find the noise for an epsilon, or the reverse.", None, "plan_privacy")
     privacy.add_argument("--population", required=True, help="the declared number of users")
     for name in ("cohort_size", "rounds"):

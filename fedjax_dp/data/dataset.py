@@ -2,6 +2,7 @@
 
 import dataclasses
 import hashlib
+import shlex
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -173,11 +174,12 @@ def for_scoring(store: Store, split: str, class_names: list[str], multi_label: b
     # An older model may have a class "7.0", which is now read as "7".
     index = {spelling.canonical(label): i for i, label in enumerate(class_names)}
     index |= {label: i for i, label in enumerate(class_names)}
-    if not any(label.isdigit() for label in index):  # Bare numbers are then class indices.
-        index |= {str(i): i for i in range(len(class_names))}
     if unknown := [stored[label] for label in np.unique(labels) if stored[label] not in index]:
         raise InputError(
-            f"The model has no class {some(map(repr, unknown))}. It knows {some(class_names, 20)}."
+            f"The model has no class {some(map(repr, unknown))}. It knows {some(class_names, 20)}. "
+            "Labels are matched by name, never by place. Say what they mean, as with "
+            f"{shlex.quote(f'--label_values={unknown[0]}=CLASS')} (or skip), or give the data "
+            "class names."
         )
     y = np.array([index.get(label, 0) for label in stored], np.int32)[labels]
     if multi_label:

@@ -187,6 +187,8 @@ def _tiff_tags(image: Image.Image) -> Mapping[int, Any]:
 def _prepare_tiff(image: Any, tags: Mapping[int, Any]) -> None:
     """Refuses or mends the TIFFs of which Pillow would silently give a part, or noise."""
     check_bands(tags)
+    if image.tile:  # With this hook Pillow does not map the file, which scrambles a turned image.
+        image.load_seek = image.fp.seek
     if image.tile and image.is_animated and not image.tell():
         width = image.width
         for page in range(1, image.n_frames):

@@ -16,7 +16,7 @@ from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PathLike
 from fedjax_dp.engine import hardware
 from fedjax_dp.errors import InputError, explained, log, some
-from fedjax_dp.exporting import FORMAT_VERSION, to_flower, tracing
+from fedjax_dp.exporting import FORMAT_VERSION, to_flower, to_pixels, tracing
 from fedjax_dp.guarantee import DAMAGE, Guarantee
 from fedjax_dp.models import tuning, whitening
 from fedjax_dp.models.backbone import Backbone
@@ -79,12 +79,15 @@ def export(
             "input": _input(saved, graph.input.shape[1:]),
             "class_names": saved.class_names,
             "multi_label": saved.multi_label,
+            "layer": saved.network and saved.network.layer,
             "weights": "int8" if int8 else "float32",
             "weights_digest": saved.description["weights_digest"],
             "privacy": privacy,
         }
         writer = importlib.import_module(f"fedjax_dp.exporting.to_{format}")
         contents = writer.write(graph, description)
+        if format == "onnx" and saved.network:
+            contents["pixels.py"] = to_pixels.code(description["input"]).encode()
         contents["classes.json"] = files.json_bytes(saved.class_names)
         source = files.digest([files.file_digest(saved.file), privacy["guarantee"]])
     _write(folder, contents, description, source)
@@ -144,10 +147,9 @@ def _input(saved: SavedModel, row: tuple[int, ...]) -> Json:
         "resize": fit.side,
         "interpolation": fit.interpolation,
         "crop": steps.size,
-        "bit_depth": saved.bit_depth or 16,
         "mean": list(steps.mean),
         "std": list(steps.std),
-    }
+    } | to_pixels.description(saved.window)
 
 
 def _graph(saved: SavedModel) -> tracing.Graph:

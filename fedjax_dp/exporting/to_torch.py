@@ -8,6 +8,7 @@ import safetensors.numpy
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
+from fedjax_dp.exporting import to_pixels
 from fedjax_dp.exporting.tracing import Graph, Node
 
 _FUNCTIONS = ("Abs", "Erf", "Exp", "Log", "Neg", "Reciprocal", "Relu", "Sigmoid", "Sqrt", "Tanh")
@@ -37,6 +38,7 @@ def write(graph: Graph, description: Json) -> dict[str, bytes]:
         statements=_statements(graph),
         row=graph.input.shape[1:],
         takes=description["input"],
+        to_pixels=to_pixels.code,
         multi_label=description["multi_label"],
     )
     weights = safetensors.numpy.save(graph.weights, {"fedjax_dp": files.to_json(description)})

@@ -10,17 +10,17 @@ from PIL import Image
 
 from fedjax_dp import files, placeholders
 from fedjax_dp.data import images
-from fedjax_dp.data.images import Fit, resized
+from fedjax_dp.data.rgb import Window
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.ingest.image_files import is_image, visible_files
 
 _ONE_INPUT = (str, os.PathLike, Image.Image)
 
 
-def read_inputs(inputs: object, bit_depth: int = 0) -> tuple[Sequence[str | int], Any]:
+def read_inputs(inputs: object, window: Window | None = None) -> tuple[Sequence[str | int], Any]:
     """Gives each input's path or index, and images, uint8 [N, H, W, C] or float32 [N, D]."""
     if hasattr(inputs, "shape"):
-        return _batch(np.asarray(inputs), bit_depth)
+        return _batch(np.asarray(inputs), window)
     given = [inputs] if isinstance(inputs, _ONE_INPUT) else inputs
     if not isinstance(given, Sequence) or not all(isinstance(i, _ONE_INPUT) for i in given):
         raise InputError("The inputs must be paths, PIL images, or one NumPy array of a batch.")
@@ -29,24 +29,27 @@ def read_inputs(inputs: object, bit_depth: int = 0) -> tuple[Sequence[str | int]
         placeholders.refuse(path)
         with explained(f"{path} is not a complete .npy file", OSError, ValueError):
             mapped = np.lib.format.open_memmap(path, "r")
-        return _batch(np.asarray(mapped), bit_depth)
+        return _batch(np.asarray(mapped), window)
     pictures = [image for item in items for image in _images_in(item)]
     if not pictures:
         raise InputError("There are no images to label.")
     return [str(f) if isinstance(f, Path) else i for i, f in enumerate(pictures)], pictures
 
 
-def _batch(x: np.ndarray, bit_depth: int) -> tuple[list[int], np.ndarray]:
+def _batch(x: np.ndarray, window: Window | None) -> tuple[list[int], np.ndarray]:
     if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
         raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
-    if x.ndim == 3 and x.shape[2] in (1, 3, 4):
-        raise InputError(f"The array {x.shape} looks like one image. Pass a batch: image[None].")
+    if x.ndim == 3 and (x.shape[2] in (1, 3, 4) or x.shape[0] in (3, 4)):
+        raise InputError(
+            f"The array {x.shape} looks like one image with its channels. Pass a batch: "
+            f"image[None] for one image, or images[..., None] for {len(x)} grey ones."
+        )
     indices = list(range(len(x)))
     if x.ndim == 2:
         return indices, x.astype(np.float32)
-    return indices, np.stack(
-        [*images.array_inputs(x, "The array", images.window_of("", bit_depth))]
-    )
+    if x.dtype == np.uint8:  # A file stays mapped.
+        return indices, images.channels_last(x, "The array")
+    return indices, np.stack([*images.array_inputs(x, "The array", window)])
 
 
 def _images_in(item: Path | Image.Image) -> Sequence[Path | Image.Image]:
@@ -56,26 +59,3 @@ def _images_in(item: Path | Image.Image) -> Sequence[Path | Image.Image]:
     if others := [path for path in paths if not is_image(path)]:
         log.warning("Not used, since the name is not an image's: %s.", some(others))
     return [Path(path) for path in paths if is_image(path)]
-
-
-class ImageFiles:
-    """A column of image files or PIL images. They are resized as floats, as the device does it."""
-
-    def __init__(self, items: Sequence[Path | Image.Image], fit: Fit, bit_depth: int = 0) -> None:
-        self._items, self._fit, self._window = items, fit, images.window_of("", bit_depth)
-        self.shape = (len(items), fit.side, fit.side, 3)
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        pixels = [self._load(row) for row in rows.ravel()]
-        return np.reshape(pixels, (*rows.shape, *self.shape[1:]))
-
-    def _load(self, row: int) -> np.ndarray:
-        item = self._items[row]
-        if isinstance(item, Path):
-            content = images.read_file(item)
-            with explained(str(item), InputError, end="."):
-                pixels = images.decode(content, window=self._window)
-        else:
-            with explained(f"Input {row}", InputError, end="."):
-                pixels = images.picture(item, self._window).pixels
-        return resized(pixels.astype(np.float32), self._fit)

@@ -12,7 +12,9 @@ from fedjax_dp.models.hub import Entries
 
 _OWN_FILE, _SHARED_FILE = "preprocessor_config.json", "processor_config.json"
 _KINDS = {"resnet": "ConvNext", "vit": "ViT"}  # By model_type. Any other is Siglip.
-_KINDS |= dict.fromkeys(("bit", "dinov2", "dinov2_with_registers", "clip"), "Bit")
+_KINDS |= dict.fromkeys(
+    ("bit", "dinov2", "dinov2_with_registers", "clip", "clip_vision_model"), "Bit"
+)
 _TYPES = ("image_processor_type", "feature_extractor_type")
 _HARMLESS = (
     r"_.*|processor_class|do_convert_rgb|default_to_square|return_tensors|device|disable_grouping"

@@ -110,7 +110,7 @@ def load_data(
             "data.silo_column, or their folders with {silo} in data.layout."
         )
     uses_public = config.head.public_data and "head.public_data" not in settings.idle(config)
-    public = public_data.read(config.head.public_data) if uses_public else None
+    public = public_data.read(config.head.public_data, config.data) if uses_public else None
     data = Data(store, dataset, public, start.find(config, dataset))
     if record:
         stored = record.get("count")

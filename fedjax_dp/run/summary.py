@@ -21,6 +21,7 @@ from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run import evaluation, personalization
 from fedjax_dp.run.build import Setup, member_of
 from fedjax_dp.run.journal import Journal
+from fedjax_dp.run.model import inputs
 from fedjax_dp.run.model.network import portable
 
 _BYTES = 4  # The server sends float32.
@@ -129,7 +130,7 @@ def model_description(setup: Setup, claim: Guarantee) -> Json:
         "weights_digest": network.digest if network else "",
         "class_names": setup.data.dataset.class_names,
         "multi_label": setup.data.dataset.multi_label,
-        "bit_depth": setup.config.data.bit_depth,
+        "inputs": inputs.record(setup.config.data, setup.data.dataset.class_names),
         "privacy": claim.to_json(),
     }
 

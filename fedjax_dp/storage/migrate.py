@@ -127,6 +127,7 @@ def description(content: Json, run_record: Json) -> Json:
     if not is_older(content):
         return content
     upgraded = content | {"format_version": FORMAT_VERSION}
+    upgraded.setdefault("inputs", {"bit_depth": upgraded.pop("bit_depth", 0)})
     if content["format_version"] <= 2 and content["model"].get("tune") == "head":
         upgraded["model"] = content["model"] | {"dtype": "float32"}  # As its features were.
     if "privacy" in content:

@@ -1,36 +1,30 @@
 """Uses an exported model: labels for new inputs, and scores on other data."""
 
-import contextlib
-import dataclasses
-import os
 from collections.abc import Sequence
 
 import numpy as np
 from PIL.Image import Image
 from scipy import special
 
-from fedjax_dp import files
 from fedjax_dp.aliases import Json, PathLike
-from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.rules import integer
-from fedjax_dp.config.schema import DataConfig, keys_of
+from fedjax_dp.config.schema import checked
 from fedjax_dp.data.columns import Column
-from fedjax_dp.data.dataset import Dataset, federate, for_scoring
-from fedjax_dp.data.spelling import split_named
-from fedjax_dp.data.store import Store
+from fedjax_dp.data.images import window_of
+from fedjax_dp.data.loose_images import ImageFiles
 from fedjax_dp.engine import hardware
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
-from fedjax_dp.errors import InputError
-from fedjax_dp.ingest.loading import InMemory, load_store
-from fedjax_dp.ingest.unlabelled import ImageFiles, read_inputs
+from fedjax_dp.errors import InputError, explained
+from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.ingest.unlabelled import read_inputs
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
 from fedjax_dp.progress import progress_bar
 from fedjax_dp.run import evaluation
 from fedjax_dp.run.model import workloads
 from fedjax_dp.run.model.saved_model import SavedModel, check_shapes, load_saved
-from fedjax_dp.storage.runs import SavedRun
+from fedjax_dp.tools import scored_data
 
 
 def predict(
@@ -40,6 +34,7 @@ def predict(
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
     top: int | None = None,
+    window: str | None = None,
 ) -> list[Json]:
     """Labels images, or feature vectors if the model was trained on those.
 
@@ -51,6 +46,8 @@ def predict(
             "FILE.py:FUNCTION". A model file never names code to run.
         top: keep the probabilities of only this many classes, the likeliest first, and of all the
             "labels". By default every class has one, which takes about 80 bytes each for an input.
+        window: "LOW,HIGH", the values that are black and white in images of more than 8 bits, if
+            they are not those that the model was trained with.
 
     Returns:
         For each input: "input" (its path or index), "probabilities" by class name, and "label" or,
@@ -60,16 +57,20 @@ def predict(
         top = integer(1).check(top, "top")
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine).in_float32()
-    names, x = read_inputs(inputs, saved.bit_depth)
+    scale = saved.window if window is None else window_of(str(checked("data.window", window)))
+    names, x = read_inputs(inputs, scale)
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     if saved.network and isinstance(x, list):
-        x = ImageFiles(x, saved.network.preprocessing.fit(), saved.bit_depth)
+        x = ImageFiles(x, saved.network.preprocessing.fit(), scale)
     count, answers = x.shape[0], []
     with progress_bar("Predicting", count, "input") as bar:
         for logits in _forward(saved, x, machine, count)(saved.params, x, np.arange(count)):
             rows = special.expit(logits) if saved.multi_label else special.softmax(logits, axis=1)
             answers += [_answer(saved, probabilities, top) for probabilities in rows]
             bar.update(len(logits))
+    if isinstance(x, ImageFiles) and not window:  # Who gives a window has looked at these images.
+        with explained("Pass --window=LOW,HIGH for these images", InputError):
+            x.check_losses()
     return [{"input": name} | answer for name, answer in zip(names, answers, strict=True)]
 
 
@@ -90,55 +91,54 @@ def evaluate(
     data: PathLike | InMemory,
     *,
     split: str = "",
-    input_column: str = "",
-    label_column: str = "",
-    client_column: str = "",
-    label_separators: str = DataConfig.label_separators,
+    input_column: str | None = None,
+    label_column: str | None = None,
+    client_column: str | None = None,
+    label_separators: str | None = None,
     weights: PathLike = "",
     backbone: str | Backbone | None = None,
-    split_column: str = "",
-    split_values: str = "",
-    label_values: str = "",
-    layout: str = "",
+    split_column: str | None = None,
+    split_values: str | None = None,
+    label_values: str | None = None,
+    layout: str | None = None,
+    silo_column: str | None = None,
+    encoding: str | None = None,
+    window: str | None = None,
 ) -> Json:
     """Scores a model on labelled data. Labels are matched to the model's classes by name.
 
-    Given a run folder and that run's own data, it is read with the run's `data` settings, and the
-    run's held-out users are the test or validation split.
+    The data is read as the model's was, as far as it has the same columns and folders. Given a run
+    folder and that run's own data, the run's held-out users are the test or validation split.
 
     Args:
         model: a run folder, or its model.safetensors.
         data: anything that `data.path` or `train(data=)` takes.
         split: the split to score. By default it is the test split, or the only one.
-        input_column, label_column, client_column, label_separators: as in the config's `data`.
+        input_column, label_column, client_column, label_separators, split_column, split_values,
+            label_values, layout, silo_column, encoding, window: each takes the place of the
+            model's `data` setting of that name.
         weights, backbone: as for `predict`.
-        split_column, split_values, label_values, layout: as in the config's `data`.
 
     Returns:
         The scores as in a summary, their "breakdown", and in "scored" which examples they are of.
     """
+    settings = {
+        "input_column": input_column,
+        "label_column": label_column,
+        "client_column": client_column,
+        "label_separators": label_separators,
+        "split_column": split_column,
+        "split_values": split_values,
+        "label_values": label_values,
+        "layout": layout,
+        "silo_column": silo_column,
+        "encoding": encoding,
+        "window": window,
+    }
+    given = {key: value for key, value in settings.items() if value is not None}
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine)
-    how = DataConfig(
-        input_column=input_column,
-        label_column=label_column,
-        label_separators=label_separators,
-        client_column=client_column,
-        split_column=split_column,
-        split_values=split_values,
-        label_values=label_values,
-        layout=layout,
-        bit_depth=saved.bit_depth,
-    )
-    in_memory = None
-    if isinstance(data, str | os.PathLike):
-        how = dataclasses.replace(how, path=os.fspath(data))
-    else:
-        in_memory = data
-    run = SavedRun(saved.file)
-    own_store = _as_the_run_read_it(run, how, in_memory) if run.record else None
-    store = own_store or load_store(how, in_memory)
-    scored, dataset = _users_of_the_run(run, store, split) or _whole_split(store, split, saved)
+    scored, dataset = scored_data.read(saved, data, split, given)
     _check_kind(saved, dataset.holds_images)
     on_features = not saved.network or saved.network.runs_once
     if on_features:
@@ -158,50 +158,6 @@ def evaluate(
         **scores.metrics,
         "breakdown": evaluation.breakdown(scores, examples, saved.class_names),
     }
-
-
-def _as_the_run_read_it(run: SavedRun, how: DataConfig, in_memory: InMemory | None) -> Store | None:
-    """Reads the data with the run's settings beneath those in `how`, if it is the run's own."""
-    given = {key: value for key, value in vars(how).items() if value != getattr(DataConfig, key)}
-    with contextlib.suppress(InputError):  # Other data need not suit those settings.
-        settings = resolve({key: run.config[key] for key in keys_of("data.")}).data
-        names = {files.user_path(path).resolve().name for path in (how.path, settings.path)}
-        if not how.path or len(names) == 1:  # Any other file would be converted in vain.
-            store = load_store(dataclasses.replace(settings, **given), in_memory)
-            return store if _was_trained_on(run, store) else None
-    return None
-
-
-def _was_trained_on(run: SavedRun, store: Store) -> bool:
-    digest = run.record.get("contents", {}).get("the train data")
-    return "train" in store.splits and store.splits["train"].digest == digest
-
-
-def _users_of_the_run(run: SavedRun, store: Store, split: str) -> tuple[str, Dataset] | None:
-    """If the run held out users of this very data, the split as that run had it."""
-    if not _was_trained_on(run, store):
-        return None
-    record = run.record
-    settings = {key: value for key, value in record["settings"].items() if key.startswith("data.")}
-    how = resolve(settings).data
-    if not how.val_clients and not how.test_clients:
-        return None
-    dataset = federate(store, how)
-    name = split_named(split) if split else "test" if "test" in dataset.splits else "val"
-    held_out = {"train": True, "val": how.val_clients, "test": how.test_clients}
-    if name is None or not held_out[name] or dataset.digests.items() - record["contents"].items():
-        return None
-    users = dataset.splits[name]
-    kind = "trained on" if name == "train" else "held out"
-    scored = f"the {users.num_clients:,} users that the run {kind}"
-    return scored, dataset._replace(splits={name: users})
-
-
-def _whole_split(store: Store, split: str, saved: SavedModel) -> tuple[str, Dataset]:
-    dataset = for_scoring(store, split, saved.class_names, saved.multi_label)
-    (name,) = dataset.splits
-    caveat = ", with any that the model was trained on" if name == "train" else ""
-    return f"all examples of the data's {name} split{caveat}", dataset
 
 
 def _check_kind(saved: SavedModel, holds_images: bool) -> None:

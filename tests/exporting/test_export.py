@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import safetensors
+import safetensors.numpy
 from PIL import Image
 
 import fedjax_dp
 import helpers
 import tiny_backbone
 from fedjax_dp import InputError, cli
-from fedjax_dp.exporting import tracing
+from fedjax_dp.exporting import to_pixels, tracing
 from fedjax_dp.storage.export import load_model, save_model
 from reports import shared_runs as shared_runs
 
@@ -106,14 +106,18 @@ def test_an_unfit_model_is_exported_only_as_one_without_privacy(shared_runs, tmp
 
 
 @helpers.with_stored_weights
-def test_pytorch_scales_deep_images_as_training_did(tmp_path):
-    model = changed(tmp_path / "m.safetensors", OLD / "film_finished", bit_depth=12)
-    assert export(model, tmp_path / "out", backbone=tiny_backbone.SPEC)["input"]["bit_depth"] == 12
-    code = ast.parse((tmp_path / "out/model.py").read_text())
-    code.body = [node for node in code.body if getattr(node, "name", "") == "_to_rgb"]
-    exec(compile(code, "model.py", "exec"), scope := {"np": np, "Image": Image})
+def test_an_older_models_bit_depth_reaches_its_export(tmp_path):
+    older = safetensors.numpy.load_file(source := OLD / "film_finished/model.safetensors")
+    with safetensors.safe_open(source, "np") as file:
+        description = json.loads(file.metadata()["fedjax_dp"]) | {"bit_depth": 12}
+    save_model(model := tmp_path / "m.safetensors", older, description)
+    takes = export(model, tmp_path / "out", backbone=tiny_backbone.SPEC)["input"]
+    assert takes["window"] == {"low": 0, "high": 4095, "clips": False}
+    code = to_pixels.code(takes)
+    assert code in (tmp_path / "out/model.py").read_text()
+    exec(code, scope := {})
     image = Image.fromarray(np.array([[0, 1365, 4095]], np.uint16))
-    assert np.asarray(scope["_to_rgb"](image))[0, :, 0].tolist() == [0, 85, 255]
+    assert scope["to_pixels"](image)[0, :, 0].tolist() == [0, 85, 255]
 
 
 def test_class_names_stay_out_of_the_code(tmp_path):
@@ -131,7 +135,7 @@ def test_the_code_imports_only_what_it_says(tmp_path):
     modules = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     modules += [a.name for node in nodes if isinstance(node, ast.Import) for a in node.names]
     packages = {module.partition(".")[0] for module in modules}
-    assert packages == {"pathlib", "numpy", "safetensors", "torch", "PIL"}
+    assert packages - sys.stdlib_module_names == {"numpy", "safetensors", "torch", "PIL"}
 
 
 @pytest.mark.parametrize("name", sorted(FILES))

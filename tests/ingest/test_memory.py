@@ -16,7 +16,8 @@ from fedjax_dp import InputError
 from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data.dataset import federate
 from fedjax_dp.data.images import Fit
-from fedjax_dp.ingest.unlabelled import ImageFiles, read_inputs
+from fedjax_dp.data.loose_images import ImageFiles
+from fedjax_dp.ingest.unlabelled import read_inputs
 
 IMAGES, FEATURES = helpers.image_arrays(), helpers.feature_arrays()
 

@@ -588,7 +588,9 @@ def test_twelve_bits_in_colour_and_to_predict_on():
     np.testing.assert_allclose(
         images.decode(png, window=images.window_of("", 12))[0, 0], [255, 128, 0], atol=16
     )
-    assert read_inputs(np.full((1, 8, 8), 4095, np.uint16), 12)[1].min() == 255
+    assert (
+        read_inputs(np.full((1, 8, 8), 4095, np.uint16), images.window_of("", 12))[1].min() == 255
+    )
 
 
 def test_a_model_keeps_its_bit_depth(tmp_path):

@@ -8,15 +8,19 @@ import numpy as np
 from scipy import spatial
 
 from fedjax_dp import files
+from fedjax_dp.config.schema import DataConfig
 from fedjax_dp.data import images
+from fedjax_dp.data.loose_images import ImageFiles
+from fedjax_dp.data.rgb import Window
 from fedjax_dp.data.store import ClientData
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, explained, log
-from fedjax_dp.ingest.unlabelled import ImageFiles, read_inputs
+from fedjax_dp.ingest.unlabelled import read_inputs
 from fedjax_dp.run.model import workloads
 from fedjax_dp.run.model.network import Network
 
 MOST_INPUTS = 50_000
+_CHECKED = 20  # The images whose contrast is looked at, since cached features need no others.
 _SAME = 0.02  # Features this close, over the public ones' spread, are taken for one image.
 _SEARCH_WIDTH, _SEARCH_ROWS = 12, 8192
 
@@ -26,11 +30,14 @@ class PublicInputs(NamedTuple):
 
     x: list[Path] | np.ndarray
     digest: str
+    window: Window | None  # The training data's.
 
 
-def read(path: str) -> PublicInputs:
+def read(path: str, how: DataConfig) -> PublicInputs:
+    """Lists the public inputs, whose images are read as `how` says of the training data's."""
+    window = images.window_of(how.window, how.bit_depth)
     with explained(f"head.public_data={path}", InputError):
-        _, x = read_inputs(path)
+        _, x = read_inputs(path, window)
         if not 2 <= len(x) <= MOST_INPUTS:
             raise InputError(
                 f"It must hold from 2 to {MOST_INPUTS:,} inputs, not {len(x):,}. Give a folder of "
@@ -38,9 +45,13 @@ def read(path: str) -> PublicInputs:
             )
         if isinstance(x, np.ndarray):
             content = hashlib.sha256(np.ascontiguousarray(x).data).hexdigest()
-            return PublicInputs(x, files.digest([x.shape, content]))
+            return PublicInputs(x, files.digest([x.shape, content]), None)
         named = sorted((hashlib.sha256(images.read_file(file)).hexdigest(), file) for file in x)
-    return PublicInputs([file for _, file in named], files.digest([name for name, _ in named]))
+        x = [file for _, file in named]
+        sample = ImageFiles(x[:_CHECKED], images.Fit(8), window)
+        sample[np.arange(sample.shape[0])]
+        sample.check_losses()
+    return PublicInputs(x, files.digest([name for name, _ in named]), window)
 
 
 def features_of(
@@ -80,8 +91,9 @@ def _features(public: PublicInputs, network: Network | None, hardware: Hardware)
             "head.public_data holds images, and the training data features. Give an .npy file of "
             "features [N, D] from the same backbone."
         )
-    images = ImageFiles(x, network.preprocessing.fit()) if isinstance(x, list) else x
-    return np.asarray(workloads.FeatureCache(network, hardware).of_images(images, public.digest))
+    digest = files.digest([public.digest, public.window]) if public.window else public.digest
+    column = ImageFiles(x, network.preprocessing.fit(), public.window) if isinstance(x, list) else x
+    return np.asarray(workloads.FeatureCache(network, hardware).of_images(column, digest))
 
 
 def _count_shared(public: np.ndarray, train: ClientData) -> int:

@@ -7,12 +7,15 @@ from typing import NamedTuple
 from fedjax_dp.aliases import Json, Params, PathLike
 from fedjax_dp.config.checks import check_combination
 from fedjax_dp.config.loading import resolve
-from fedjax_dp.config.schema import SETTINGS, ModelConfig
+from fedjax_dp.config.schema import DataConfig, ModelConfig
+from fedjax_dp.data.images import window_of
+from fedjax_dp.data.rgb import Window
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, explained
 from fedjax_dp.guarantee import DAMAGE, Guarantee
 from fedjax_dp.models import tuning, whitening
 from fedjax_dp.models.backbone import Backbone
+from fedjax_dp.run.model import inputs
 from fedjax_dp.run.model.network import ELSEWHERE, Network, load_network
 from fedjax_dp.storage import export
 
@@ -23,12 +26,13 @@ class SavedModel(NamedTuple):
     network: Network | None
     class_names: list[str]
     multi_label: bool
+    inputs: DataConfig  # How its data was read.
     description: Json
 
     @property
-    def bit_depth(self) -> int:
-        """Of the 16-bit images that it was trained on, and so of those that it is given."""
-        return SETTINGS["data.bit_depth"].checked(self.description.get("bit_depth", 0), "bit_depth")
+    def window(self) -> Window | None:
+        """What brought its deep images to 8 bits, and so brings those that it is given."""
+        return window_of(self.inputs.window, self.inputs.bit_depth)
 
     @property
     def whitens(self) -> bool:
@@ -70,9 +74,10 @@ def load_saved(
             f"{file} was trained on other pretrained weights (or config, mean and std) than "
             f"{settings.weights or settings.backbone}. Pass --weights with its own."
         )
-    return SavedModel(
-        file, params, network, description["class_names"], description["multi_label"], description
-    )
+    with explained(f"The record of its inputs in {file} is damaged", InputError, *DAMAGE):
+        how = inputs.settings_of(description.get("inputs", {}))
+    classes, multi_label = description["class_names"], description["multi_label"]
+    return SavedModel(file, params, network, classes, multi_label, how, description)
 
 
 def _places_of_the_run(file: Path, weights_digest: str) -> dict[str, str]:
