@@ -136,19 +136,21 @@ class Losses:
         for kind, lossy in self._lossy.items():
             if kind == "deep":
                 # A window that was given may rightly leave slices of air or background blank.
-                among, bearable = self._read[kind], 0.5 if self._window else 0.1
+                among = self._read[kind]
+                bearable = among / 2 if self._window else max(among / 100, min(1, among / 2))
                 problem = (
                     f"The contrast of {lossy:,} of {among:,} images is lost in 8 bits, as in "
                     f"{self._first[kind]}. Set data.window=LOW,HIGH to the values that are to be "
                     "black and white, or data.bit_depth to the bits that the camera gives."
                 )
             else:
-                among, bearable = self._read.total(), 0.1
+                among = self._read.total()
+                bearable = among / 10
                 problem = (
                     f"{lossy:,} of {among:,} images are animations or stacks, as "
                     f"{self._first[kind]}. Save the frames to use as one file each."
                 )
-            if lossy > bearable * among:
+            if lossy > bearable:
                 raise InputError(problem)
             notes.append(problem)
         if self._read and self._brightest < _DARK:
@@ -229,7 +231,7 @@ def array_inputs(
         raise InputError(f"{name} must hold images or feature vectors, not {x.dtype} {x.shape}.")
     if x.ndim == 2:
         return iter(x)
-    batch, losses = channels_last(x, name), Losses(window)
+    batch = channels_last(x, name)
     if x.dtype == np.uint8:
         return iter(batch)
     scale, is_given = window, rgb.is_windowed(x, window) and x.dtype != bool
@@ -242,6 +244,7 @@ def array_inputs(
 
     # Whole numbers in 0..255 lose nothing, and one image alone may rightly lie outside a window.
     if (is_given and len(x) > 1) or (not is_given and x.dtype.kind == "f"):
+        losses = Losses(scale)
         for row in range(0, len(x), math.ceil(len(x) / _CHECKED_ARRAYS)):
             read = pixels(row)
             loss = rgb.lost_contrast(batch[row], read, window)
@@ -262,7 +265,7 @@ def _usual_window(arrays: list[np.ndarray], name: str) -> Window:
     fractional = [array for array in arrays if array.dtype.kind in "fb"]
     if len(fractional) == len(arrays) and low > 1 - rgb.WHITE and high < rgb.WHITE:
         return Window(0, 1)
-    if low >= 0 and high <= 255 and (high >= 16 or not fractional):
+    if low >= 0 and high <= 255 and (high >= rgb.DIMMEST_BYTE or not fractional):
         peaks = [array.max(axis=tuple(range(1, array.ndim))) for array in fractional]
         if any(((peak > 0) & (peak < rgb.WHITE)).any() for peak in peaks):
             raise InputError(f"{name} mixes images in 0..1 and in 0..255. Save them all as uint8.")

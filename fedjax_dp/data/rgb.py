@@ -17,6 +17,7 @@ MAX_PIXELS = 2**26  # An 8,192 x 8,192 image.
 SMALL_PIXELS = 256 * 256  # Images up to this size may reach the device as they are.
 _SLACK = 1e-3  # What rounding may add to floats.
 WHITE = 1 + _SLACK  # Floats below this are in 0..1.
+DIMMEST_BYTE = 16  # Floats that stay below this are not taken to be in 0..255.
 # An image keeps its contrast with this many shades. A window that was given may leave fewer.
 _SHADES, _SHADES_IN_A_WINDOW = 32, 8
 _SAMPLED_PIXELS = 2**14
@@ -96,7 +97,7 @@ def to_uint8(values: np.ndarray, window: Window | None = None) -> np.ndarray:
     if not np.isfinite([low, high]).all():
         raise UnreadableError("it holds NaN or infinite pixels")
     if window is None or not is_windowed(values, window):
-        white = 1 if high < WHITE else 255
+        white = 1 if high < DIMMEST_BYTE else 255
         window = Window(0, 65535 if values.dtype.kind in "iu" else white, clips=False)
     if not window.clips and (low < -_SLACK or high > window.high + _SLACK):
         raise UnreadableError(

@@ -7,7 +7,7 @@ examples            takes a table through the steps below
   roles               says which column is the input, the label and the user, and each row's split
   labels              gives the label's cells their meaning
   checks              compares the result with the data, and asks where in doubt
-convert             writes the store
+convert             numbers the ids and decodes the images, which `data.writing` stores
 
 `readers/paper` gives examples directly, since the schemas of TFF's and FLAIR's files are fixed.
 """

@@ -162,7 +162,8 @@ def _samples(root: Path, paths: list[Path], reading: Reading) -> tuple[list[Tabl
 def _check_not_needed(sample: Table, reading: Reading) -> None:
     """Refuses to go by the folders if a table that names no images has what they lack."""
     how = reading.config
-    wanted = sample.named(*map(names.plain, filter(None, (how.label_column, how.client_column))))
+    settings = filter(None, (how.label_column, how.client_column))
+    wanted = bool(sample.named(*map(names.plain, settings)))
     if not wanted and not how.layout:
         telling = stem(sample.name) == "metadata" or _is_labelled(sample, reading)
         wanted = telling and _whole(sample, reading).rows >= len(reading.index.images)

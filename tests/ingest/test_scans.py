@@ -93,6 +93,9 @@ def test_one_dark_frame_neither_stops_nor_changes_the_others(tmp_path):
     converted = helpers.store_at(folder(tmp_path / "d", map(tiff, scans)))
     np.testing.assert_array_equal(greys(converted)[1:], SHADES[1:])
     assert "contrast of 1 of 12" in warnings(converted)
+    scans[1] = SHADES[1]
+    with pytest.raises(InputError, match="contrast of 2 of 12"):
+        helpers.store_at(folder(tmp_path / "d", map(tiff, scans)))
 
 
 @pytest.mark.parametrize("deflated", [False, True])
@@ -127,6 +130,7 @@ def test_white_is_zero(dtype, white, bits):
         (tiff(np.zeros((4, 4, 3), "u2"), {262: 2, 284: 2}), "separate planes"),
         (tiff(np.zeros((4, 4), "f8")), "64 bits"),
         (tiff(np.full((4, 4), np.nan, "f4")), "NaN"),
+        (tiff(np.float32([[0.2, 1.3]])), "outside 0 to 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
