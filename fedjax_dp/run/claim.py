@@ -11,7 +11,7 @@ from fedjax_dp.errors import InputError
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy.composition import composed
 from fedjax_dp.privacy.plan import Plan
-from fedjax_dp.run import personalization
+from fedjax_dp.run import evaluation, personalization
 from fedjax_dp.run.build import Data, has_public_population, used_count
 from fedjax_dp.run.model.start import Start
 
@@ -98,6 +98,7 @@ def _check_safe(config: Config, data: Data) -> None:
 
 def _check_held_out(config: Config, data: Data) -> None:
     """Refuses settings that need held-out data which is not there, or is not held out."""
+    evaluation.check_score(config.score, data.dataset)
     if config.watches_validation and "val" not in data.dataset.splits:
         raise InputError("keep=best and patience need validation data. Set data.val_clients.")
     if config.watches_validation and config.privacy.enabled:

@@ -63,7 +63,7 @@ def test_the_better_layer_is_chosen_and_is_what_the_model_reads(config, chosen, 
     assert (summary["method"]["layer"], last["method"]["layer"]) == (1, "last")
     assert summary["test"]["accuracy"] > 0.95 > 0.8 > last["test"]["accuracy"]
     scored = fedjax_dp.evaluate(folder / "model.safetensors", config["data.path"])
-    assert scored["test"]["accuracy"] == summary["test"]["accuracy"]
+    assert scored["accuracy"] == summary["test"]["accuracy"]
 
 
 def test_the_epsilon_covers_the_choice(chosen):
