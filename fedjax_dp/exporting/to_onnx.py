@@ -8,6 +8,7 @@ from onnx import helper, numpy_helper
 from fedjax_dp import __version__, files
 from fedjax_dp.aliases import Json
 from fedjax_dp.errors import InputError
+from fedjax_dp.exporting import eight_bits
 from fedjax_dp.exporting.tracing import Graph, Node
 
 MAX_BYTES = 2**31 - 2**24  # A protocol buffer holds 2 GiB, and the nodes need a little of that.
@@ -19,6 +20,8 @@ _INDEX_INPUTS = {  # Options that ONNX takes as further inputs, in this order.
     "Slice": ["starts", "ends", "axes", "steps"],
     "Pad": ["pads"],
 }
+# The products with these weights have names, by which a quantiser can be told to leave them.
+_NAMES = {"w_whitening_matrix": "whitening", "w_head_kernel": "head", "w_prompt_kernel": "prompt"}
 _CENTRAL_SQUARE = """
     lengths = Shape <start = 1, end = 3> (images)
     shorter = ReduceMin (lengths)
@@ -33,18 +36,23 @@ _CENTRAL_SQUARE = """
 
 def write(graph: Graph, description: Json) -> dict[str, bytes]:
     """The files' contents by name."""
-    if (size := sum(value.nbytes for value in graph.weights.values())) > MAX_BYTES:
+    rounded = eight_bits.kernels(graph) if description["weights"] == "int8" else set()
+    size = sum(w.size if name in rounded else w.nbytes for name, w in graph.weights.items())
+    if size > MAX_BYTES:
         raise InputError(
             f"The model has {size / 2**30:.2f} GiB of weights, and an ONNX file holds less than "
             "2 GiB. Use --format=torch."
         )
     model = _start(description["input"], len(description["class_names"]))
+    for name, value in graph.weights.items():
+        if name in rounded:
+            eight_bits.store(model.graph, name, value)
+        else:
+            model.graph.initializer.append(numpy_helper.from_array(value, name))
     for node in graph.nodes:
         model.graph.node.extend(_nodes(node))
     squash = "Sigmoid" if description["multi_label"] else "Softmax"
     model.graph.node.append(helper.make_node(squash, [graph.nodes[-1].output], ["probabilities"]))
-    for name, value in graph.weights.items():
-        model.graph.initializer.append(numpy_helper.from_array(value, name))
     model.producer_name, model.producer_version = "fedjax_dp", __version__
     helper.set_model_props(model, {"fedjax_dp": files.to_json(description)})
     return {"model.onnx": model.SerializeToString()}
@@ -99,7 +107,8 @@ def _nodes(node: Node) -> list[onnx.NodeProto]:
         attributes["keepdims"] = 0
     inputs = [node.inputs[0], *indices.values(), *node.inputs[1:]]
     constants = [_integers(name, node.options[key]) for key, name in indices.items()]
-    return [*constants, helper.make_node(node.op, inputs, [node.output], **attributes)]
+    name = _NAMES.get(node.inputs[-1], node.output)
+    return [*constants, helper.make_node(node.op, inputs, [node.output], name, **attributes)]
 
 
 def _expand(node: Node) -> list[onnx.NodeProto]:
