@@ -6,20 +6,27 @@ import numpy as np
 import safetensors.numpy
 import tokenizers
 
+from fedjax_dp.models import backbone, checkpoints, families, hub, mobile
+
 BLOCKS = {"hidden_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
 VISION = BLOCKS | {"intermediate_size": 12, "image_size": 8, "patch_size": 4}
 MLP = {"mlp.fc1.": (12, 8), "mlp.fc2.": (8, 12)}
 WORDS = ("</s>", "<unk>", "a", "photo", "of", "blue", "green", "red", "sky")
 
 
-def write(folder, config, shapes, processor=None):
-    """`shapes` is by key. A key that ends in a dot stands for a weight and its bias."""
+def write(folder, config, shapes, processor=None, by_fan_in=False):
+    """`shapes` is by key. A key that ends in a dot stands for a weight and its bias.
+
+    `by_fan_in` scales the kernels so that a deep network's activations stay near 1.
+    """
     rng, tensors = np.random.default_rng(0), {}
     for key, shape in shapes.items():
         parts = {f"{key}weight": shape, f"{key}bias": shape[:1]} if key[-1] == "." else {key: shape}
         for name, each in parts.items():
             near_one = name.endswith(("weight", "var", "lambda1")) and len(each) == 1
             tensors[name] = np.float32(near_one + rng.uniform(-0.5, 0.5, each))
+            if by_fan_in and len(each) > 1:
+                tensors[name] *= np.float32(12 / np.prod(each[1:])) ** 0.5
     folder.mkdir(parents=True)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))
@@ -72,6 +79,17 @@ def bit(folder):
     return write(folder, config, shapes | under("stages.0.blocks.0.", block))
 
 
+def mobilenet(folder):
+    """timm's smallest MobileNetV3. It takes its tensors' names and shapes from our module."""
+    name, shapes = "mobilenetv3_small_050", {}
+    arch = families.design(hub.Entries({"architecture": name}, "")).arch
+    for path, shape in backbone.variable_shapes(mobile.MobileNet(arch), 8).items():
+        key = checkpoints.key_of(path, mobile.keys(arch))
+        shapes[key] = (shape[3], shape[2], *shape[:2]) if len(shape) == 4 else shape
+    config = {"architecture": name, "pretrained_cfg": {"input_size": [3, 8, 8]}}
+    return write(folder, config, shapes, by_fan_in=True)
+
+
 def _with_class_token(block):
     attention = ("attention.query.", "attention.key.", "attention.value.", "output.dense.")
     block |= under("attention.", dict.fromkeys(attention, (8, 8)))
@@ -94,7 +112,7 @@ def timm_vit(folder):
         "architecture": "vit_small_patch16_224",
         "global_pool": "token",
         "model_args": {"embed_dim": 8, "depth": 1, "num_heads": 2, "patch_size": 4, "img_size": 8},
-        "pretrained_cfg": {"input_size": [3, 8, 8], "crop_pct": 0.9},
+        "pretrained_cfg": {"input_size": [3, 8, 8], "crop_pct": 0.9, "classifier": "head"},
     }
     block = {"norm1.": (8,), "norm2.": (8,), "attn.qkv.": (24, 8), "attn.proj.": (8, 8)}
     block |= {"mlp.fc1.": (32, 8), "mlp.fc2.": (8, 32)}

@@ -21,7 +21,7 @@ _HARMLESS = (
     r"|output_(attentions|hidden_states)|out_(features|indices)|stage_names|apply_layernorm"
     r"|reshape_hidden_states|chunk_size_feed_forward|\w+_token_id|attn_implementation"
     r"|num_classes|num_features|labels|label_(names|descriptions|offset)|pretrained_cfg"
-    r"|logit_scale_init_value|projection_dim|dynamic_img_size"
+    r"|logit_scale_init_value|projection_dim|dynamic_img_size|bn_momentum"
     r"|\w*dropout(_prob)?|drop_(path_)?rate"  # Backbones run without dropout.
     # Older versions of transformers wrote their defaults for generating text into each tower.
     r"|add_cross_attention|is_(encoder_)?decoder|tie_\w+|\w+_penalty|\w*no_repeat_ngram_size"
@@ -262,14 +262,25 @@ def _siglip_vision(config: Entries) -> Design:
     return _transformer(config, "siglip", dataclasses.replace(arch, attention_pool=True))
 
 
+def _clip_vision(config: Entries, projection: int) -> Design:
+    arch = _blocks(config, 32, 1e-5, "quick_gelu")
+    return _transformer(
+        config, "clip", dataclasses.replace(arch, pre_norm=True, projection=projection)
+    )
+
+
+def _clip_vision_alone(config: Entries) -> Design:
+    """Two classes save this model_type, and only the name tells which has the projection."""
+    projects = config.get("architectures") == ["CLIPVisionModelWithProjection"]
+    return _clip_vision(config, config.size("projection_dim", 512) if projects else 0)
+
+
 def _two_towers(config: Entries) -> Design:
     _tower(config, "text")  # `text_tower` checks it, if it is used.
     vision = _tower(config, "vision")
     vision.require(num_channels=3)
     if config.get("model_type") == "clip":
-        arch, features = _blocks(vision, 32, 1e-5, "quick_gelu"), config.size("projection_dim", 512)
-        arch = dataclasses.replace(arch, pre_norm=True, projection=features)
-        described = _transformer(vision, "clip", arch)
+        described = _clip_vision(vision, config.size("projection_dim", 512))
     else:
         described = _siglip_vision(vision)
     vision.finish(_HARMLESS)
@@ -290,6 +301,7 @@ _TRANSFORMERS: dict[str, Callable[[Entries], Design]] = {
     "dinov2": _dinov2,
     "dinov2_with_registers": functools.partial(_dinov2, has_registers=True),
     "clip": _two_towers,
+    "clip_vision_model": _clip_vision_alone,
     "siglip": _two_towers,
     "siglip_vision_model": _siglip_vision,
 }

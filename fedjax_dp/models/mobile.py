@@ -233,13 +233,17 @@ class MobileNet(Layered):
         yield x.reshape(len(x), -1)
 
 
+def keys(arch: Architecture) -> checkpoints.Rewrites:
+    """Rewrites our variables' names into timm's keys."""
+    if not arch.hidden:
+        return _KEYS | {"^conv_top": "conv_head"}
+    last = f"blocks.{len(arch.groups)}.0"  # timm counts MobileNetV3's last convolution as a block.
+    return _KEYS | {"^conv_top": f"{last}.conv", "^bn2": f"{last}.bn1"}
+
+
 def load(file: Path, options: Options, arch: Architecture) -> Loaded:
-    top = {"^conv_top": "conv_head"}
-    if arch.hidden:  # timm counts MobileNetV3's last convolution as a block.
-        last = f"blocks.{len(arch.groups)}.0"
-        top = {"^conv_top": f"{last}.conv", "^bn2": f"{last}.bn1"}
     tensors = checkpoints.read_tensors(file)
     shapes = backbone.variable_shapes(MobileNet(arch), options.image_size)
-    variables = checkpoints.import_strictly(file, tensors, shapes, _KEYS | top)
+    variables = checkpoints.import_strictly(file, tensors, shapes, keys(arch))
     module = MobileNet(arch, options.remat, options.on_cpu)
     return Loaded(Backbone(module, variables, FILM), backbone.weights_digest(variables))

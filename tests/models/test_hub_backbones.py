@@ -70,6 +70,8 @@ def test_a_run_resumes_and_predicts_after_its_folder_has_moved(tmp_path, monkeyp
         ("resnet", "film"),
         ("resnet", "all"),
         ("bit", "film"),
+        ("mobilenet", "film"),
+        pytest.param("mobilenet", "all", marks=pytest.mark.thorough),
         ("siglip", "film"),
         ("siglip", "all"),
         ("dinov2", "head"),
@@ -138,6 +140,18 @@ def test_an_older_clip_config_gives_the_same_backbone(tmp_path):
     assert load(folder).digest == usual
 
 
+def test_clips_vision_tower_alone_is_the_same_backbone(tmp_path):
+    folder = hub_folders.clip(tmp_path / "clip")
+    usual = load(folder).digest
+    config = hub_folders.VISION | {"model_type": "clip_vision_model", "projection_dim": 6}
+    config["architectures"] = ["CLIPVisionModelWithProjection"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert load(folder).digest == usual
+    hub_folders.edit(folder / "config.json", {"architectures": ["CLIPVisionModel"]})
+    with pytest.raises(InputError, match="unexpected visual_projection"):
+        load(folder)
+
+
 def test_shards_and_wrappers_prefixes_give_the_same_backbone(tmp_path):
     folder = hub_folders.resnet(tmp_path / "a")
     usual = load(folder).digest
@@ -182,6 +196,8 @@ def test_timms_preprocessing(tmp_path):
         ("siglip", "config", "vision_config", {"use_rope": True}),
         ("resnet", "config", "architecture", "resnet50d"),
         ("resnet", "config", "global_pool", "max"),
+        ("resnet", "config", "architecture", "efficientnet_lite0"),
+        ("mobilenet", "config", "model_args", {"bn_eps": 0.1}),
         ("timm_vit", "config", "architecture", "vit_base_patch16_clip_224"),
         ("timm_vit", "config", "architecture", "deit3_small_patch16_224"),
         ("timm_vit", "config", "global_pool", "avg"),

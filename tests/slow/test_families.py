@@ -1,26 +1,38 @@
-"""Backbones built from a config.json, against transformers. Needs the `parity` extra."""
+"""Backbones built from a config.json, against transformers and timm.
 
+Needs the `parity` extra, and `pip install --no-deps timm`.
+"""
+
+import dataclasses
+import importlib.util
 import json
+import math
 import shutil
 import string
 
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 from PIL import Image
 
 import hub_folders
+from benchmarks.bare_timm import import_timm
 from fedjax_dp.config.schema import AugmentConfig, ModelConfig
 from fedjax_dp.data.images import resized
 from fedjax_dp.engine import hardware
-from fedjax_dp.models import checkpoints, families, hub, processors, registry, text, tuning
-from fedjax_dp.models.backbone import Options
+from fedjax_dp.models import families, hub, mobile, processors, registry, text, tuning
+from fedjax_dp.models.backbone import Options, variable_shapes
 from fedjax_dp.run.model.network import load_network
 
 pytestmark = pytest.mark.slow
 
 SIGLIP = "google/siglip-base-patch16-224"
+TIMM_VIT = "timm/vit_small_patch16_224.augreg_in21k"
+MOBILE = [
+    "timm/mobilenetv3_large_100.ra_in1k",
+    "timm/mobilenetv3_small_100.lamb_in1k",
+    "timm/efficientnet_b0.ra_in1k",
+]
 BLOCKS = {"hidden_size": 24, "num_attention_heads": 3, "num_hidden_layers": 2}
 VISION = BLOCKS | {"image_size": 20, "patch_size": 5}
 STAGES = {"embedding_size": 8, "depths": [1, 2, 1], "hidden_sizes": [16, 16, 40]}
@@ -45,6 +57,11 @@ SMALL = {
     "swiglu": ("Dinov2Model", VISION | {"use_swiglu_ffn": True}),
     "registers": ("Dinov2WithRegistersForImageClassification", VISION | {"num_register_tokens": 3}),
     "clip": ("CLIPModel", TOWERS | {"projection_dim": 10}),
+    "clip vision": ("CLIPVisionModel", TOWERS["vision_config"]),
+    "clip projection": (
+        "CLIPVisionModelWithProjection",
+        TOWERS["vision_config"] | {"projection_dim": 10},
+    ),
     "siglip": ("SiglipModel", TOWERS),
     "siglip vision": ("SiglipVisionModel", TOWERS["vision_config"]),
 }
@@ -58,6 +75,13 @@ def torch():
 @pytest.fixture(scope="module")
 def transformers(torch):
     return pytest.importorskip("transformers")
+
+
+@pytest.fixture(scope="module")
+def timm(torch):
+    if importlib.util.find_spec("timm") is None:
+        pytest.skip("timm is not installed")
+    return import_timm()
 
 
 def small(torch, transformers, name):
@@ -82,17 +106,26 @@ def upstream(torch, model, x):
         model.config.model_type,
     )
     body = model.get_image_features if kind == "clip" else body
+    projects = type(model).__name__.endswith("WithProjection")
+    body = model if projects else body
     asks = kind.startswith(("vit", "siglip", "clip"))
     options = {"interpolate_pos_encoding": True} if asks else {}
     with torch.no_grad():
         out = body(torch.from_numpy(x).permute(0, 3, 1, 2), **options)
+    if projects:
+        return out.image_embeds.numpy()
     return (out.last_hidden_state[:, 0] if kind == "vit" else out.pooler_output).flatten(1).numpy()
 
 
-def ours(source, x, tune="head"):
-    backbone, _ = registry.load_backbone(str(source), "", Options(x.shape[1], tune, on_cpu=True))
+def extractor(source, side, tune="head", dtype="float32", layers=()):
+    backbone, _ = registry.load_backbone(str(source), "", Options(side, tune, on_cpu=True))
+    backbone = dataclasses.replace(backbone, module=backbone.module.clone(layers=layers))
     trainable = tuning.trainable_pattern(backbone, tune)
-    frozen, params, apply = tuning.feature_extractor(backbone, trainable, x.shape[1], on_cpu=True)
+    return tuning.feature_extractor(backbone, trainable, side, dtype, on_cpu=True)
+
+
+def ours(source, x, **options):
+    frozen, params, apply = extractor(source, x.shape[1], **options)
     return np.asarray(jax.jit(apply)(frozen, params, x))
 
 
@@ -141,41 +174,91 @@ def test_real_weights(torch, transformers, source):
     assert_close(ours(source, x), upstream(torch, model, x))
 
 
-def timms_vit(torch, tensors, heads, x):
-    """timm's plain ViT in PyTorch's own layers, since timm itself needs torchvision."""
-    functional = torch.nn.functional
-    w = {key: torch.from_numpy(value) for key, value in tensors.items()}
-    width, _, patch, _ = w["patch_embed.proj.weight"].shape
-    x = torch.from_numpy(x).permute(0, 3, 1, 2)
-    x = functional.conv2d(x, w["patch_embed.proj.weight"], w["patch_embed.proj.bias"], patch)
-    grid = w["pos_embed"][:, 1:].mT
-    grid = grid.unflatten(2, (round(grid.shape[2] ** 0.5), -1))
-    x += functional.interpolate(grid, x.shape[2:], mode="bicubic", antialias=True)
-    token = (w["cls_token"] + w["pos_embed"][:, :1]).expand(len(x), -1, -1)
-    x = torch.cat([token, x.flatten(2).mT], dim=1)
-    block = torch.nn.TransformerEncoderLayer(
-        width, heads, 4 * width, 0, "gelu", 1e-6, batch_first=True, norm_first=True
-    )
-    names = {r"attn\.qkv\.": "self_attn.in_proj_", r"attn\.proj": "self_attn.out_proj"}
-    names |= {r"mlp\.fc": "linear", r"^blocks\.\d+\.": ""}
-    for i in range(sum(key.endswith("qkv.weight") for key in w)):
-        own = (key for key in w if key.startswith(f"blocks.{i}."))
-        block.load_state_dict({checkpoints.rewritten(key, names): w[key] for key in own})
-        x = block(x).detach()
-    return functional.layer_norm(x[:, 0], (width,), w["norm.weight"], w["norm.bias"], 1e-6).numpy()
+def channels_first(torch, x):
+    return torch.from_numpy(x).permute(0, 3, 1, 2)
+
+
+def timms_own(timm, source, **options):
+    """timm's model from a hub id or a folder, without its classifier or any gradients."""
+    name = f"local-dir:{hub.locate(str(source)).parent}"
+    model = timm.create_model(name, pretrained=True, num_classes=0, **options)
+    return model.eval().requires_grad_(False)
+
+
+def random_mobile(torch, timm, folder, name):
+    """Its norms have the statistics of random images, so that the last layer still sees them."""
+    torch.manual_seed(0)
+    model = timm.create_model(name, bn_momentum=1.0).requires_grad_(False)
+    for value in model.parameters():
+        value += 0.2 * torch.randn_like(value) if value.ndim == 1 else 0
+    model(channels_first(torch, images(70, 8)))
+    timm.models.save_for_hf(model, folder, safe_serialization=True)
+    return model.eval()
 
 
 @pytest.mark.parametrize(
-    ("source", "heads", "side"),
-    [
-        ("", 2, 21),
-        pytest.param("timm/vit_small_patch16_224.augreg_in21k", 6, 160, marks=pytest.mark.thorough),
-    ],
+    ("source", "side"),
+    [("", 21), pytest.param(TIMM_VIT, 160, marks=pytest.mark.thorough)],
 )
-def test_timms_vit(torch, tmp_path, source, heads, side):
-    source, x = source or str(hub_folders.timm_vit(tmp_path / "vit")), images(side)
-    tensors = safetensors.numpy.load_file(hub.locate(source))
-    assert_close(ours(source, x), timms_vit(torch, tensors, heads, x))
+def test_timms_vit(torch, timm, tmp_path, source, side):
+    source, x = source or hub_folders.timm_vit(tmp_path / "vit"), images(side)
+    model = timms_own(timm, source, dynamic_img_size=True)
+    whole = side - side % model.patch_embed.patch_size[0]
+    assert_close(ours(source, x), model(channels_first(torch, x[:, :whole, :whole])).numpy())
+
+
+@pytest.mark.parametrize("name", families._MOBILE)
+def test_each_mobile_network_has_timms_tensors(torch, timm, name):
+    with torch.device("meta"):
+        theirs = timm.create_model(name, num_classes=0).state_dict()
+    shapes = variable_shapes(mobile.MobileNet(families._MOBILE[name]), 32)
+    expected = [sorted(value.shape) for value in theirs.values() if value.ndim]
+    assert sorted(map(sorted, shapes.values())) == sorted(expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["mobilenetv3_small_050", "tf_mobilenetv3_large_075", "tf_efficientnet_b0"]
+)
+def test_each_layer_of_a_random_mobile_network(torch, timm, tmp_path, name):
+    """At 70 px, some strides meet an even side and some an odd one, which TensorFlow pads apart."""
+    model, x = random_mobile(torch, timm, tmp_path, name), images(70)
+    maps = model.forward_intermediates(channels_first(torch, x), intermediates_only=True)
+    expected = []
+    for pixels in maps[:-1]:
+        grid = min(4, math.isqrt(1024 // pixels.shape[1]))
+        cells = torch.nn.functional.adaptive_avg_pool2d(pixels, grid)
+        expected.append(cells.permute(0, 2, 3, 1).flatten(1))
+    model.reset_classifier(0)
+    expected.append(model(channels_first(torch, x)))
+    assert_close(ours(tmp_path, x, layers=(1, 2, 3, 4, 5)), torch.cat(expected, 1).numpy())
+
+
+@pytest.mark.parametrize("source", MOBILE)
+def test_real_mobile_networks(torch, timm, source):
+    x = images(224, 1)
+    expected = timms_own(timm, source)(channels_first(torch, x)).numpy()
+    assert_close(ours(source, x), expected)
+    rounded = ours(source, x, dtype="bfloat16")
+    assert np.linalg.norm(rounded - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize("source", MOBILE[1:])
+def test_films_gradient_is_timms(torch, timm, source):
+    model, x = timms_own(timm, source).requires_grad_(), images(45)
+    model(channels_first(torch, x)).square().sum().backward()
+    norms = [layer for layer in model.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
+    frozen, params, apply = extractor(source, 45, "film")
+    gradient = jax.jit(jax.grad(lambda p, frozen: (apply(frozen, p, x) ** 2).sum()))(params, frozen)
+    expected = {  # By the values that both have loaded.
+        value.detach().numpy().tobytes(): value.grad.numpy()
+        for norm in norms
+        for value in norm.parameters()
+    }
+    assert len(params) == len(expected)
+    assert_close(
+        np.concatenate([gradient[name] for name in params]),
+        np.concatenate([expected[value.tobytes()] for value in params.values()]),
+    )
 
 
 def test_a_small_random_clip_gives_upstreams_logits(torch, transformers, tmp_path):
