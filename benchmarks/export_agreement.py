@@ -4,7 +4,7 @@
 
 It needs the `parity` extra. The images are used as they are, at 32 px, and scaled up to random odd
 sizes above the model's. "usual" is the exported PyTorch model after `F.interpolate`'s default
-resizing, which does not antialias.
+resizing, which does not antialias. Last come the size and the accuracy of ONNX with `--int8`.
 """
 
 import argparse
@@ -54,15 +54,27 @@ def compare(run: str, folder: Path, images: list[Image.Image], takes: Json) -> N
         print(f"  {name}: {same} of {len(images)} labels; probabilities within {gap:.1e}")
 
 
+def score_8_bits(run: str, folder: Path, images: np.ndarray, labels: np.ndarray) -> None:
+    for int8 in (False, True):
+        out = folder / f"int8_{int8}"
+        fedjax_dp.export(run, format="onnx", out=out, no_guarantee=True, int8=int8)
+        session = onnxruntime.InferenceSession(out / "model.onnx")
+        found = [session.run(None, {"images": image[None]})[0].argmax() for image in images]
+        megabytes = (out / "model.onnx").stat().st_size / 1e6
+        print(f"int8={int8}: {megabytes:.1f} MB, accuracy {np.mean(found == labels):.2%}")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
     parser.add_argument("parquet")
     parser.add_argument("--images", type=int, default=500)
     arguments = parser.parse_args()
-    rng, column = np.random.default_rng(0), pq.read_table(arguments.parquet)["img"]
-    rows = column.take(rng.choice(len(column), arguments.images, replace=False)).to_pylist()
-    small = [Image.open(io.BytesIO(row["bytes"])).convert("RGB") for row in rows]
+    rng, table = np.random.default_rng(0), pq.read_table(arguments.parquet)
+    every = [
+        Image.open(io.BytesIO(row["bytes"])).convert("RGB") for row in table["img"].to_pylist()
+    ]
+    small = [every[i] for i in rng.choice(len(every), arguments.images, replace=False)]
     with tempfile.TemporaryDirectory() as folder:
         for kind in ("onnx", "torch"):
             exported = fedjax_dp.export(arguments.run, format=kind, out=folder, no_guarantee=True)
@@ -72,6 +84,7 @@ def main() -> None:
         for name, images in (("enlarged", small), ("shrunk", large)):
             print(name)
             compare(arguments.run, Path(folder), images, takes)
+        score_8_bits(arguments.run, Path(folder), np.array(every), table["fine_label"].to_numpy())
 
 
 if __name__ == "__main__":

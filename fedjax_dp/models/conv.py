@@ -251,11 +251,10 @@ def _compute(*operands: jax.Array, unknown: str, conv: Convolution) -> jax.Array
     compute = functools.partial(forms[unknown], conv)
     is_strided = max(conv.down.stride, conv.across.stride) > 1
     apart = {
-        "y": False,
         "x": conv.depthwise or is_strided,
         "kernel": conv.form(len(operands[0])) != "winograd",  # Which shares tiles with x's.
     }
-    return _apart(compute, *operands) if apart[unknown] else compute(*operands)
+    return _apart(compute, *operands) if apart.get(unknown) else compute(*operands)
 
 
 def _result_type(
