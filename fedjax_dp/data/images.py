@@ -8,7 +8,7 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 import numpy as np
 from PIL import ExifTags, Image, TiffImagePlugin
@@ -31,6 +31,7 @@ SUFFIXES = (
 )
 _FILTERS = {"bilinear": Image.Resampling.BILINEAR, "bicubic": Image.Resampling.BICUBIC}
 _PNG = b"\x89PNG\r\n\x1a\n"
+_TIFF_METADATA = (282, 283, 296, 700, 34665, 34675, 34853)  # Resolution, XMP, EXIF, ICC, GPS.
 _DARK = 32
 _CHECKED_ARRAYS = 200  # The images of an array whose contrast is looked at.
 _ArrayT = TypeVar("_ArrayT", np.ndarray, "jax.Array")
@@ -188,7 +189,15 @@ def _opened(content: bytes) -> Image.Image:
 
 
 def _without_metadata(content: bytes) -> bytes:
-    """Drops a PNG's profile, texts and so on, for whose size or faults Pillow refuses it whole."""
+    """Drops the profile, texts and so on, for whose size or faults Pillow refuses a file whole."""
+    if content[:4] in (b"II*\0", b"MM\0*"):
+        order: Literal["little", "big"] = "little" if content[:1] == b"I" else "big"
+        bare, first = bytearray(content), int.from_bytes(content[4:8], order) + 2
+        count = int.from_bytes(content[first - 2 : first], order)
+        for start in range(first, first + 12 * count, 12):
+            if int.from_bytes(content[start : start + 2], order) in _TIFF_METADATA:
+                bare[start : start + 2] = b"\xfe\xfe"  # A private tag, which nothing reads.
+        return bytes(bare)
     if not content.startswith(_PNG):
         return content
     chunks, start = [_PNG], len(_PNG)

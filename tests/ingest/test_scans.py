@@ -180,6 +180,13 @@ def test_no_other_exif_tag_keeps_an_image_from_standing_upright(kind):
         np.testing.assert_array_equal(images.decode(content), ImageOps.exif_transpose(sound))
 
 
+def test_a_tiff_whose_resolution_is_text():
+    sound = helpers.encoded(RGB, "TIFF", tiffinfo={282: 72, 283: 72, 296: 3})
+    mistyped = sound.replace(struct.pack("<HH", 282, 5), struct.pack("<HH", 282, 2))
+    assert mistyped != sound
+    np.testing.assert_array_equal(images.decode(mistyped), RGB)
+
+
 def test_a_png_s_metadata_may_be_large_or_damaged():
     notes, turned = PngImagePlugin.PngInfo(), exif((274, 3, 1, b"\6"))
     notes.add_text("scanner", "a" * 2**21, zip=True)
