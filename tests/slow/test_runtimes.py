@@ -137,7 +137,7 @@ def small_checkpoint(torch, folder, family):
     ("family", "tune"),
     [(family, tune) for family in FAMILIES for tune in ("head", "film", "all")]
     + [(family, "lora") for family in ("vit", "dinov2", "siglip")]
-    + [("vit", "ffa_lora")]
+    + [("vit", "ffa_lora"), ("mobilenet", "head"), ("mobilenet", "film")]
     + [
         pytest.param(family, tune, marks=pytest.mark.thorough)
         for family in ("registers", "timm_vit", "clip")
