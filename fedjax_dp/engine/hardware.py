@@ -10,12 +10,14 @@ import platform
 import re
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 import psutil
+import threadpoolctl
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from fedjax_dp import arrays, files
@@ -123,6 +125,16 @@ class Hardware:
     def send(self, tree: T) -> T:
         """`shard` ahead of the call that needs it. On a CPU, that would only add a copy."""
         return tree if self.is_cpu else self.shard(tree)
+
+
+@contextlib.contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """Keeps LAPACK to one thread, since each of a CPU's devices calls it on a core of its own.
+
+    Its threads spin while they wait. On a busy machine, that made an `eigh` 15 times as slow.
+    """
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        yield
 
 
 def start(engine: EngineConfig, on_images: bool = False) -> Hardware:

@@ -16,7 +16,7 @@ import numpy as np
 
 from fedjax_dp.aliases import Json, Params, PathLike
 from fedjax_dp.config.loading import ConfigSource
-from fedjax_dp.engine import hosts
+from fedjax_dp.engine import hardware, hosts
 from fedjax_dp.engine.round import Job, RoundResult, State, initial_state, of_member, run_rounds
 from fedjax_dp.errors import log
 from fedjax_dp.ingest.loading import InMemory
@@ -59,7 +59,7 @@ def train(
     # 1. Check the settings, find the devices, and take the folder, which may hold a stopped run.
     given = settings.checked_config(config, backbone, algorithm)
     settings.warn_of_idle(given, () if data is None else ("data.name", "data.path"))
-    with resume.opened(given, workdir) as (checked, hardware, folder):
+    with resume.opened(given, workdir) as (checked, machine, folder):
         if resume.finished_by_an_earlier_release(folder):
             return resume.outcome(folder)
         seed = resume.seed_of(checked, folder)  # A secret, unless the config gives one.
@@ -68,7 +68,7 @@ def train(
         loaded = build.load_data(checked, data, secret=seed, record=resume.record_in(folder))
 
         # 3. Load the model, and build what the users and the server compute in each stage.
-        setup = build.set_up(checked, loaded, hardware, backbone)
+        setup = build.set_up(checked, loaded, machine, backbone)
 
         # 4. Find the least noise that keeps the stages within the budget, or refuse the run.
         run = resume.planned(setup, checked, folder, seed)
@@ -77,6 +77,7 @@ def train(
         return resume.outcome(folder)
 
 
+@hardware.one_blas_thread()
 def train_together(setup: Setup, runs: Sequence[Run], make_journal: MakeJournal = Journal) -> None:
     """Trains planned runs of one seed side by side, and writes those whose folders are unfinished.
 
