@@ -347,7 +347,6 @@ def _page(content: Json) -> str:
     return pages.render(
         "statement.html",
         **content,
-        terms=lambda row: Guarantee.from_row(row).terms,
         search=search,
         mechanism=mechanism,
         stages=_table(mechanism["stages"]),
