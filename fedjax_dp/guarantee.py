@@ -288,13 +288,19 @@ class Guarantee:
             return "epsilon inf (guarantee: none)"
         return f"epsilon {rounded_up(self.epsilon):g} at {self.conditions}"
 
+    def with_noise(self, stated: "Guarantee") -> str:
+        """Gives the `brief`, the noise multiplier, and the epsilon together with any start."""
+        line = self.brief(stated)
+        if self.private and not self.search:
+            line += f", noise multiplier {self.noise_multiplier:.4g}"
+        if self.composed:
+            line += f"; with its start, {self.composed.brief(stated)}"
+        return line
+
     @property
     def one_line(self) -> str:
-        """Gives the `terms`, the noise multiplier, and the epsilon together with any start."""
-        if not self.private or self.search:
-            return self.terms
-        line = f"{self.terms}, noise multiplier {self.noise_multiplier:.4g}"
-        return f"{line}; with its start, {self.composed.brief(self)}" if self.composed else line
+        """Gives `with_noise` and the terms, for an epsilon that stands alone."""
+        return self.with_noise(self).replace(self.brief(self), self.terms, 1)
 
     @property
     def meaning(self) -> str:

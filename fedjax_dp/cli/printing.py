@@ -181,13 +181,9 @@ def _print_breakdown(breakdown: Json | None) -> None:
 
 
 def _print_guarantee(claim: Guarantee) -> None:
-    line = f"privacy: {claim.brief(claim)}"
-    if claim.private and not claim.search:
-        line += f", noise multiplier {claim.noise_multiplier:.4g}"
-    print(line)
-    for name, other in (("with its start,", claim.composed), ("as executed:", claim.executed)):
-        if other:
-            print(f"  {name} {other.brief(claim)}")
+    _paragraph(f"privacy: {claim.with_noise(claim)}")
+    if claim.executed:
+        print(f"  as executed: {claim.executed.with_noise(claim)}")
     for text in (claim.legend, " ".join(claim.scope_sentences()), *claim.caveats):
         if text:
             _paragraph(f"  {text}")

@@ -22,7 +22,7 @@ from matplotlib.ticker import EngFormatter, MaxNLocator
 from matplotlib.transforms import Bbox
 
 from fedjax_dp.aliases import Json
-from fedjax_dp.reporting.labels import CHOICE, Labels, Line, budget, bytes_a_round, score_name
+from fedjax_dp.reporting.labels import CHOICE, Labels, Line, budget, score_name
 from fedjax_dp.reporting.results import Estimate, SeedGroup, grouped
 
 # In inches, as are the heights below. It fits a paper's column or a phone without shrinking much.
@@ -73,7 +73,7 @@ def comparisons(labels: Labels, terms: str) -> dict[str, Drawing | None]:
             if labels.groups and (notes := draw(figure)) is not None:
                 _add_legend(figure)
                 bare = svg(figure)
-                add_notes(figure, "" if name == "communication" else f"{notes} {terms}")
+                _add_notes(figure, "" if name == "communication" else f"{notes} {terms}")
                 shown[name] = figure, (heading, bare, notes, svg(figure))
         for name, pdf in zip(shown, pdfs([figure for figure, _ in shown.values()]), strict=True):
             drawings[name] = Drawing(*shown[name][1], pdf)
@@ -90,7 +90,7 @@ def _add_legend(figure: Figure) -> None:
         figure.set(figheight=figure.get_figheight() + _TEXT_LINE * rows)
 
 
-def add_notes(figure: Figure, notes: str) -> None:
+def _add_notes(figure: Figure, notes: str) -> None:
     """Writes beneath a figure that `svg` has laid out."""
     figure.text(0.015, 0, textwrap.fill(notes.strip(), _CHARACTERS), va="top", color="0.3")
 
@@ -158,7 +158,10 @@ def _progress(figure: Figure, labels: Labels, by_bytes: bool) -> str | None:
             axes.plot(x, 100 * score, markevery=[-1] if curve else [], **look)
     if by_bytes:
         axes.set(xscale="log", xlabel="Uploaded so far by all users")
-        _byte_ticks(axes)
+        low, high = axes.get_xlim()
+        steps = (1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else range(1, 10)
+        ticks = [step * 10**power for power in range(19) for step in steps]
+        plain_log_ticks(axes, [t for t in ticks if low <= t <= high] or [low], EngFormatter("B"))
     else:
         axes.set(xlabel="Round", xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10]))
@@ -191,21 +194,13 @@ def _by_model(figure: Figure, labels: Labels) -> str | None:
 def _communication(figure: Figure, labels: Labels) -> str:
     """Draws what a user sends under each method. What is sent once counts only in the total."""
     clusters, text = [], EngFormatter("B", places=1)
-    for name, sent in labels.uploads().items():
-        each, total = max(map(bytes_a_round, sent)), max(s["total_upload_bytes"] for s in sent)
+    for line in labels.lines()[:_MAX_BARS]:
+        each, total = line.sent("a_round"), line.sent("total_upload_bytes")
         bars = [_Bar("a round", each, text(each)), _Bar("in all", total, text(total), _GREY)]
-        clusters.append((_wrapped(name, width=40), bars))
-    axes, most = _plot_bars(figure, clusters), max(b.length for _, bars in clusters for b in bars)
-    axes.set(xscale="log", xlim=(1, 10 * (1 + most) ** 1.3), xlabel="Sent by a user")
-    _byte_ticks(axes)
+        clusters.append((_wrapped(line.name, width=40), bars))
+    axes = _plot_bars(figure, clusters)
+    axes.set(xlim=(0, 1.3 * axes.get_xlim()[1]), xticks=[], xlabel="Sent by a user")
     return ""
-
-
-def _byte_ticks(axes: Axes) -> None:
-    low, high = axes.get_xlim()
-    steps = (1,) if high > 100 * low else (1, 2, 5) if high > 5 * low else range(1, 10)
-    ticks = [step * 10**power for power in range(19) for step in steps]
-    plain_log_ticks(axes, [t for t in ticks if low <= t <= high] or [low], EngFormatter("B"))
 
 
 def _plot_bars(figure: Figure, clusters: Sequence[tuple[str, Sequence[_Bar]]]) -> Axes:

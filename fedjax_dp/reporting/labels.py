@@ -17,7 +17,6 @@ CHOICE = "the best on validation data at each epsilon"
 _ALGORITHMS = {"scaffold": "SCAFFOLD", "mime_lite": "MimeLite"}
 _ALGORITHMS |= {"whitened": "Whitened", "closed_form": "Closed form"}
 _TUNING = {"head": "Head", "film": "FiLM", "all": "All", "lora": "LoRA", "ffa_lora": "FFA-LoRA"}
-_UPLOAD_KEYS = (*MODEL_KEYS, "data", "algorithm", "model.lora_rank", "model.trainable")
 _PATHS = ("data", "model.weights", "model.start", "head.public_data")
 _SLACK = 0.99  # Calibration stops a little short of the epsilon that was asked for.
 
@@ -35,6 +34,16 @@ class Line(NamedTuple):
     name: str
     mark: str
     cells: dict[Any, SeedGroup]
+
+    def sent(self, key: str) -> int:
+        """Gives the most that a user of any of its groups sends, by a key of `traffic`."""
+        return max(traffic(group.summary)[key] for group in self.cells.values())
+
+
+def traffic(summary: Json) -> Json:
+    """Returns a summary's "communication", with the bytes of "a_round" of its last stage."""
+    sent = summary["communication"]
+    return sent | {"a_round": sent.get("stages", [sent])[-1]["upload_bytes"]}
 
 
 def display_text(value: Value) -> str:
@@ -69,17 +78,14 @@ def budget(group: SeedGroup) -> Budget:
 
 
 class Labels:
-    """Names the groups of one comparison by what tells them apart, or by `only` these keys.
+    """Names the groups of one comparison by what tells them apart.
 
     `stated` is the guarantee whose terms the page states. Other terms are marked.
     """
 
-    def __init__(
-        self, groups: Sequence[SeedGroup], stated: Guarantee, only: Collection[str] = ()
-    ) -> None:
+    def __init__(self, groups: Sequence[SeedGroup], stated: Guarantee) -> None:
         self.groups, self.stated, cases = groups, stated, [group.case for group in groups]
-        keys = (key for key in varying(cases) if key not in BUDGET_KEYS)
-        self.keys = [key for key in keys if key in only or not only]
+        self.keys = self.varying(besides=BUDGET_KEYS)
         values = {key: {case.get(key) for case in cases} for key in self.keys}
         self._in_full = {k for k, vs in values.items() if len({_short(k, v) for v in vs}) < len(vs)}
 
@@ -101,10 +107,8 @@ class Labels:
             parts.append(_TUNING.get(str(values["model.tune"]), "Custom"))
         for key in keys:
             if key not in ("algorithm", "model.tune") and values.get(key) not in (None, ""):
-                text, short = (
-                    self._value(key, values[key]),
-                    re.sub(r"^(model|privacy|data)\.", "", key),
-                )
+                text = self._value(key, values[key])
+                short = re.sub(r"^(model|privacy|data)\.", "", key)
                 parts.append(text if key in ("data", "model.backbone") else f"{short}={text}")
         return ", ".join(parts)
 
@@ -124,16 +128,11 @@ class Labels:
 
     def lines(self) -> list[Line]:
         """Joins the groups that differ only in epsilon. One without privacy can be on several."""
-
-        def values(group: SeedGroup) -> dict[str, Value]:
-            case = group.case
-            return {key: case.get(key) for key in self.keys}
-
         private = [group for group in self.groups if group.guarantee.overall.private]
-        joined = grouped(private, lambda group: (*values(group).values(), self.mark(group)))
+        joined = grouped(private, lambda group: (*map(group.case.get, self.keys), self.mark(group)))
         for group in (group for group in self.groups if group not in private):
-            read = {(key, value) for key, value in values(group).items() if value is not None}
-            matches = [alike for alike in joined if read <= values(alike[0]).items()]
+            read = {(key, group.case[key]) for key in self.keys if group.case.get(key) is not None}
+            matches = [alike for alike in joined if read <= alike[0].case.items()]
             for alike in matches:
                 alike.append(group)
             if not matches:
@@ -148,19 +147,8 @@ class Labels:
         keys = [*self.keys, *BUDGET_KEYS]
         return [Line(self.name([g], keys), self.mark(g), {budget(g): g}) for g in alike]
 
-    def uploads(self) -> dict[str, list[Json]]:
-        """Joins and names the groups that agree in all that decides what a user sends."""
-        labels = Labels(self.groups, self.stated, only=_UPLOAD_KEYS)
-        joined = labels.by_values(labels.keys)
-        return {labels.name(alike): [g.summary["communication"] for g in alike] for alike in joined}
-
     def _value(self, key: str, value: Value) -> str:
         return display_text(value if key in self._in_full else _short(key, value))
-
-
-def bytes_a_round(sent: Json) -> int:
-    """Gives what a user sends in a round of training, from a summary's "communication"."""
-    return sent.get("stages", [sent])[-1]["upload_bytes"]
 
 
 def _short(key: str, value: Value) -> Value:

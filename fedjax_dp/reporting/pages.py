@@ -94,9 +94,8 @@ def as_text(records: Sequence[Json]) -> str:
     for row in (row for row in records if row["verdict"]):
         lines += ["", textwrap.fill(row["verdict"], tables.WIDTH)]
         for heading, text in row["details"].items():
-            lines.append(
-                textwrap.fill(f"  {heading}: {text}.", tables.WIDTH, subsequent_indent=" " * 4)
-            )
+            line = f"  {heading}: {text}."
+            lines.append(textwrap.fill(line, tables.WIDTH, subsequent_indent="    "))
         if row["command"]:  # On one line, to be copied.
             lines += ["To train it:", f"  {row['command']}"]
     return "\n".join([tables.overview(records, stated).text(), *lines])
@@ -154,10 +153,8 @@ def _cost_of_all(records: Sequence[Json], stated: Guarantee) -> str:
     cost = f"cost {Guarantee.from_row(records[0], 'private_runs_').brief(stated)}."
     if records[0]["all_runs_guarantee"] == "none":
         cost = f"give no privacy. The private ones together would {cost}"
-    simulated = any(record["guarantee"] == "simulated" for record in records)
-    return (
-        f"Releasing all {count:,} finished runs{' as executed' if simulated else ''} would {cost}"
-    )
+    how = " as executed" if any(row["guarantee"] == "simulated" for row in records) else ""
+    return f"Releasing all {count:,} finished runs{how} would {cost}"
 
 
 def _warn_if_unchosen(groups: Sequence[results.SeedGroup]) -> str:

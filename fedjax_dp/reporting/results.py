@@ -5,6 +5,7 @@ such as learning rates, compete in one *case*, in which at most one is selected.
 """
 
 import dataclasses
+import functools
 import math
 import statistics
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -74,11 +75,11 @@ class SeedGroup:
     best: bool = False
     tried: "SeedGroup | None" = None
 
-    @property
+    @functools.cached_property
     def settings(self) -> dict[str, Value]:
         return {key: value for key, value in self.runs[0].settings.items() if key != "seed"}
 
-    @property
+    @functools.cached_property
     def case(self) -> dict[str, Value]:
         """Returns the settings that are not tuned. A refit is in the case it was chosen from."""
         case = {key: value for key, value in self.settings.items() if not is_tuned(key)}
@@ -149,10 +150,8 @@ class SeedGroup:
                 sent += (measured["cohort_size"] or 0) * (size or traffic["upload_bytes"])
                 if (score := measured.get("val", {}).get(self.metric)) is not None:
                     by_round.setdefault(row["round"], []).append((sent, score))
-        shared = [
-            (done, seeds) for done, seeds in by_round.items() if len(seeds) == len(self.finished)
-        ]
-        return [(done, *np.mean(seeds, axis=0).tolist()) for done, seeds in shared]
+        means = ((done, *np.mean(seeds, axis=0).tolist()) for done, seeds in by_round.items())
+        return [row for row in means if len(by_round[row[0]]) == len(self.finished)]
 
 
 def estimate(scores: Iterable[float | None]) -> Estimate | None:
@@ -170,13 +169,13 @@ def summarise(runs: Iterable[SavedRun]) -> list[SeedGroup]:
         contents = files.digest(run.record["contents"])
         return *SeedGroup([run]).settings.items(), run.tuned_without, contents
 
-    groups = [SeedGroup(_one_for_each_seed(alike)) for alike in grouped(runs, without_seed)]
-    personal = varies_personalization([group.settings for group in groups])
-    for case in by_case(groups):
+    unscored = [SeedGroup(_one_for_each_seed(alike)) for alike in grouped(runs, without_seed)]
+    personal, groups = varies_personalization([group.settings for group in unscored]), []
+    for case in by_case(unscored):
         metric = shared_score([run for group in case for run in group.runs])
         for group in case:
-            group.metric = metric
-            group.personal = personal and bool(group.settings["personalize.epochs"])
+            tunes = personal and bool(group.settings["personalize.epochs"])
+            groups.append(SeedGroup(group.runs, metric, tunes))
     cases = by_case(groups)
     for case in cases:
         tried = _selected([group for group in case if not group.is_refit])

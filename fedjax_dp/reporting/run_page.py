@@ -8,7 +8,7 @@ from fedjax_dp.aliases import Json
 from fedjax_dp.errors import some
 from fedjax_dp.guarantee import Guarantee
 from fedjax_dp.privacy.composition import best_guess
-from fedjax_dp.reporting.labels import bytes_a_round, display_text, percent
+from fedjax_dp.reporting.labels import display_text, percent, traffic
 from fedjax_dp.reporting.results import SCORE_NAMES, SPLIT_NAMES, choosing_score
 from fedjax_dp.reporting.tables import Table
 from fedjax_dp.storage.runs import DERIVED, SavedRun, non_default
@@ -48,7 +48,7 @@ def content(run: SavedRun) -> Json:
 
 
 def _summary_tables(summary: Json, claim: Guarantee) -> dict[str, Table]:
-    sent, speed = summary["communication"], summary["throughput"]
+    sent, speed = traffic(summary), summary["throughput"]
     keys = ["name", "sampling", "cohort_size", "rounds", "noise_multiplier", "share"]
     stages = [[stage[key] for key in keys] for stage in claim.stages]
     splits = [split for split in ("val", "test") if split in summary]
@@ -64,7 +64,7 @@ def _summary_tables(summary: Json, claim: Guarantee) -> dict[str, Table]:
             scores.append([f"users' mean {when} personalisation", *values])
     costs = [
         ["trained parameters", f"{summary['parameters']['trainable']:,}"],
-        ["bytes that a user sends in a round of training", f"{bytes_a_round(sent):,}"],
+        ["bytes that a user sends in a round of training", f"{sent['a_round']:,}"],
         ["the most bytes that a user sends at once", f"{sent['upload_bytes']:,}"],
         *([key.replace("_", " "), f"{sent[key]:,}"] for key in sent if key.startswith("total_")),
         ["users a second", f"{speed['clients_per_second']:,.1f}"],

@@ -11,15 +11,7 @@ from tabulate import tabulate
 
 from fedjax_dp.aliases import Json, Value
 from fedjax_dp.guarantee import TERMS, Guarantee
-from fedjax_dp.reporting.labels import (
-    CHOICE,
-    MODEL_KEYS,
-    Labels,
-    budget,
-    bytes_a_round,
-    display_text,
-    score_name,
-)
+from fedjax_dp.reporting.labels import CHOICE, MODEL_KEYS, Labels, budget, display_text, score_name
 from fedjax_dp.reporting.results import SCORE_NAMES, Estimate, SeedGroup
 
 WIDTH = 120  # Of a terminal.
@@ -40,7 +32,7 @@ _LATEX_ESCAPES = {
 _WITHOUT_BOOKTABS = "".join(rf"\providecommand\{r}rule{{\hline}}" for r in ("top", "mid", "bottom"))
 _INTERVAL = "as the mean over seeds ± half its 95% interval"
 _EPSILONS = {"": "", "executed_": "as executed ", "composed_": "with its start "}
-_SENT = ("upload_bytes", "parameters", "total_upload_bytes")
+_SENT = ("a_round", "upload_bytes", "parameters", "total_upload_bytes")
 _MULTI_LABEL_COLUMNS = {
     f"{scope}-{short}": f"{average}_{name}"
     for short, name in (("P", "precision"), ("R", "recall"), ("F1", "f1"), ("AP", "ap_200"))
@@ -235,9 +227,6 @@ def _overlap(labels: Labels) -> Table:
 
 
 def _communication(labels: Labels) -> Table:
-    rows = []
-    for name, sent in labels.uploads().items():
-        most = (max(sizes[key] for sizes in sent) or None for key in _SENT)
-        rows.append([name, max(map(bytes_a_round, sent)), *most])
+    rows = [[line.name, *(line.sent(key) or None for key in _SENT)] for line in labels.lines()]
     header = ["model", "bytes a round", "most bytes at once", "most parameters", "bytes in all"]
     return Table(header, rows, "What a user sends, and expects to send in a whole run.")

@@ -99,7 +99,7 @@ def _name(group: SeedGroup, labels: Labels) -> str:
     name = labels.name([group], [key for key in dict.fromkeys(keys) if key not in hidden])
     layers = dict.fromkeys(run.summary.get("method", {}).get("layer") for run in group.finished)
     used = " or ".join(str(layer) for layer in layers if layer)
-    return f"{name}, reading layer {used}" if used and f"layer={used}" not in name else name
+    return f"{name} (layer used: {used})" if used and f"layer={used}" not in name else name
 
 
 def _sentence(group: SeedGroup, rivals: Sequence[SeedGroup], labels: Labels) -> str:

@@ -72,7 +72,7 @@ class SweepFolder:
         self._hardware = resume.with_stored_devices(machine, base, stored)
         self._stores: dict[Hashable, Store] = {}
         self._latest_data: dict[str, Data] = {}
-        self._said: set[str] = set()
+        self._said: dict[str, logging.LogRecord] = {}
         configs = [config for config in members if config.secret]
         budgets = (count_epsilon(config.privacy) for config in configs)
         self._count_epsilon = min(filter(None, budgets), default=0.0)
@@ -221,9 +221,7 @@ class SweepFolder:
         """Drops the log's repeats, since every member would say the same of its data and terms."""
 
         def is_new(record: logging.LogRecord) -> bool:
-            count = len(self._said)
-            self._said.add(record.getMessage())
-            return len(self._said) > count
+            return self._said.setdefault(record.getMessage(), record) is record
 
         log.addFilter(is_new)
         try:
