@@ -13,6 +13,7 @@ from fedjax_dp.aliases import Json, Value
 from fedjax_dp.guarantee import TERMS, Guarantee
 from fedjax_dp.reporting.labels import CHOICE, MODEL_KEYS, Labels, budget, display_text, score_name
 from fedjax_dp.reporting.results import SCORE_NAMES, Estimate, SeedGroup
+from fedjax_dp.storage.runs import DERIVED
 
 WIDTH = 120  # Of a terminal.
 
@@ -117,7 +118,7 @@ def overview(records: Sequence[Json], stated: Guarantee) -> Table:
         estimates = (Estimate(record[f"{name}_mean"], record[f"{name}_ci95"]) for name in names)
         scores = ("" if score.mean is None else score.percent() for score in estimates)
         seeds = f"{record['seeds']}, {record['diverged']} diverged".removesuffix(", 0 diverged")
-        shown = {key: record[key] for key in keys if record[key] is not None}
+        shown = {key: record[key] for key in keys if record[key] not in (None, DERIVED)}
         if record["seeds"]:
             shown.pop("privacy.epsilon", None)
             shown |= {"score": record["metric"]} if len(metrics) > 1 else {}

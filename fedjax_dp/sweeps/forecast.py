@@ -257,15 +257,20 @@ def _figure(forecast: Json) -> Figure:
         line = [row for row in rows if row["epsilon"] == epsilon]
         spans = [(row["score"], min(row["scores"]), max(row["scores"])) for row in line]
         mean, low, high = 100 * np.array(spans).T
-        name = f"Epsilon {epsilon:g}"
         sizes, errors = [row["population"] for row in line], np.abs([mean - low, high - mean])
-        axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=name)
+        axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=f"Epsilon {epsilon:g}")
+    stated = _stated(forecast)
+    for row in rows:
+        mark = Guarantee.from_row(row).mark(stated)
+        axes.annotate(
+            mark, (row["population"], 100 * row["score"]), size=7, ha="center", va="bottom"
+        )
     for key, name, dashes in (("no_noise", "No noise", "--"), ("target", "Target", ":")):
         if forecast[key] is not None:
             axes.axhline(100 * forecast[key], color="0.3", linestyle=dashes, label=name)
     figures.plain_log_ticks(axes, sorted({row["population"] for row in forecast["rows"]}))
     drawing.legend(loc="outside right upper")
-    drawing.suptitle(_stated(forecast).legend, x=0.01, ha="left", size=8, color="0.3", wrap=True)
+    drawing.suptitle(stated.legend, x=0.01, ha="left", size=8, color="0.3", wrap=True)
     return drawing
 
 

@@ -52,7 +52,8 @@ function measure(frame) {
     if (each.scrollWidth > each.clientWidth + 1) faults.push(`Too wide: ${each.textContent}`);
   for (const each of all("svg"))
     if (box(each).right > frame.clientWidth) faults.push("A figure does not fit.");
-  const matrix = box(page.querySelector(".beside > :last-child table"));
+  // Many classes have no matrix.
+  const matrix = all(".matrix").map(box)[0] ?? {width: 0, height: 0};
   return {
     faults, figures: all("svg").length, matrix: [matrix.width, matrix.height],
     verdict: box(page.querySelector(".verdict")).bottom,
