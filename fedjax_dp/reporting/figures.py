@@ -311,7 +311,7 @@ def pdfs(figures: Sequence[Figure]) -> list[bytes]:
 def _saved(figure: Figure, kind: str, metadata: Json) -> bytes:
     """Saves a figure with room for its notes, and keeps its layout from then on."""
     lines = sum(len(text.get_text().splitlines()) for text in figure.texts)
-    box = Bbox([(0, -_TEXT_LINE * lines), figure.get_size_inches()]) if lines else None
+    box = Bbox.from_extents(0, -_TEXT_LINE * lines, *figure.get_size_inches()) if lines else None
     figure.savefig(out := io.BytesIO(), format=kind, metadata=metadata, bbox_inches=box)
     figure.set_layout_engine(None)
     return out.getvalue()

@@ -150,8 +150,8 @@ class SeedGroup:
                 sent += (measured["cohort_size"] or 0) * (size or traffic["upload_bytes"])
                 if (score := measured.get("val", {}).get(self.metric)) is not None:
                     by_round.setdefault(row["round"], []).append((sent, score))
-        means = ((done, *np.mean(seeds, axis=0).tolist()) for done, seeds in by_round.items())
-        return [row for row in means if len(by_round[row[0]]) == len(self.finished)]
+        means = ((done, np.mean(seeds, axis=0), len(seeds)) for done, seeds in by_round.items())
+        return [(done, mean[0], mean[1]) for done, mean, n in means if n == len(self.finished)]
 
 
 def estimate(scores: Iterable[float | None]) -> Estimate | None:

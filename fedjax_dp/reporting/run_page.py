@@ -26,8 +26,8 @@ def content(run: SavedRun) -> Json:
     summary, metrics = run.summary, run.metrics()
     claim = run.guarantee if summary else None
     stated = claim or (metrics and Guarantee.from_row(metrics[0]))
-    first = next((row["unprotected"]["val"] for row in metrics if "val" in row["unprotected"]), {})
-    score = choosing_score(run.config["score"], first)
+    scored = (row["unprotected"]["val"] for row in metrics if "val" in row["unprotected"])
+    score = choosing_score(run.config["score"], next(scored, {}))
     kept = summary["kept_round"] if claim and summary["kept_round"] != claim.rounds else None
     changed = [pair for pair in non_default(run.settings).items() if pair[1] not in (None, DERIVED)]
     return {

@@ -205,7 +205,8 @@ def _auroc(batches: Batches, y: np.ndarray, own: np.ndarray, sizes: np.ndarray) 
 
 def _blocks(batches: Batches) -> Iterator[tuple[np.ndarray, ...]]:
     """Joins batches up to `_BLOCK` logits, since each costs a search for every example."""
-    waiting, size = [], 0
+    waiting: list[tuple[np.ndarray, np.ndarray]] = []
+    size = 0
     for logits, y in batches():
         if size >= _BLOCK:
             yield tuple(map(np.concatenate, zip(*waiting, strict=True)))
