@@ -102,6 +102,8 @@ class Labels:
     def name(self, alike: Sequence[SeedGroup], keys: Sequence[str] | None = None) -> str:
         """Names groups of one method with their values of `keys`: "FedAdam, FiLM, rounds=20"."""
         values, keys = alike[0].settings | alike[0].case, self.keys if keys is None else keys
+        if not alike[0].runs[0].config["model.layer"]:  # The algorithm's own is not worth naming.
+            values["model.layer"] = None
         parts = ["/".join(dict.fromkeys(map(self.algorithm, alike)))]  # The optimiser is tuned.
         if "model.tune" in keys or values["model.tune"] != "head":
             parts.append(_TUNING.get(str(values["model.tune"]), "Custom"))

@@ -185,10 +185,10 @@ class SweepFolder:
                 runs.write_index(self.path, None)  # The results are out of date.
         with jax.default_device(self._hardware.devices[0]), self._notes_once():
             busy = []
-            for alike in self._by_setup(members):
+            for alike in self._by_stages(members):
                 busy += self._train_alike(alike, False, compared)
             if wait:
-                for alike in self._by_setup(busy):
+                for alike in self._by_stages(busy):
                     log.info("Waiting for another process that has %s.", self.place(alike[0]).name)
                     self._train_alike(alike, True, compared)
         if not (ended := all(map(self._has_ended, busy))):
@@ -256,8 +256,17 @@ class SweepFolder:
         return seed, data.count, config.privacy.enabled
 
     def _by_setup(self, members: list[Point]) -> list[list[Point]]:
-        """Groups the members that can share a `Setup`."""
+        """Groups the members that can share their data and model, possible or not."""
         return results.grouped(members, lambda point: grids.setup_key(self.config(point)))
+
+    def _by_stages(self, members: list[Point]) -> Iterator[list[Point]]:
+        """Groups the members that can share a `Setup`. With much noise, one chooses no layer."""
+
+        def chooses_layer(point: Point) -> bool:
+            return build.stages_of(self.config(point), self.data(point))[0].chooses_layer
+
+        for alike in self._by_setup(members):
+            yield from results.grouped(alike, chooses_layer)
 
     def _guarantee(self, point: Point, chooses: bool) -> Guarantee:
         """Plans a member, or refuses it as `train` would."""

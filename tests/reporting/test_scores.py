@@ -132,8 +132,7 @@ def test_what_is_sent_once_is_not_what_is_sent_in_a_round(tmp_path):
 
 def test_layers_are_compared_as_backbones_are(tmp_path):
     for layer, score in ((2, 0.7), (3, 0.6)):
-        folder = fake_run(tmp_path / str(layer), {}, score, score)
-        edit(folder, "run", {"settings": {"model.layer": str(layer)}})
+        folder = fake_run(tmp_path / str(layer), {"model.layer": layer}, score, score)
         edit(folder, "summary", {"method": {"layer": layer}})
     rows = fedjax_dp.report(*tmp_path.iterdir(), out=tmp_path / "out")
     assert all(row["selected"] for row in rows)

@@ -348,3 +348,11 @@ def test_the_papers_configs(name, population, published, its_epsilon, correct):
     assert len(points) == 9 * 9 * (1 + 2 * quantiles)  # Models, rates, and kinds of privacy.
     for point in points[::9]:
         settings.check(grid.member_config(config, point))
+
+
+def test_members_that_choose_a_layer_are_set_up_apart_from_those_that_cannot(tmp_path):
+    images = helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays(users=100))
+    base = resolve({"data.path": images, "algorithm": "whitened", "seed": 0})
+    points = [{"privacy.epsilon": epsilon} for epsilon in (0.1, 1000.0, 0.2)]
+    found = SweepFolder(base, tmp_path, points)._by_stages(points)
+    assert list(found) == [[points[0], points[2]], [points[1]]]
