@@ -252,7 +252,10 @@ def fingerprint(config: Config, contents: dict[str, str], plan: Plan) -> str:
     """
     trained_on = {name: digest for name, digest in contents.items() if name not in _ONLY_SCORED}
     noise = [plan.population, plan.noise_multipliers, *plan.correlation]
-    return files.digest([non_default(config.shaping_the_rounds()), [trained_on, *noise]])
+    shaping = non_default(config.shaping_the_rounds())
+    if isinstance(config.layer, str):  # `auto` is `last`, but for stages that show in `noise`.
+        shaping.pop("model.layer", None)
+    return files.digest([shaping, [trained_on, *noise]])
 
 
 def _new_record(setup: Setup, run: Run, job: Job) -> Json:

@@ -112,6 +112,13 @@ def test_public_figures_decide_whether_there_is_a_choice(config, changes, choose
 
 
 @pytest.mark.slow
+def test_without_a_choice_the_run_is_that_of_the_last_layer(config, tmp_path):
+    for layer in ("auto", "last"):
+        fedjax_dp.train(config | {"privacy.epsilon": 1, "model.layer": layer}, tmp_path / layer)
+    np.testing.assert_equal(helpers.tensors(tmp_path / "auto"), helpers.tensors(tmp_path / "last"))
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("epsilon", [8, "inf"])
 def test_labels_that_can_only_be_learnt_by_heart_keep_the_last_layer(config, tmp_path, epsilon):
     """The first layer has eight times the features, and would win on the pilots' examples."""
