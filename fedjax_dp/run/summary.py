@@ -15,7 +15,7 @@ from fedjax_dp.data.reading import sentences
 from fedjax_dp.engine import hosts
 from fedjax_dp.engine.computation import Hyper
 from fedjax_dp.errors import log
-from fedjax_dp.guarantee import Guarantee
+from fedjax_dp.guarantee import Guarantee, commonest_terms
 from fedjax_dp.models.tuning import count_parameters
 from fedjax_dp.privacy.plan import Plan
 from fedjax_dp.run import evaluation, personalization
@@ -43,8 +43,11 @@ def announce(setup: Setup, claims: list[Guarantee]) -> None:
     config, dataset = setup.config, setup.data.dataset
     if account := dataset.account:
         log.info("%s", " ".join(sentences(account)))
-    for line in dict.fromkeys(f"{c.population:,} users; {c.one_line}" for c in claims):
+    stated = commonest_terms(claims)
+    for line in dict.fromkeys(f"{c.population:,} users; {c.with_noise(stated)}" for c in claims):
         log.info("%s.", line)
+    if stated.private:
+        log.info("%s", stated.legend)
     warnings = [line for claim in claims for line in claim.caveats]
     private = any(claim.private for claim in claims)
     if not config.secret and not private:  # A private run's caveats say so.
