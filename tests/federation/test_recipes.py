@@ -102,7 +102,7 @@ def test_the_sites_take_the_layer_that_the_pilot_chose_and_spend_nothing_on_that
 ):
     real = train.choose_layer
     monkeypatch.setattr(train, "choose_layer", lambda *given: (1, real(*given)[1]))
-    weights = {"model.weights": str(hub_folders.vit(tmp_path / "weights"))}
+    weights = {"model.weights": str(hub_folders.resnet(tmp_path / "weights"))}
     pooled = helpers.named(helpers.image_arrays(), sites.CLASSES)
     changes = {"algorithm": "whitened", "head.rounds": 1, "privacy.noise_multiplier": None}
     changes |= {"model.backbone": weights["model.weights"], "model.image_size": 8}
