@@ -24,7 +24,7 @@ FEDADAM = {"rounds": 40, "cohort_size": 100, "server.schedule": "linear"}
 # FiLM's candidates train a quarter of the cohort with the noise of the whole, to fit a CPU.
 SIMULATED = {"cohort_size": 25, "privacy.noise_cohort_size": 100}
 RATES = {
-    "head": {"client.learning_rate": [0.01, 0.1], "server.learning_rate": [0.01, 0.03, 0.1]},
+    "head": {"client.learning_rate": [0.01, 0.1, 1], "server.learning_rate": [0.03, 0.1, 0.3]},
     "film": {"client.learning_rate": [0.01, 0.1], "server.learning_rate": [0.01, 0.03, 0.1]},
 }
 

@@ -55,6 +55,8 @@ class Data(NamedTuple):
         public: the unlabelled inputs of `head.public_data`.
         start: the earlier model or the class names that the run starts from, if not from zero.
         count: the noisy number of training users, if the true one is private.
+        weights_digest: of the backbone in a run that resumes, or in the start. Its preprocessing is
+            kept, even where a new run would read the checkpoint's files otherwise.
     """
 
     store: Store
@@ -62,6 +64,12 @@ class Data(NamedTuple):
     public: public_data.PublicInputs | None
     start: start.Start | None
     count: Count | None = None  # type: ignore[assignment]
+    weights_digest: str = ""
+
+    def as_stored(self, record: Json) -> "Data":
+        """Returns this with the count and the backbone of a run's run.json."""
+        stored, digest = record.get("count"), record["contents"].get("the weights", "")
+        return self._replace(count=Count(*stored) if stored else None, weights_digest=digest)
 
 
 def describe_data(config: ConfigSource) -> Json:
@@ -111,10 +119,10 @@ def load_data(
         )
     uses_public = config.head.public_data and "head.public_data" not in settings.idle(config)
     public = public_data.read(config.head.public_data, config.data) if uses_public else None
-    data = Data(store, dataset, public, start.find(config, dataset))
+    first = start.find(config, dataset)
+    data = Data(store, dataset, public, first, weights_digest=first.weights_digest if first else "")
     if record:
-        stored = record.get("count")
-        return data._replace(count=Count(*stored) if stored else None)
+        return data.as_stored(record)
     epsilon = count.count_epsilon(config.privacy) if count_epsilon is None else count_epsilon
     if not (config.secret and epsilon) or has_public_population(config, data):
         return data
@@ -256,12 +264,11 @@ def load_model(
 ) -> Setup:
     """Loads the backbone, puts a head on it, and gives both their first values."""
     memory.release_old_programs()
-    trained_on = data.start.weights_digest if data.start else ""
     model = config.model
     if model.start and data.start and model.layer in (None, "auto"):
         model = dataclasses.replace(model, layer=data.start.layer)
     network = load_network(
-        model, config.augment, hardware, config.engine.remat, backbone, trained_on
+        model, config.augment, hardware, config.engine.remat, backbone, data.weights_digest
     )
     if not network:
         return _with_network(config, data, hardware, None)

@@ -101,9 +101,8 @@ class SweepFolder:
             )
             self._latest_data = {key: data}
         data = self._latest_data[key]
-        if record := self._record(point):
-            return data._replace(count=Count(*record["count"]) if record.get("count") else None)
-        return data
+        record = self._record(point)
+        return data.as_stored(record) if record else data
 
     def apply_own_val(self, members: list[Point]) -> None:
         """Applies `sweep.own_val`, unless the sweep has begun without it."""

@@ -115,3 +115,19 @@ def test_bfloat16_is_suggested_only_with_matrix_units(
     setup = helpers.set_up({"data.path": path, "model.weights": resnet_file, "cohort_size": 2})
     summary.announce(setup, [build.make_plan(setup.config, setup.data).claim()])
     assert ("model.dtype=bfloat16" in capsys.readouterr().err) == has_units
+
+
+@pytest.mark.slow
+def test_a_run_that_resumes_keeps_the_mean_that_it_began_with(tmp_path, resnet_file, monkeypatch):
+    (weights := tmp_path / "weights").mkdir()
+    (weights / "model.safetensors").symlink_to(resnet_file)
+    config = {"data.path": helpers.save_npz(tmp_path / "a.npz", helpers.image_arrays()), "seed": 0}
+    config |= {"model.weights": weights, "model.image_size": 32, "rounds": 2, "cohort_size": 4}
+    fedjax_dp.train(config, tmp_path / "whole")
+    helpers.interrupted(config, tmp_path / "stopped", monkeypatch, 1)
+    (weights / "preprocessor_config.json").write_text('{"image_mean": [0.1, 0.2, 0.3]}')
+    for name in ("stopped", "new"):
+        fedjax_dp.train(config, tmp_path / name)
+    whole, stopped, new = (helpers.tensors(tmp_path / n) for n in ("whole", "stopped", "new"))
+    np.testing.assert_equal(stopped, whole)
+    assert not np.allclose(new["head/kernel"], whole["head/kernel"])

@@ -1,4 +1,4 @@
-"""On a tiny SigLIP with random weights. benchmarks/class_names.py has the real one's accuracy."""
+"""On a tiny SigLIP with random weights."""
 
 import functools
 
