@@ -8,7 +8,7 @@ import ast
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import fedjax_dp
@@ -17,37 +17,45 @@ from fedjax_dp.config.loading import named_configs
 from fedjax_dp.config.schema import SETTINGS
 
 PAGES = sorted(Path(__file__).parent.glob("*.md"))
-Rows = Iterator[tuple[str, ...]]  # The first is the header.
+Entries = Iterator[tuple[str, str]]  # Each name, and what it means.
 
 
-def settings() -> Rows:
-    yield "Key and default", "Values", "Meaning"
+def settings() -> Entries:
+    """Gives a setting's choices too. The ranges of numbers are left to `--help`."""
     for key, setting in SETTINGS.items():
         default = "" if setting.default in (None, "") else f"={json.dumps(setting.default)}"
-        yield f"`{key}{default}`".replace('"', ""), setting.rule.text(), setting.meaning
+        choices = setting.rule.text().partition("one of ")[2]
+        name = f"`{key}{default}`".replace('"', "")
+        yield f"{name} ({choices})" if choices else name, setting.meaning
 
 
-def configs() -> Rows:
-    yield "Name", "What it runs"
+def configs() -> Entries:
     for name, path in named_configs().items():
         yield f"`{name}`", _first_line(ast.get_docstring(ast.parse(path.read_text())))
 
 
-def commands() -> Rows:
-    yield "Command", "What it does"
-    (parsers,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
-    for name, parser in parsers.choices.items():
+def commands() -> Entries:
+    for name, parser in _parsers().items():
         own = [action for action in parser._actions if action.dest not in ("help", "json")]
         own.sort(key=lambda action: bool(action.option_strings))
-        yield f"`{' '.join([name, *map(_argument, own)])}`", parser.description or ""
+        usage = " ".join([name, *map(_argument, own)])
+        yield (
+            f"`{usage}` or `{_signature(parser.get_default('function'))}`",
+            parser.description or "",
+        )
 
 
-def api() -> Rows:
-    yield "Name", "What it does"
+def api() -> Entries:
+    """Lists the public names that `commands` does not."""
+    of_commands = {parser.get_default("function") for parser in _parsers().values()}
     for name in fedjax_dp.__all__:
-        value = getattr(fedjax_dp, name)
-        is_error = isinstance(value, type) and issubclass(value, Exception)
-        yield f"`{name}{'' if is_error else _signature(value)}`", _first_line(value.__doc__)
+        if name not in of_commands:
+            yield f"`{_signature(name)}`", _first_line(getattr(fedjax_dp, name).__doc__)
+
+
+def _parsers() -> dict[str, argparse.ArgumentParser]:
+    (parsers,) = (a for a in cli._parser()._actions if isinstance(a, argparse._SubParsersAction))
+    return parsers.choices
 
 
 def _argument(action: argparse.Action) -> str:
@@ -62,23 +70,24 @@ def _argument(action: argparse.Action) -> str:
     return flag if action.required else f"[{flag}]"
 
 
-def _signature(function: Callable[..., object]) -> str:
-    """Leaves out the annotations, and any default that is itself a function."""
+def _signature(name: str) -> str:
+    """Leaves out the annotations, and any default that is made of functions."""
+    value = getattr(fedjax_dp, name)
+    if isinstance(value, type) and issubclass(value, Exception):
+        return name
     parameters = [
-        each.replace(annotation=each.empty)
-        for each in inspect.signature(function).parameters.values()
+        each.replace(annotation=each.empty) for each in inspect.signature(value).parameters.values()
     ]
-    return re.sub(r"<function .*? at 0x\w+>", "...", str(inspect.Signature(parameters)))
+    text = re.sub(r"<function .*? at 0x\w+>|<factory>", "...", str(inspect.Signature(parameters)))
+    return name + re.sub(r"\w+\(init=\.\.\., update=\.\.\.\)", "...", text)
 
 
 def _first_line(docstring: str | None) -> str:
     return (docstring or "").strip().partition("\n")[0]
 
 
-def _table(rows: Iterable[tuple[str, ...]]) -> str:
-    header, *body = ([cell.replace("|", r"\|") for cell in row] for row in rows)
-    lines = [f"| {' | '.join(row)} |\n" for row in (header, *body)]
-    return "".join([lines[0], "|---" * len(header) + "|\n", *lines[1:]])
+def _list(entries: Entries) -> str:
+    return "".join(f"- {name}: {meaning}\n" for name, meaning in entries)
 
 
 PARTS = {part.__name__: part for part in (settings, configs, commands, api)}
@@ -88,7 +97,7 @@ def current(text: str) -> str:
     """Returns a page's text with its generated parts brought up to date."""
     return re.sub(
         r"(?s)(<!-- generated: (\w+) -->\n).*?(?=<!-- end -->)",
-        lambda found: f"{found[1]}\n{_table(PARTS[found[2]]())}\n",
+        lambda found: f"{found[1]}\n{_list(PARTS[found[2]]())}\n",
         text,
     )
 
