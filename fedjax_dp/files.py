@@ -108,8 +108,8 @@ def json_bytes(value: object) -> bytes:
     return f"{to_json(value, indent=2)}\n".encode()
 
 
-def write_json(path: Path, value: object) -> None:
-    write_atomically(path, json_bytes(value))
+def write_json(path: Path, value: object, mode: int = 0o666) -> None:
+    write_atomically(path, json_bytes(value), mode)
 
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o666) -> None:
@@ -231,10 +231,13 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def sync(paths: Iterable[Path]) -> None:
-    """Returns once these files are on the disk."""
+    """Returns once these files, or these folders' lists of files, would outlast a power cut."""
     for path in paths:
-        with path.open("ab") as file:
-            os.fsync(file.fileno())
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
 
 
 def digest(value: object) -> str:

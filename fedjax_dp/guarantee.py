@@ -140,11 +140,7 @@ class Guarantee:
     faults: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
-        if (
-            self.label not in _LABELS
-            or self.adjacency not in _NEIGHBOURS
-            or self.trust not in _TRUSTS
-        ):
+        if not (self.label in _LABELS and self.adjacency in _NEIGHBOURS and self.trust in _TRUSTS):
             raise ValueError(f"unknown terms: {self.label}, {self.adjacency}, {self.trust}")
 
     # To and from JSON.
@@ -158,7 +154,7 @@ class Guarantee:
     @classmethod
     def from_json(cls, claim: Json) -> "Guarantee":
         """Reads what `to_json` wrote, as in the "privacy" part of a summary."""
-        facts = {field.name: claim[field.name] for field in _fact_fields() if field.name in claim}
+        facts = {name: claim[name] for name in _FACTS if name in claim}
         facts |= {key: cls.from_json(facts[key]) for key in facts.keys() & {"executed", "composed"}}
         for key, read in (("stages", _checked_stage), ("earlier", cls.from_json), ("faults", str)):
             facts[key] = tuple(map(read, facts.get(key, ())))
@@ -185,9 +181,7 @@ class Guarantee:
             claim |= {"fit_for_release": self.fit_for_release, "unfit": self.unfit}
         if self.stages:
             claim["noise_on_mean"] = self.noise_on_mean
-        given = (
-            field.name for field in _fact_fields() if getattr(self, field.name) != field.default
-        )
+        given = [name for name, default in _FACTS.items() if getattr(self, name) != default]
         return claim | {name: plain(getattr(self, name)) for name in given}
 
     # What follows from the facts.
@@ -333,10 +327,8 @@ class Guarantee:
             factor = math.floor(math.exp(_LARGE_EPSILON))
             effect = f"may make an outcome over {factor:,} times as likely, which rules out little"
         else:
-            factor_text = f"{rounded_up(math.exp(epsilon)):,g}"
-            effect = (
-                f"makes no outcome more than {factor_text} times as likely, plus {claim.delta:.3g}"
-            )
+            times = f"{rounded_up(math.exp(epsilon)):,g}"
+            effect = f"makes no outcome more than {times} times as likely, plus {claim.delta:.3g}"
         right = rounded_up(100 * best_guess, 5 if best_guess > 0.99 else 3)
         count = ""
         if claim.adjacency == "add_or_remove" and self.states_the_count:
@@ -395,7 +387,7 @@ class Guarantee:
             return ["The start has no guarantee. If its data is public, set model.start_is_public."]
         if not self.private:
             return []
-        return [*self._own_caveats(), *self._caveats_of_the_start(), *self._leaks()]
+        return [*self._doubts(), *self._leaks()]
 
     def _leaks(self) -> Iterator[str]:
         """Yields the ways in which the model gives away more than its epsilon says."""
@@ -447,7 +439,8 @@ class Guarantee:
                 "public data give a user away. Train it again in a new folder."
             )
 
-    def _own_caveats(self) -> Iterator[str]:
+    def _doubts(self) -> Iterator[str]:
+        """Yields what the epsilon assumes or leaves out, in this run and in its start."""
         if self.faults:
             yield (
                 f"This run has an older format, in which {', and '.join(self.faults)}. Its epsilon "
@@ -471,8 +464,6 @@ class Guarantee:
                 "depend on its data. A node of one user hides that user's data, but not that it "
                 "took part. A stated number of silos is the planned one."
             )
-
-    def _caveats_of_the_start(self) -> Iterator[str]:
         if any(run.regrouped for run in (self, *self.earlier)):
             yield (
                 "The start may have grouped examples into users in another way, and if the two "
@@ -485,6 +476,10 @@ class Guarantee:
             )
 
 
+# The fields beside the terms, with their defaults.
+_FACTS = {field.name: field.default for field in dataclasses.fields(Guarantee)[len(TERMS) :]}
+
+
 def commonest_terms(claims: Iterable[Guarantee]) -> Guarantee:
     """Picks the guarantee whose terms to state, so that the fewest epsilons need a mark."""
     private = [claim for claim in claims if claim.private]
@@ -495,7 +490,3 @@ def commonest_terms(claims: Iterable[Guarantee]) -> Guarantee:
 
 def _checked_stage(stage: Json) -> Json:
     return {key: stage[key] for key in STAGE_KEYS} | stage
-
-
-def _fact_fields() -> tuple[dataclasses.Field[object], ...]:
-    return dataclasses.fields(Guarantee)[len(TERMS) :]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import itertools
 import secrets
 import zlib
 from collections.abc import Callable
@@ -219,10 +220,8 @@ class Simulation:
         assert isinstance(stage.executor, VmappedUsers)
         settings, draws = settings_for(private.job, 0), draw_round(private.job, state.round)
         deltas = stage.executor.vectors(stage, private.state, settings, draws)
-        zeros = [
-            np.broadcast_to(np.float32(0), (len(draws.cohort), *np.shape(leaf)))
-            for leaf in private.frozen
-        ]
+        shapes = [(len(draws.cohort), *np.shape(leaf)) for leaf in private.frozen]
+        zeros = [np.broadcast_to(np.float32(0), shape) for shape in shapes]
         return self._ids[draws.cohort], tree.joined(jax.tree.leaves(deltas), zeros)
 
     def _ready(self, state: SimulationState) -> "_Private":
@@ -238,24 +237,18 @@ class Simulation:
 
     def _checked(self, state: SimulationState) -> "_Private":
         """Returns the state's private part, with any changes that the user made to the rest."""
-        if (
-            not isinstance(state, SimulationState)
-            or state.private.job.members[0].plan is not self._plan
-        ):
+        private = state.private if isinstance(state, SimulationState) else None
+        if private is None or private.job.members[0].plan is not self._plan:
             raise InputError("The state must come from this simulation's init or round.")
-        private = state.private
         leaves, structure = jax.tree.flatten(state.params)
-        if structure != private.tree.structure or list(map(np.shape, leaves)) != [
-            leaf.shape for leaf in private.tree.leaves
-        ]:
+        shapes = [leaf.shape for leaf in private.tree.leaves]
+        if structure != private.tree.structure or list(map(np.shape, leaves)) != shapes:
             raise InputError("state.params must keep the tree and the shapes that init was given.")
         if state.round == private.round and all(map(_is_same, leaves, private.leaves)):
             return private
         trained, frozen = private.tree.split(state.params)
-        with_member = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32)[None], trained)
-        changed = private.state._replace(
-            round=np.array([state.round], np.int32), params=with_member
-        )
+        params = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32)[None], trained)
+        changed = private.state._replace(round=np.array([state.round], np.int32), params=params)
         return dataclasses.replace(
             private,
             state=self._hardware.replicate(changed),
@@ -286,13 +279,10 @@ class Simulation:
             return values.astype(jnp.float32)
 
         def client(frozen: PyTree, trained: PyTree, hyper: Hyper, user: User) -> tuple[PyTree, ...]:
-            return train_locally(
-                functools.partial(losses, frozen), trained, client_optimizer, local, user
-            )
+            own_losses = functools.partial(losses, frozen)
+            return train_locally(own_losses, trained, client_optimizer, local, user)
 
-        def update(
-            trained: PyTree, state: PyTree, hyper: Hyper, mean: PyTree
-        ) -> tuple[PyTree, PyTree]:
+        def update(trained: PyTree, state: PyTree, _: Hyper, mean: PyTree) -> tuple[PyTree, PyTree]:
             step, state = server_optimizer.update(jax.tree.map(jnp.negative, mean), state, trained)
             return optax.apply_updates(trained, step), state
 
@@ -318,9 +308,8 @@ class Simulation:
         )
         executor = VmappedUsers(computation, {}, machine, limits, ClientConfig.max_examples)
         layout = executor.lay_out(users, self._plan.stages[0].sampler.cohort_size)
-        return Placement(executor, users, layout), jax.jit(
-            functools.partial(finish_round, computation)
-        )
+        finish = jax.jit(functools.partial(finish_round, computation))
+        return Placement(executor, users, layout), finish
 
 
 class _Tree(NamedTuple):
@@ -343,14 +332,12 @@ class _Tree(NamedTuple):
             mask = trainable(params) if is_function else trainable
             with explained("trainable must be True or False for each part of params", ValueError):
                 flags = jax.tree.leaves(jax.tree.broadcast(mask, params))
-            if len(flags) != len(leaves) or not all(
-                isinstance(flag, bool | np.bool_) for flag in flags
-            ):
+            if len(flags) != len(leaves) or not {*map(type, flags)} <= {bool, np.bool_}:
                 raise InputError("trainable must be True or False for each part of params.")
             trains = list(map(bool, flags))
-        if any(train and not is_float for train, is_float in zip(trains, floats, strict=True)):
+        if not all(itertools.compress(floats, trains)):
             raise InputError("trainable selects a leaf that is not floating-point. Leave it out.")
-        if not any(train and leaf.size for train, leaf in zip(trains, leaves, strict=True)):
+        if not any(leaf.size for leaf in itertools.compress(leaves, trains)):
             raise InputError(
                 "Nothing would be trained: trainable must select a floating-point leaf of params."
             )
@@ -364,9 +351,7 @@ class _Tree(NamedTuple):
 
     def merged(self, trained: PyTree, frozen: list[PyTree]) -> PyTree:
         """Undoes `split`. The engine trains in float32, and each leaf gets its own type back."""
-        types = [
-            leaf.dtype for leaf, trains in zip(self.leaves, self.trains, strict=True) if trains
-        ]
+        types = [leaf.dtype for leaf in itertools.compress(self.leaves, self.trains)]
         return self.joined(list(map(jnp.asarray, jax.tree.leaves(trained), types)), frozen)
 
     def joined(self, trained: list[PyTree], frozen: list[PyTree]) -> PyTree:
@@ -394,11 +379,8 @@ class _Private:
         done, trained = jax.tree.map(lambda leaf: np.asarray(leaf)[0], (state.round, state.params))
         params = self.tree.merged(trained, self.frozen)
         leaves = tuple(jax.tree.leaves(params))
-        return SimulationState(
-            params,
-            int(done),
-            dataclasses.replace(self, state=state, round=int(done), leaves=leaves),
-        )
+        private = dataclasses.replace(self, state=state, round=int(done), leaves=leaves)
+        return SimulationState(params, private.round, private)
 
 
 def _is_key(leaf: PyTree) -> bool:
@@ -448,18 +430,15 @@ def _grouped(
         return np.ascontiguousarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
 
     x = jax.tree.map_with_path(column, examples)
-    if not any(leaf.size for leaf in jax.tree.leaves(x)):
+    leaves = jax.tree.leaves(x)
+    if not any(leaf.size for leaf in leaves):
         raise InputError("examples must hold an array, with a row for each example.")
     ids = hashed(text.encode(errors="surrogatepass") for text in texts)
     order = np.argsort(ids)
     owner = np.argsort(order)[owner]
     # `lexsort` goes by its last key first.
-    keys = [leaf.astype(float) for leaf in jax.tree.leaves(x) if leaf.ndim == 1]
-    keys += [
-        np.array([zlib.crc32(row.tobytes()) for row in leaf])
-        for leaf in jax.tree.leaves(x)
-        if leaf.ndim > 1
-    ]
+    keys = [leaf.astype(float) for leaf in leaves if leaf.ndim == 1]
+    keys += [[zlib.crc32(row.tobytes()) for row in leaf] for leaf in leaves if leaf.ndim > 1]
     rows, offsets = np.lexsort([*keys, owner]), np.cumsum([0, *np.bincount(owner)])
     return ClientData(x, np.zeros(len(owner), np.int8), rows, offsets, ids[order]), given[order]
 
@@ -475,11 +454,5 @@ def _distinct_ids(user_ids: ArrayLike) -> tuple[np.ndarray, np.ndarray, list[str
             f"not {ids.dtype}{list(ids.shape)}."
         )
     given, owner = np.unique(ids, return_inverse=True)
-    return (
-        given,
-        owner,
-        [
-            value.decode("latin-1") if isinstance(value, bytes) else str(value)
-            for value in given.tolist()
-        ],
-    )
+    texts = [v.decode("latin-1") if isinstance(v, bytes) else str(v) for v in given.tolist()]
+    return given, owner, texts

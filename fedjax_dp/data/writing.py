@@ -11,7 +11,7 @@ import numpy as np
 from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.config.schema import DataConfig
-from fedjax_dp.data import rgb, store, users
+from fedjax_dp.data import rgb, users
 from fedjax_dp.errors import InputError
 
 _FREE_BYTES = 2**24  # Past this, decoded images are kept only while within twice their files' size.
@@ -97,9 +97,3 @@ class SplitWriter:
             info["silos"] = list(silos)
         info |= {"columns": sorted(columns), "identities": list(keys)}
         return info | {"x_digest": x_digest, "digest": files.digest([x_digest, digests])}
-
-
-def write_meta(folder: Path, labels: store.Labels, splits: Json, notes: Json) -> None:
-    meta = {"labels": labels._asdict(), "splits": splits, "notes": notes}
-    text = files.to_json({"format_version": store.FORMAT_VERSION} | meta)
-    (folder / "meta.json").write_text(text)

@@ -10,7 +10,7 @@ import numpy as np
 
 from fedjax_dp.data import spelling
 from fedjax_dp.data.reading import FEW_USERS, classes_flag, csv_row, flag
-from fedjax_dp.errors import InputError, some
+from fedjax_dp.errors import some
 from fedjax_dp.ingest import layout, names
 from fedjax_dp.ingest.image_files import stem
 from fedjax_dp.ingest.reading import SKIP, Reading
@@ -62,7 +62,7 @@ def _check_guessed_layout(
     classes = sorted(set(labels))
     if "images" in map(str.lower, classes):
         problem = f"In {table.name}, the folders {some(map(repr, classes))} would be the classes."
-        raise InputError(table.question(f"{problem} Set data.layout.", layout.answers(table)))
+        raise table.question(f"{problem} Set data.layout.", layout.answers(table))
     if masks := [*filter(_NO_CLASS.search, classes)]:  # A lone "mask" is as often a class.
         problem = f"The folder {masks[0]!r} counts as a class. If it holds masks, remove it."
         reading.object_to(f"{problem} If not, set data.layout.", *layout.answers(table))
@@ -75,7 +75,7 @@ def _check_guessed_layout(
             f"In {table.name}, {table.described(['{user}'])} would be the users and "
             f"{table.described(['{label}'])} the classes, but {why}. Set data.layout."
         )
-        raise InputError(table.question(problem, layout.answers(table)))
+        raise table.question(problem, layout.answers(table))
     # Classes may each count their files from 1, but then the names recur in other users too.
     stems = [*map(stem, itertools.compress(table.images or (), train))]
     in_each = set(collections.Counter(stems).values()) == {len(classes)}
@@ -121,7 +121,7 @@ def _check_label(table: Table, roles: Roles) -> None:
         problem = f"{table.name}: {table.described(roles.labels)} would be the label, but {why}."
         as_read = flag("label_column", ",".join(name for name in table.columns if name in labels))
         answers = [*label_answers(table, roles._replace(labels=labels)), as_read]
-        raise InputError(table.question(f"{problem} Set data.label_column.", answers))
+        raise table.question(f"{problem} Set data.label_column.", answers)
 
 
 def _check_class_columns(

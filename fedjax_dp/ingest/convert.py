@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
+from fedjax_dp import files
 from fedjax_dp.aliases import Json
 from fedjax_dp.data import images
 from fedjax_dp.data.reading import FEW_USERS, flag
 from fedjax_dp.data.spelling import SPLITS
-from fedjax_dp.data.writing import SplitWriter, write_meta
+from fedjax_dp.data.store import FORMAT_VERSION
+from fedjax_dp.data.writing import SplitWriter
 from fedjax_dp.errors import InputError, explained, some
 from fedjax_dp.ingest import checks, labels
 from fedjax_dp.ingest.examples import Example, Source
@@ -55,7 +57,8 @@ def write_store(source: Source, folder: Path, reading: Reading) -> None:
         validating = splits["val"].numberings["client"].index if "val" in y else {}
         checks.check_users(ids, owners, y["train"], validating, reading)
     reading.warnings += losses.check()
-    write_meta(folder, classes, entries, reading.notes())
+    meta = {"format_version": FORMAT_VERSION, "labels": classes._asdict(), "splits": entries}
+    (folder / "meta.json").write_text(files.to_json(meta | {"notes": reading.notes()}))
 
 
 def _owner(example: Example) -> object:
@@ -69,8 +72,7 @@ class _Split:
     def __init__(self, writer: SplitWriter, reading: Reading) -> None:
         self.writer, self._reading = writer, reading
         self.numberings = {name: labels.Numbering(what) for name, what in _IDS.items()}
-        if reading.config.user_ids == "merged":
-            self.numberings["client"] = labels.Numbering(_IDS["client"], merges_twins=True)
+        self.numberings["client"].merges_twins = reading.config.user_ids == "merged"
         self.ids: dict[str, list[int]] = {name: [] for name in _IDS}
         self._first_without: dict[str, str] = {}  # The place of the first row that lacks an id.
         self._silo_of: dict[int, int] = {}  # By user.

@@ -136,23 +136,15 @@ def _samples(root: Path, paths: list[Path], reading: Reading) -> tuple[list[Tabl
             columns = roles.path_columns(sample, "" if _is_list(sample) else chosen, reading)
         except InputError as error:
             is_meant = is_csv and (path.parent == root or splits[path])
-            if (
-                is_meant
-                or path == root
-                or path.stem == "metadata"
-                or isinstance(error.__cause__, UnicodeError)
-            ):
+            is_garbled = isinstance(error.__cause__, UnicodeError)
+            if is_meant or is_garbled or path == root or path.stem == "metadata":
                 raise
             continue  # It may well be about something else.
-        sample.split, sample.roles = (
-            splits[path],
-            {"input": columns[0]} if len(columns) == 1 else {},
-        )
+        sample.split = splits[path]
+        sample.roles = {"input": columns[0]} if len(columns) == 1 else {}
         # A column such as "path" is meant to name images, even if they are missing.
-        has_paths = (
-            is_csv and path.parent == root and sample.named(*([chosen] if chosen else names.PATHS))
-        )
-        if columns or path == root or (has_paths and not _is_list(sample)):
+        has_paths = sample.named(*([chosen] if chosen else names.PATHS)) and not _is_list(sample)
+        if columns or path == root or (has_paths and is_csv and path.parent == root):
             naming.append(sample)
         elif path in tables:
             nameless.append(sample)
@@ -168,11 +160,9 @@ def _check_not_needed(sample: Table, reading: Reading) -> None:
         telling = stem(sample.name) == "metadata" or _is_labelled(sample, reading)
         wanted = telling and _whole(sample, reading).rows >= len(reading.index.images)
     if wanted:
-        raise InputError(
-            sample.question(
-                f"{sample.name} has no column of file names, so its rows cannot be matched with "
-                "the images. Add a column 'path'. To go by the folders alone, set data.layout."
-            )
+        raise sample.question(
+            f"{sample.name} has no column of file names, so its rows cannot be matched with the "
+            "images. Add a column 'path'. To go by the folders alone, set data.layout."
         )
 
 
@@ -226,14 +216,9 @@ def _is_list(table: Table) -> bool:
 def _is_labelled(table: Table, reading: Reading) -> bool:
     """Whether a table has the label, or a column such as "Finding Labels" that may be it."""
     taken = [*table.roles.values()]
-    likely = not reading.config.label_column and any(
-        map(roles.LABEL_WORD.search, table.spare(taken))
-    )
-    return bool(
-        likely
-        or roles.candidates("label", table, reading)
-        or roles.class_columns(table, taken, reading)
-    )
+    if roles.candidates("label", table, reading) or roles.class_columns(table, taken, reading):
+        return True
+    return not reading.config.label_column and any(map(roles.LABEL_WORD.search, table.spare(taken)))
 
 
 def _repeat_the_folders(lists: list[Table], reading: Reading) -> bool:

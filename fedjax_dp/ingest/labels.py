@@ -107,7 +107,7 @@ def _flags(table: Table, keys: list[str], row: int, texts: list[str]) -> np.ndar
         key, text = keys[flags.index(None)], spelling.canonical(texts[flags.index(None)])
         problem = f"{table.where(row)}: the class column {key!r} holds {text!r}, not 0 or 1."
         answers = (flag("label_values", f"{text}={meaning}") for meaning in (0, 1, SKIP))
-        raise InputError(table.question(f"{problem} Say what it means.", answers))
+        raise table.question(f"{problem} Say what it means.", answers)
     return np.array(flags)
 
 
@@ -227,14 +227,14 @@ def _split(text: str, separators: str) -> list[str]:
 class Numbering:
     """Numbers ids or labels in order of first appearance. "007" and "7" are two, "7.0" is "7"."""
 
-    def __init__(self, what: str, merges_twins: bool = False) -> None:
+    def __init__(self, what: str) -> None:
         self.index: dict[str, int] = {}
-        self._what, self._merges_twins, self._known = what, merges_twins, dict[Cell, int]()
+        self._what, self._known, self.merges_twins = what, dict[Cell, int](), False
 
     def __call__(self, value: Cell, where: str) -> int:
         if value not in self._known:
             text = self.text(value, where)
-            text = spelling.skeleton(text) if self._merges_twins else text
+            text = spelling.skeleton(text) if self.merges_twins else text
             self._known[value] = self.index.setdefault(text, len(self.index))
         return self._known[value]
 

@@ -94,7 +94,7 @@ def guess(table: Table, places: list[Place], reading: Reading) -> None:
     if None not in splits and len(splits) > 1:
         tops = some(map(repr, sorted({inner[0] for inner in usual.values()})), 20)
         problem = f"{table.name} has splits inside the sub-folders {tops}."
-        raise InputError(table.question(f"{problem} Name one, or set data.layout.", answers(table)))
+        raise table.question(f"{problem} Name one, or set data.layout.", answers(table))
     if _begins_with_splits([*usual.values()]):
         _give_role(table, "{split}", _column(places, lambda place: _at(0)(usual[place])))
     else:
@@ -115,7 +115,7 @@ def guess(table: Table, places: list[Place], reading: Reading) -> None:
         if place in labelled and len(inner) != max((2, 3), key=lambda n: depths[inner[:1], n]):
             where, rule = table.where(places.index(place)), "[SPLIT/][USER/]CLASS/file"
             problem = f"{where} is out of place for {rule}. Move it, or set data.layout."
-            raise InputError(table.question(problem, answers(table)))
+            raise table.question(problem, answers(table))
     _give_role(table, "{label}", _column(places, label))
     if any(len(usual[place]) == 3 for place in labelled):
         _give_role(table, "{user}", _column(places, lambda p: _at(1)(usual[p][:-1])))
@@ -195,9 +195,8 @@ def _mask_folders(places: Places, how: DataConfig) -> dict[Place, Place]:
     user's odd folder cannot decide whether the others' masks are trained on.
     """
     stated = {level for level, name in enumerate(_levels_in(how.layout)) if name != "*"}
-    stated |= {
-        int(n) - 1 for n in re.findall(r"folder_(\d+)", f"{how.client_column} {how.label_column}")
-    }
+    columns = f"{how.client_column} {how.label_column}"
+    stated |= {int(n) - 1 for n in re.findall(r"folder_(\d+)", columns)}
     stems: dict[Place, set[str]] = collections.defaultdict(set)
     for path, place in places.items():
         stems[place].add(_masked(stem(path)) or stem(path))

@@ -23,8 +23,8 @@ _LISTS = ("left_out", "warnings", "objections")
 class UnsuitedSetting(InputError):
     """The data lacks what `setting`, a field of DataConfig, speaks of."""
 
-    def __init__(self, message: str, setting: str = "") -> None:
-        super().__init__(message)
+    def __init__(self, message: str | InputError, setting: str) -> None:
+        super().__init__(str(message))
         self.setting = setting
 
 

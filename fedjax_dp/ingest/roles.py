@@ -133,9 +133,8 @@ def label_answers(table: Table, roles: Roles) -> list[str]:
     sizes = {name: len(column.counts) for name, column in table.spare(roles.taken()).items()}
     keys = [name for name, size in sizes.items() if 1 < size < table.rows]
     keys.sort(key=lambda name: (not LABEL_WORD.search(name), sizes[name]))
-    return [flag("label_column", name) for name in keys[:3]] + layout.answers(
-        table, with_users=False
-    )
+    by_folders = layout.answers(table, with_users=False)
+    return [flag("label_column", name) for name in keys[:3]] + by_folders
 
 
 def _chosen(role: str, table: Table, reading: Reading) -> list[str]:
@@ -151,7 +150,7 @@ def _checked(role: str, keys: list[str], table: Table, reading: Reading) -> list
     chosen = _chosen(role, table, reading)
     if missing := [n for n in chosen if names.plain(n) not in map(names.plain, keys)]:
         question = _asking(role, f"there is no {missing[0]!r} column for the {role}", [], table)
-        raise UnsuitedSetting(str(question), _SETTINGS[role])
+        raise UnsuitedSetting(question, _SETTINGS[role])
     if len(keys) > max(1, len(chosen)):
         answers = [flag(_SETTINGS[role], name) for name in keys if role in _SETTINGS]
         raise _asking(role, f"{some(map(repr, keys))} could each be the {role}", answers, table)
@@ -173,7 +172,7 @@ def _require_in_all_parts(keys: list[str], table: Table) -> None:
 def _asking(role: str, problem: str, answers: list[str], table: Table) -> InputError:
     setting = _SETTINGS.get(role)
     fix = f"Name it with data.{setting} (for evaluate, --{setting})." if setting else "Remove one."
-    return InputError(table.question(f"{table.name}: {problem}. {fix}", answers))
+    return table.question(f"{table.name}: {problem}. {fix}", answers)
 
 
 def split_columns(table: Table, taken: Sequence[str | None], reading: Reading) -> SplitColumns:
@@ -294,7 +293,7 @@ def _split_of_cell(table: Table, name: str, text: str, row: int, reading: Readin
         f"{SKIP}, or name another column with data.split_column."
     )
     answer = flag("split_values", ",".join(f"{value}={split}" for value, split in pairs.items()))
-    raise InputError(table.question(problem, [answer]))
+    raise table.question(problem, [answer])
 
 
 def _split_of_flags(table: Table, flags: SplitColumns, texts: Sequence[str], row: int) -> str:
@@ -306,5 +305,5 @@ def _split_of_flags(table: Table, flags: SplitColumns, texts: Sequence[str], row
     if len(raised) > 1 or not (raised or others):
         problem = f"{table.where(row)}: exactly one of {some(map(repr, flags))} must be true."
         one_each = ",".join({split: name for name, split in flags.items()}.values())
-        raise InputError(table.question(problem, [flag("split_column", one_each)]))
+        raise table.question(problem, [flag("split_column", one_each)])
     return str(raised.pop()) if raised else others[0]

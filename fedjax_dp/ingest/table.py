@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 
 from fedjax_dp.data.reading import objection
-from fedjax_dp.errors import some
+from fedjax_dp.errors import InputError, some
 from fedjax_dp.ingest import names
 
 FEW_VALUES, SAMPLE_ROWS = 12, 20
@@ -104,14 +104,14 @@ class Table:
             return f"the folders {some(map(repr, folders), 3)}"
         return f"the {'columns' if len(keys) > 1 else 'column'} {some(map(repr, keys), 8)}"
 
-    def question(self, problem: str, answers: Iterable[str] = ()) -> str:
-        """Words a refusal: the `problem`, some values of each column, and flags to paste."""
+    def question(self, problem: str, answers: Iterable[str] = ()) -> InputError:
+        """Makes a refusal: the `problem`, some values of each column, and flags to paste."""
         lines = [problem, "The columns are:"]
         for name in [name for name in self.columns if not name.startswith("{")][:_SHOWN_COLUMNS]:
             column = self.columns[name]
             shown = some((repr(t[:_SHOWN_LETTERS]) for t in column.counts or column.sample[:3]), 3)
             lines.append(f"  {name!r}: {shown or column.kind}")
-        return objection("\n".join(lines), *answers)
+        return InputError(objection("\n".join(lines), *answers))
 
 
 def is_missing(cell: object) -> bool:

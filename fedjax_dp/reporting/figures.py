@@ -73,7 +73,9 @@ def comparisons(labels: Labels, terms: str) -> dict[str, Drawing | None]:
             if labels.groups and (notes := draw(figure)) is not None:
                 _add_legend(figure)
                 bare = svg(figure)
-                _add_notes(figure, "" if name == "communication" else f"{notes} {terms}")
+                if name != "communication":  # It shows no epsilon.
+                    beneath = textwrap.fill(f"{notes} {terms}".strip(), _CHARACTERS)
+                    figure.text(0.015, 0, beneath, va="top", color="0.3")
                 shown[name] = figure, (heading, bare, notes, svg(figure))
         for name, pdf in zip(shown, pdfs([figure for figure, _ in shown.values()]), strict=True):
             drawings[name] = Drawing(*shown[name][1], pdf)
@@ -88,11 +90,6 @@ def _add_legend(figure: Figure) -> None:
         figure.legend(entries.values(), entries, loc="outside upper left", ncols=columns)
         rows = math.ceil(sum(1 + label.count("\n") for label in entries) / columns)
         figure.set(figheight=figure.get_figheight() + _TEXT_LINE * rows)
-
-
-def _add_notes(figure: Figure, notes: str) -> None:
-    """Writes beneath a figure that `svg` has laid out."""
-    figure.text(0.015, 0, textwrap.fill(notes.strip(), _CHARACTERS), va="top", color="0.3")
 
 
 def _by_epsilon(figure: Figure, labels: Labels) -> str | None:

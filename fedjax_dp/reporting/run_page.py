@@ -92,13 +92,10 @@ def breakdown(summary: Json) -> Json:
         return {}
     split, part = next(iter(parts.items()))
     metric = "AP" if "macro_ap" in summary[split] else "recall"
+    spreads = {SPLIT_NAMES[s]: of["users"] for s, of in parts.items() if "users" in of}
     users = [
-        [
-            f"{of['users']['count']:,} for {SPLIT_NAMES[s]}",
-            *(percent(of["users"][k]) for k in _USERS),
-        ]
-        for s, of in parts.items()
-        if "users" in of
+        [f"{spread['count']:,} for {name}", *(percent(spread[key]) for key in _USERS)]
+        for name, spread in spreads.items()
     ]
     silos = [(s, of["silos"]) for s, of in parts.items() if of.get("silos")]
     rankings = [_worst_first("class", metric, split, part["classes"])]
@@ -109,9 +106,7 @@ def breakdown(summary: Json) -> Json:
     mistakes = [[names[i], names[j], f"{n:,}", percent(n / sizes[i])] for i, j, n in wrong[:_WORST]]
     header = ["true class", "taken for", "examples", "of the true class"]
     return {
-        "users": Table(
-            ["users", *_USERS.values()], users, "Each user's score on its own examples."
-        ),
+        "users": Table(["users", *_USERS.values()], users, "Each user's score on its examples."),
         "rankings": rankings,
         "classes": list(zip(names, sizes, strict=True)),
         "counts": {(i, j): n for i, j, n in cells} if len(names) <= _MATRIX else {},

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from safetensors import SafetensorError, safe_open
 
 from fedjax_dp import files
 from fedjax_dp.aliases import Json, Params, PathLike
@@ -50,9 +51,9 @@ def save_model(path: Path, params: Params, description: Json) -> None:
 def is_intact(path: Path) -> bool:
     """Says whether the file is there, and as long as its header says."""
     try:
-        with safetensors.safe_open(path, "np"):
+        with safe_open(path, "np"):
             return True
-    except (OSError, safetensors.SafetensorError):
+    except (OSError, SafetensorError):
         return False
 
 
@@ -64,12 +65,9 @@ def load_model(path: Path) -> tuple[Params, Json]:
             "a run folder inside for each member, and its report names the chosen ones."
         )
     problem = f"{path} is not a complete model from fedjax_dp"
-    damage = (safetensors.SafetensorError, RecursionError, *DAMAGE)
+    damage = (SafetensorError, RecursionError, *DAMAGE)
     fix = ". In a run folder, the command that trained it restores it."
-    with (
-        explained(problem, *damage, end=fix, cause=repr),
-        safetensors.safe_open(path, "np") as file,
-    ):
+    with explained(problem, *damage, end=fix, cause=repr), safe_open(path, "np") as file:
         description = json.loads((file.metadata() or {})["fedjax_dp"])
         if (version := description["format_version"]) > FORMAT_VERSION:
             raise ValueError(f"its format {version} needs a newer release")

@@ -183,10 +183,9 @@ def config_to_resume(config: Config, run_record: Json) -> Config:
 
 def require_resumable(folder: "RunDir") -> None:
     """Refuses a stopped run that today's code cannot finish with the guarantee that it states."""
-    if folder.record and is_older(folder.record) and not folder.finished:
-        reasons = _obstacles(folder.record)
-        if reasons:
-            raise cannot_resume(folder.path, "; ".join(reasons))
+    is_stopped = folder.record and is_older(folder.record) and not folder.finished
+    if is_stopped and (reasons := _obstacles(folder.record)):
+        raise cannot_resume(folder.path, "; ".join(reasons))
 
 
 def cannot_resume(path: Path, reason: str) -> InputError:
@@ -402,9 +401,8 @@ def _rebuilt_stages(run_record: Json, users: int) -> tuple[Json, ...]:
         decay, scale = run_record["correlation"] or ([], [])
         details = {"blt": {"decay": decay, "scale": scale}}
     stages = []
-    for name, rounds, z in zip(
-        names, run_record["rounds"], run_record["noise_multipliers"], strict=True
-    ):
+    noise = run_record["noise_multipliers"]
+    for name, rounds, z in zip(names, run_record["rounds"], noise, strict=True):
         sampling, planned = settings["privacy.sampling"], settings["cohort_size"]
         if name in _ONE_GRADIENT_STAGES:
             planned = settings["head.cohort_size"]

@@ -90,7 +90,7 @@ class RunDir:
         self._write("run.json", self.record)
         if secret and not path.exists():
             write_secret(path, secret)
-        self._write("config.json", config)
+        files.write_json(self.path / "config.json", config, _PRIVATE)
         (self.path / "diverged.json").unlink(missing_ok=True)
 
     def secret_seed(self) -> int:
@@ -113,9 +113,7 @@ class RunDir:
 
     def guarantee(self) -> Guarantee:
         """Returns the guarantee of all the planned rounds, also of a run that has not finished."""
-        with explained(
-            f"The guarantee in {self.path / 'run.json'} is damaged", *DAMAGE, cause=repr
-        ):
+        with explained(f"The guarantee in {self.path}/run.json is damaged", *DAMAGE, cause=repr):
             if "privacy" in self.record:
                 return Guarantee.from_json(self.record["privacy"])
             return migrate.rebuilt_guarantee(self.record, self.intact_metrics(), self._start())
@@ -148,10 +146,10 @@ class RunDir:
             file.write(files.to_json(row) + "\n")
 
     def finish(self, summary: Json) -> None:
-        self._write("summary.json", {"format_version": FORMAT_VERSION} | summary)
+        self._write("summary.json", summary)
 
     def mark_diverged(self, cause: str) -> None:
-        self._write("diverged.json", {"format_version": FORMAT_VERSION, "cause": cause})
+        self._write("diverged.json", {"cause": cause})
 
     @property
     def diverged(self) -> str:
@@ -193,8 +191,7 @@ class RunDir:
         return dataclasses.replace(claim, model=digest)
 
     def _write(self, name: str, content: Json) -> None:
-        text = files.to_json(content, indent=2) + "\n"
-        files.write_atomically(self.path / name, text.encode(), _PRIVATE)
+        files.write_json(self.path / name, {"format_version": FORMAT_VERSION} | content, _PRIVATE)
 
 
 @contextlib.contextmanager

@@ -40,7 +40,11 @@ class SavedRun:
     @functools.cached_property
     def config(self) -> Json:
         """The content of config.json, by dotted key."""
-        return _by_dotted_key(RunDir(self.path).config())
+        flat: Json = {}
+        for name, part in RunDir(self.path).config().items():
+            is_section = isinstance(part, dict)
+            flat |= {f"{name}.{key}": part[key] for key in part} if is_section else {name: part}
+        return flat
 
     @functools.cached_property
     def settings(self) -> Json:
@@ -119,20 +123,8 @@ def load_run(path: Path, entry: Json | None = None) -> SavedRun:
 
 def non_default(settings: Json) -> Json:
     """Picks the settings that differ from their defaults, but for those of the seed."""
-    return {
-        key: value
-        for key, value in settings.items()
-        if key not in ("seed", "privacy.secret_seed")
-        if key not in SETTINGS or value != SETTINGS[key].default
-    }
-
-
-def _by_dotted_key(tree: Json, prefix: str = "") -> Json:
-    flat: Json = {}
-    for name, value in tree.items():
-        key = prefix + name
-        flat |= _by_dotted_key(value, f"{key}.") if isinstance(value, dict) else {key: value}
-    return flat
+    changed = (k for k in settings if k not in SETTINGS or settings[k] != SETTINGS[k].default)
+    return {key: settings[key] for key in changed if key not in ("seed", "privacy.secret_seed")}
 
 
 def find_runs(folders: Iterable[PathLike]) -> list[SavedRun]:

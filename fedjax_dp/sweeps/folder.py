@@ -92,7 +92,7 @@ class SweepFolder:
         return self._stores[key]
 
     def data(self, point: Point) -> Data:
-        """Returns a member's data, with the sweep's count or else the one that it began with."""
+        """Returns a member's data, with the sweep's count, or as it was when the member began."""
         config = self.config(point)
         if (key := grids.setup_key(config)) not in self._latest_data:
             secret = self._derived("count", dataclasses.asdict(config.data))
@@ -356,7 +356,7 @@ def _mark_as_chosen(run: RunDir) -> None:
         summary["privacy"] = guarantee.to_json()
         record = files.read_json(run.path / "run.json")  # From which `train` restores a model.
         record.get("privacy", {})["chosen"] = True
-        files.write_atomically(run.path / "run.json", files.json_bytes(record), 0o600)
+        files.write_json(run.path / "run.json", record, 0o600)
         copy_model(run.path, run.path, guarantee)
         pages.write_run_page(run.path, summary)
         run.finish(summary)

@@ -261,10 +261,8 @@ def _figure(forecast: Json) -> Figure:
         axes.errorbar(sizes, mean, errors, marker="o", capsize=3, label=f"Epsilon {epsilon:g}")
     stated = _stated(forecast)
     for row in rows:
-        mark = Guarantee.from_row(row).mark(stated)
-        axes.annotate(
-            mark, (row["population"], 100 * row["score"]), size=7, ha="center", va="bottom"
-        )
+        mark, place = Guarantee.from_row(row).mark(stated), (row["population"], 100 * row["score"])
+        axes.annotate(mark, place, size=7, ha="center", va="bottom")
     for key, name, dashes in (("no_noise", "No noise", "--"), ("target", "Target", ":")):
         if forecast[key] is not None:
             axes.axhline(100 * forecast[key], color="0.3", linestyle=dashes, label=name)

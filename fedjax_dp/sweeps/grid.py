@@ -67,20 +67,17 @@ def skip_impossible(
             raise InputError(faults[0])
     skipped = []
     for reason in dict.fromkeys(filter(None, faults)):
-        first, *others = (p for p, why in zip(members, faults, strict=True) if why == reason)
-        shared = {
-            k: v
-            for k, v in first.items()
-            if _all_have(others, k, v) and not _all_have(members, k, v)
-        }
-        who = f"{1 + len(others):,} members" if others else "the member"
-        skipped.append(f"Skipped {who}{f' with {_as_text(shared)}' if shared else ''}: {reason}")
+        alike = [point for point, why in zip(members, faults, strict=True) if why == reason]
+        telling = _shared(alike).items() - _shared(members).items()
+        which = _as_text(dict(sorted(telling)))
+        who = f"{len(alike):,} members" if len(alike) > 1 else "the member"
+        skipped.append(f"Skipped {who}{f' with {which}' if which else ''}: {reason}")
         log.warning("%s", skipped[-1])
     return [point for point, why in zip(members, faults, strict=True) if not why], skipped
 
 
-def _all_have(members: list[Point], key: str, value: Value) -> bool:
-    return all(point.get(key) == value for point in members)
+def _shared(members: list[Point]) -> Point:
+    return {k: v for k, v in members[0].items() if all(point.get(k) == v for point in members)}
 
 
 def named_in_errors(point: Point) -> contextlib.AbstractContextManager[None]:

@@ -65,9 +65,8 @@ def dry_run(
         next(batches)  # It compiles.
         started = time.monotonic()
         sample = np.concatenate(list(batches))
-        extraction[str(identities[layers[-1]])] = (
-            (time.monotonic() - started) * missing / len(sample)
-        )
+        per_row = (time.monotonic() - started) / len(sample)
+        extraction[str(identities[layers[-1]])] = per_row * missing
         rows = np.broadcast_to(sample[0], (x.shape[0], sample.shape[1]))
         return dict(zip(layers, np.split(rows, np.cumsum(widths)[:-1], axis=1), strict=True))
 

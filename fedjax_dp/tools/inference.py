@@ -16,7 +16,7 @@ from fedjax_dp.engine import hardware
 from fedjax_dp.engine.forward import Forward
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, explained
-from fedjax_dp.ingest.loading import InMemory
+from fedjax_dp.ingest.loading import READING_SETTINGS, InMemory
 from fedjax_dp.ingest.unlabelled import read_inputs
 from fedjax_dp.models import tuning
 from fedjax_dp.models.backbone import Backbone
@@ -122,20 +122,8 @@ def evaluate(
     Returns:
         The scores as in a summary, their "breakdown", and in "scored" which examples they are of.
     """
-    settings = {
-        "input_column": input_column,
-        "label_column": label_column,
-        "client_column": client_column,
-        "label_separators": label_separators,
-        "split_column": split_column,
-        "split_values": split_values,
-        "label_values": label_values,
-        "layout": layout,
-        "silo_column": silo_column,
-        "encoding": encoding,
-        "window": window,
-    }
-    given = {key: value for key, value in settings.items() if value is not None}
+    arguments = locals()  # Those that take a setting's place have its name.
+    given = {key: arguments[key] for key in READING_SETTINGS if arguments.get(key) is not None}
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine)
     scored, dataset = scored_data.read(saved, data, split, given)

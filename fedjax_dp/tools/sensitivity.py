@@ -69,9 +69,8 @@ def _measure(
         data = dataclasses.replace(data, x=Reindexed(data.x, rows), y=Reindexed(data.y, rows))
         layout = stage.executor.lay_out(data, plan.sampler.cohort_size)  # That size is public.
         placed = stage._replace(users=data, layout=layout)
-        state = initial_state(
-            job._replace(placements=[placed] * len(job.placements)), params, index
-        )
+        on_data = job._replace(placements=[placed] * len(job.placements))
+        state = initial_state(on_data, params, index)
         state = state._replace(clip=np.array([clip], np.float32))
         present = draws._replace(cohort=np.flatnonzero(~np.isin(data.ids, absent)))
         sums = sum_cohort(placed, state, settings, present)

@@ -339,10 +339,7 @@ def _page(content: Json) -> str:
     run, total = content["run"], content["total"]
     search = run.get("random_search")
     mechanism = search["best_run"] if search else run
-    caught = {
-        point["false_positive_rate"]: 1 - point["false_negative_rate"]
-        for point in content["trade_off"]
-    }
+    caught = {p["false_positive_rate"]: 1 - p["false_negative_rate"] for p in content["trade_off"]}
     shown = total["releases"] != run["releases"] and len(total["releases"]) <= _MOST_RELEASES
     return pages.render(
         "statement.html",
@@ -359,8 +356,6 @@ def _page(content: Json) -> str:
 def _table(records: list[Json]) -> Table:
     """Makes a column of each key. The long details of correlated or integer noise stay in JSON."""
     rows = [record | record.get("details", {}) for record in records]
-    keys = dict.fromkeys(
-        k for row in rows for k, value in row.items() if not isinstance(value, dict)
-    )
+    keys = dict.fromkeys(key for row in rows for key in row if not isinstance(row[key], dict))
     header = [key.replace("_", " ") for key in keys]
     return Table(header, [[row.get(key) for key in keys] for row in rows])

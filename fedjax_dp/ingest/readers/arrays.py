@@ -107,9 +107,7 @@ def _chosen(path: str, keys: list[str], reading: Reading) -> _Chosen:
     meanings = {key: meaning for key in keys if (meaning := split_and_field(key, *columns))}
     if columns[0] in keys:  # An array such as patient_id, which names no split.
         meanings.setdefault(columns[0], ("train", columns[0]))
-    plain = [
-        key for key in meanings if len(words := _words(key)) == 2 and meanings[key][1] in words
-    ]
+    plain = [key for key in meanings if len(_words(key)) == 2 and meanings[key][1] in _words(key)]
     synonyms = [key for key in meanings if meanings[key] not in map(meanings.get, plain)]
     chosen: _Chosen = {}
     for key in plain + synonyms:
@@ -197,9 +195,7 @@ def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
     """Parses each file once. Its inputs wait on disk, so that memory holds only one file."""
     reading.refuse_table_settings(root, "label_values", "layout")
     splits = names.splits_of(paths, root)
-    tables = [
-        _leaf_table(p, splits[p], reading.scratch / str(i), reading) for i, p in enumerate(paths)
-    ]
+    tables = [_leaf_table(path, splits[path], reading) for path in paths]
     homes: dict[str, Table] = {}
     training = [table for table in tables if table.split not in names.HELD_OUT]
     users = ((user, table) for table in training for user in table.columns["user"].cells())
@@ -214,7 +210,7 @@ def read_leaf(root: Path, paths: list[Path], reading: Reading) -> Source:
     return source
 
 
-def _leaf_table(path: Path, split: str | None, spill: Path, reading: Reading) -> Table:
+def _leaf_table(path: Path, split: str | None, reading: Reading) -> Table:
     placeholders.refuse(path)
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over {MAX_BYTES >> 30} GiB. Share its users among more files.")
@@ -228,7 +224,7 @@ def _leaf_table(path: Path, split: str | None, spill: Path, reading: Reading) ->
     labels = [label for _, y in held.values() for label in y]
     users = [user for user, (_, y) in held.items() for _ in y]
     rows = [row for _, y in held.values() for row in range(len(y))]
-    with spill.open("wb") as file:
+    with (spill := reading.scratch / files.digest(str(path))).open("wb") as file:
         for user, (x, y) in held.items():
             np.save(file, _leaf_inputs(f"{path}, user {user!r}", x, y, reading.window))
 

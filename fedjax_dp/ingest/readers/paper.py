@@ -99,9 +99,8 @@ def _with_jpegs(metadata: Path, photos: dict[str, Example], reading: Reading) ->
     unlisted = [name for name in loose if name not in photos]
     if packed or photos.keys() <= loose.keys():  # Otherwise some are missing: read none.
         for name in [name for name in photos if name in loose]:
-            yield photos.pop(name)._replace(
-                x=images.read_file(Path(loose[name])), where=loose[name]
-            )
+            content = images.read_file(Path(loose[name]))
+            yield photos.pop(name)._replace(x=content, where=loose[name])
     for archive in itertools.takewhile(lambda _: photos, packed):
         placeholders.refuse(archive)
         for name, stream in archives.tar_files(archive):
@@ -179,9 +178,8 @@ def _label_field(path: Path, reading: Reading) -> str:
     reading.refuse_table_settings(path, *COLUMN_SETTINGS)
     label = reading.config.label_column or _FLAIR_LABELS[0]
     if label not in _FLAIR_LABELS:
-        raise InputError(
-            f"For FLAIR, data.label_column is {' or '.join(_FLAIR_LABELS)}, not {label!r}."
-        )
+        choices = " or ".join(_FLAIR_LABELS)
+        raise InputError(f"For FLAIR, data.label_column is {choices}, not {label!r}.")
     reading.note(input="the photos", label=label, user="user_id", split="partition")
     return label
 
