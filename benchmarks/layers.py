@@ -1,9 +1,9 @@
 """Compares the chosen layer with the last one, and with FedAdam's Head and FiLM, on real writers.
 
-    python benchmarks/layers.py MNIST_NPZ OMNIGLOT_NPZ WORKDIR [--parts layers fedadam times]
+    python benchmarks/layers.py MNIST_NPZ OMNIGLOT_NPZ WORKDIR [--parts layers tuning methods]
 
 Both files have `x`, `y` and `client` after `train_` and `test_`. MNIST's clients are the writers
-from QMNIST. Finished runs in WORKDIR are not trained again. `times` needs an idle machine.
+from QMNIST. Finished runs in WORKDIR are not trained again. `methods` needs an idle machine.
 """
 
 import argparse
@@ -58,32 +58,35 @@ def tuned(path: Path, tune: str, folder: Path) -> Settings:
     return config | {key: best[key] for key in RATES[tune]}
 
 
+def compare_methods(configs: dict[str, Settings]) -> None:
+    """Trains each once, from the images, in a new process with an empty cache."""
+    header("Method", "Test accuracy", "Seconds", "Rates")
+    for name, config in configs.items():
+        with tempfile.TemporaryDirectory() as scratch:
+            command = ["train", *measuring.flags(config), f"--workdir={scratch}/run"]
+            started = time.monotonic()
+            summary, _ = measuring.run_command(command, Path(scratch))
+            seconds, score = time.monotonic() - started, 100 * summary["test"]["accuracy"]
+        show(name, f"{score:.1f}", f"{seconds:.0f}", [config[key] for key in RATES.get(name, ())])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mnist")
     parser.add_argument("omniglot", type=Path)
     parser.add_argument("workdir", type=Path)
-    parser.add_argument("--parts", nargs="+", default=["layers", "fedadam", "times"])
+    parser.add_argument("--parts", nargs="+", default=["layers", "methods"])
     arguments = parser.parse_args()
     (folder := arguments.workdir).mkdir(parents=True, exist_ok=True)
     mnist = writers(arguments.mnist, folder / "writers.npz")
 
     if "layers" in arguments.parts:
         compare_layers({"MNIST": mnist, "Omniglot": arguments.omniglot}, folder)
-    if "fedadam" in arguments.parts:
-        header("FedAdam", "Test accuracy", "Rates")
-        for tune, rates in RATES.items():
-            config = tuned(mnist, tune, folder)
-            (row,) = fedjax_dp.sweep(config, folder / tune, {"seed": SEEDS})
-            show(tune, percent(row), [config[key] for key in rates])
-    if "times" in arguments.parts:
-        header("Run", "Seconds, from the images")
-        configs = {"whitened": SHARED | {"data.path": mnist, "algorithm": "whitened"}}
-        for name, config in (configs | {t: tuned(mnist, t, folder) for t in RATES}).items():
-            with tempfile.TemporaryDirectory() as scratch:
-                started, flags = time.monotonic(), measuring.flags(config)
-                measuring.run_command(["train", *flags, f"--workdir={scratch}/run"], Path(scratch))
-                show(name, round(time.monotonic() - started))
+    configs = {"whitened": SHARED | {"data.path": mnist, "algorithm": "whitened"}}
+    if {"tuning", "methods"} & set(arguments.parts):
+        configs |= {tune: tuned(mnist, tune, folder) for tune in RATES}
+    if "methods" in arguments.parts:
+        compare_methods(configs)
 
 
 if __name__ == "__main__":
