@@ -249,9 +249,11 @@ class Config:
 
     @property
     def may_choose_layer(self) -> bool:
-        """Says whether there are layers to choose among. A start or a prompt is tied to one."""
-        has_layers = self.model.backbone_name not in ("none", "custom")
-        return self.layer == "auto" and has_layers and not (self.model.start or self.head.prompt)
+        """Says whether there are layers to choose among, and no setting that is made for one."""
+        model, head = self.model, self.head
+        is_tied = model.start or model.trainable or head.prompt or head.public_data
+        has_layers = model.backbone_name not in ("none", "custom")
+        return self.layer == "auto" and has_layers and not is_tied
 
     @property
     def for_release(self) -> bool:

@@ -100,11 +100,17 @@ def test_it_resumes_exactly(config, chosen, tmp_path, monkeypatch, after):
         ({"privacy.epsilon": 1, "privacy.population": 10_000}, True),
         ({"privacy.declared_population": 50}, False),
         ({"privacy.trust": "local"}, False),
+        ({"model.tune": "custom", "model.trainable": "layer2_0/.*"}, False),
+        ({"head.public_data": "features.npy"}, False),
         ({"algorithm": "closed_form"}, False),
         ({"algorithm": "closed_form", "model.layer": "auto"}, True),
     ],
 )
-def test_public_figures_decide_whether_there_is_a_choice(config, changes, chooses):
+def test_public_figures_decide_whether_there_is_a_choice(
+    config, changes, chooses, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    np.save("features.npy", np.eye(16, dtype=np.float32))
     plan = helpers.plan_of(config | changes)
     assert bool(plan.choosing_rounds) == chooses
     if not chooses:
