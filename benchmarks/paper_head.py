@@ -34,7 +34,7 @@ def augmented_features(changes: cifar.Settings, rows: np.ndarray) -> np.ndarray:
     images, body = load_store(config.data).splits["train"].x, network.body()
 
     @jax.jit
-    def extract(frozen: cifar.Arrays, x: np.ndarray, rows: np.ndarray) -> jax.Array:
+    def extract(frozen: cifar.Arrays, x: jax.Array, rows: jax.Array) -> jax.Array:
         keys = jax.vmap(jax.random.fold_in, (None, 0))(jax.random.key(0), rows)
         return body.apply(frozen, {}, network.preprocessing.augmented(x, keys))
 

@@ -2,7 +2,7 @@
 
     fedjax-dp sweep --config=paper_cifar100 --workdir=runs/paper_cifar100
 
-That is the whole study, which needs an accelerator. docs/paper.md has smaller parts of it, and
+That is the whole study, which needs an accelerator. docs/paper.md has results for a part, and
 what differs from the paper's released code. `train` runs one untuned member.
 """
 
