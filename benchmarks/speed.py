@@ -158,6 +158,12 @@ def spread(values: list[float]) -> str:
     return f"{middle} ({low} to {high})"
 
 
+def ratio(seconds: np.ndarray) -> str:
+    """Divides the peer's median time by ours, given the turns [n, 2]."""
+    ours, theirs = np.median(seconds, axis=0)
+    return f"{theirs / ours:.2f}"
+
+
 def compare(name: str, options: argparse.Namespace) -> str:
     work = WORKLOADS[name]
     workers = min(options.pfl_workers, work.cohort_size)
@@ -182,7 +188,7 @@ def compare(name: str, options: argparse.Namespace) -> str:
     cells = [
         name,
         *(spread((1e3 * side).tolist()) for side in seconds.T),
-        spread((seconds[:, 1] / seconds[:, 0]).tolist()),
+        ratio(seconds),
         " / ".join(f"{side['seconds']:.1f}" for side in commands) + f" ({work.command_rounds})",
         f"{ours.command['compile_seconds']:.0f}",
         " / ".join(f"{side['peak_mb']:,.0f}" for side in commands),
@@ -207,7 +213,7 @@ def compare_extraction(name: str, options: argparse.Namespace) -> str:
     cells = [
         name,
         *(spread((1e3 * side / len(features)).tolist()) for side in seconds.T),
-        spread((seconds[:, 1] / seconds[:, 0]).tolist()),
+        ratio(seconds),
         " / ".join(f"{side.command['peak_mb']:,.0f}" for side in (ours, theirs)),
         f"{error:.0e}",
     ]
