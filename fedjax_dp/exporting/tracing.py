@@ -89,8 +89,6 @@ def constant(name: str, value: object) -> Tensor:
     return Tensor(name, array.shape, array)
 
 
-Rule = Callable[[Graph, list[Tensor], Shape, Json], Tensor]  # Inputs, result's shape, options.
-
 # The primitives that wrap a function, and the option that holds it.
 _CALLS = {
     "jit": "jaxpr",
@@ -107,6 +105,7 @@ _ELEMENTWISE = {
     "exp": "Exp",
     "log": "Log",
     "logistic": "Sigmoid",
+    "max": "Max",
     "min": "Min",
     "mul": "Mul",
     "neg": "Neg",
@@ -159,15 +158,13 @@ def _translate(graph: Graph, equation: core.JaxprEqn, inputs: list[Tensor]) -> l
         name = next((x.name for x in inputs if x.name), "")
         return [constant(name, value) for value in jax.tree.leaves(values)]
     try:
-        if primitive.name not in _RULES:
-            raise NotImplementedError("on its input")
         if not jnp.issubdtype(result.dtype, jnp.floating):
             raise NotImplementedError(f"with a result of {result.dtype}")
-        return [_RULES[primitive.name](graph, inputs, result.shape, options)]
+        return [_apply(graph, primitive.name, inputs, result.shape, options)]
     except NotImplementedError as error:
         raise InputError(
             f"The model cannot be exported: it uses JAX's `{primitive.name}` {error}. Write that "
-            f"step with these: {', '.join(sorted(_RULES))}."
+            "step with arithmetic, products, convolutions, sums, maxima, slices and reshaping."
         ) from error
 
 
@@ -175,81 +172,72 @@ def _type(atom: core.Var | core.Literal) -> jax.core.ShapedArray:
     return cast(jax.core.ShapedArray, atom.aval)
 
 
-def _elementwise(op: str) -> Rule:
-    return lambda graph, inputs, shape, _: graph.add(op, inputs, shape)
+def _apply(graph: Graph, name: str, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+    """Adds the nodes for the primitive `name`, whose result has this `shape`."""
+    x = inputs[0] if inputs else graph.input  # `iota` has none, and is refused below.
+    axes = range(len(x.shape))
+    match name:
+        case "max" if inputs[1].shape == () and inputs[1].array == 0:
+            return graph.add("Relu", [x], shape)  # Runtimes fuse that into a convolution.
+        case _ if name in _ELEMENTWISE:
+            return graph.add(_ELEMENTWISE[name], inputs, shape)
+        case "convert_element_type" | "stop_gradient":  # All activations are float32.
+            return x
+        case "rsqrt":
+            return graph.add("Reciprocal", [graph.add("Sqrt", inputs, shape)], shape)
+        case "integer_pow" | "square":
+            return graph.add("Pow", [x, constant("", float(options.get("y", 2)))], shape)
+        case "reduce_max" | "reduce_sum":
+            op = "ReduceMax" if name == "reduce_max" else "ReduceSum"
+            return graph.add(op, inputs, shape, axes=options["axes"]) if options["axes"] else x
+        case "squeeze":
+            return graph.reshape(x, shape)
+        case "reshape":
+            return graph.reshape(graph.transpose(x, options["dimensions"] or axes), shape)
+        case "transpose":
+            return graph.transpose(x, options["permutation"])
+        case "concatenate":
+            return graph.add("Concat", inputs, shape, axis=[options["dimension"]])
+        case "broadcast_in_dim":
+            return _broadcast(graph, x, shape, options["broadcast_dimensions"])
+        case "tile":
+            if any(old not in (1, new) for old, new in zip(x.shape, shape, strict=True)):
+                raise NotImplementedError("on an axis that is longer than 1")
+            return _broadcast(graph, x, shape, axes)
+        case "slice":
+            return _slice(graph, x, shape, options)
+        case "pad":
+            return _pad(graph, x, inputs[1], options)
+        case "dot_general":
+            return _dot(graph, inputs, shape, options)
+        case "conv_general_dilated":
+            return _convolve(graph, inputs, shape, options)
+        case "reduce_window_max":
+            return _max_pool(graph, x, shape, options)
+    raise NotImplementedError("on its input")
 
 
-def _reduction(op: str) -> Rule:
-    def rule(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-        axes = options["axes"]
-        return graph.add(op, inputs, shape, axes=axes) if axes else inputs[0]
-
-    return rule
-
-
-def _unchanged(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    return inputs[0]
-
-
-def _maximum(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    x, floor = inputs
-    is_relu = floor.shape == () and floor.array == 0  # Runtimes fuse that into a convolution.
-    return graph.add("Relu", [x], shape) if is_relu else graph.add("Max", inputs, shape)
-
-
-def _rsqrt(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    return graph.add("Reciprocal", [graph.add("Sqrt", inputs, shape)], shape)
-
-
-def _power(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    return graph.add("Pow", [*inputs, constant("", float(options.get("y", 2)))], shape)
-
-
-def _reshape(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    return graph.reshape(inputs[0], shape)
-
-
-def _reshape_in_order(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    return graph.reshape(graph.transpose(inputs[0], options["dimensions"] or _axes(inputs)), shape)
-
-
-def _transpose(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    return graph.transpose(inputs[0], options["permutation"])
-
-
-def _broadcast(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    lengths = dict(zip(options["broadcast_dimensions"], inputs[0].shape, strict=True))
-    x = graph.reshape(inputs[0], [lengths.get(axis, 1) for axis in range(len(shape))])
+def _broadcast(graph: Graph, x: Tensor, shape: Shape, axes: Sequence[int]) -> Tensor:
+    """Repeats `x` to fill `shape`, of which it has these `axes`."""
+    lengths = dict(zip(axes, x.shape, strict=True))
+    x = graph.reshape(x, [lengths.get(axis, 1) for axis in range(len(shape))])
     if x.shape == shape:
         return x
     target = [-1 if n == BATCH else n for n in shape]
     return graph.add("Expand", [x, graph.input], shape, shape=target)
 
 
-def _tile(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    if any(old not in (1, new) for old, new in zip(inputs[0].shape, shape, strict=True)):
-        raise NotImplementedError("on an axis that is longer than 1")
-    return _broadcast(graph, inputs, shape, {"broadcast_dimensions": _axes(inputs)})
-
-
-def _slice(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    cut = [axis for axis in _axes(inputs) if shape[axis] != inputs[0].shape[axis]]
-    steps = options["strides"] or [1] * len(shape)
-    starts, ends, steps = (
-        [indices[axis] for axis in cut]
-        for indices in (options["start_indices"], options["limit_indices"], steps)
-    )
+def _slice(graph: Graph, x: Tensor, shape: Shape, options: Json) -> Tensor:
+    cut = [axis for axis, length in enumerate(shape) if length != x.shape[axis]]
+    strides = options["strides"] or [1] * len(shape)
+    every = options["start_indices"], options["limit_indices"], strides
+    starts, ends, steps = ([indices[axis] for axis in cut] for indices in every)
     if not cut:
-        return inputs[0]
-    return graph.add("Slice", inputs, shape, starts=starts, ends=ends, axes=cut, steps=steps)
+        return x
+    return graph.add("Slice", [x], shape, starts=starts, ends=ends, axes=cut, steps=steps)
 
 
-def _concatenate(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    return graph.add("Concat", inputs, shape, axis=[options["dimension"]])
-
-
-def _pad(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
-    x, fill = inputs
+def _pad(graph: Graph, x: Tensor, fill: Tensor, options: Json) -> Tensor:
     if fill.array is None or any(between for _, _, between in options["padding_config"]):
         raise NotImplementedError("between elements, or with a computed value")
     if fill.array == 0:  # ONNX Runtime 1.20 merges exact zeros into a max pool, which ignores them.
@@ -297,12 +285,12 @@ def _convolve(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -
     return graph.transpose(y, np.argsort(result_to_nchw).tolist())
 
 
-def _max_pool(graph: Graph, inputs: list[Tensor], shape: Shape, options: Json) -> Tensor:
+def _max_pool(graph: Graph, x: Tensor, shape: Shape, options: Json) -> Tensor:
     window, strides = options["window_dimensions"], options["window_strides"]
     dilation = max(*options["base_dilation"], *options["window_dilation"])
     if len(shape) < 4 or max(*window[:-3], window[-1], *strides[:-3], strides[-1], dilation) > 1:
         raise NotImplementedError("other than over the pixels of [N, H, W, C]")
-    x = _padded(graph, inputs[0], options["padding"], constant("", -np.inf))
+    x = _padded(graph, x, options["padding"], constant("", -np.inf))
     n, (height, width) = math.prod(x.shape[:-3]), shape[-3:-1]
     y = graph.add(
         "MaxPool",
@@ -319,30 +307,3 @@ def _padded(graph: Graph, x: Tensor, widths: Sequence[Sequence[int]], fill: Tens
     before, after = zip(*widths, strict=True)
     shape = [n + sum(width) for n, width in zip(x.shape, widths, strict=True)]
     return graph.add("Pad", [x, fill], shape, pads=before + after) if any(before + after) else x
-
-
-def _axes(inputs: list[Tensor]) -> range:
-    return range(len(inputs[0].shape))
-
-
-_RULES: dict[str, Rule] = {name: _elementwise(op) for name, op in _ELEMENTWISE.items()} | {
-    "broadcast_in_dim": _broadcast,
-    "concatenate": _concatenate,
-    "conv_general_dilated": _convolve,
-    "convert_element_type": _unchanged,  # Between floats: all activations are float32.
-    "dot_general": _dot,
-    "integer_pow": _power,
-    "max": _maximum,
-    "pad": _pad,
-    "reduce_max": _reduction("ReduceMax"),
-    "reduce_sum": _reduction("ReduceSum"),
-    "reduce_window_max": _max_pool,
-    "reshape": _reshape_in_order,
-    "rsqrt": _rsqrt,
-    "slice": _slice,
-    "square": _power,
-    "squeeze": _reshape,
-    "stop_gradient": _unchanged,
-    "tile": _tile,
-    "transpose": _transpose,
-}

@@ -1,7 +1,6 @@
 """A folder with a file for each round that has been released, so that none is released twice."""
 
 import contextlib
-import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -60,8 +59,7 @@ class Ledger:
             raise MessageError(
                 f"Round {number} is not stored, and a later one is. It stays closed."
             )
-        for folder in (self._folder, self._folder.parent):
-            _sync_names(folder)
+        files.sync([self._folder, self._folder.parent])
         return self.stored(number)
 
     def _path(self, number: int) -> Path:
@@ -77,13 +75,3 @@ def open_ledger(folder: Path) -> Iterator[Ledger]:
     files.private_dir(folder, ours=True)
     with files.locked(folder / "ledger"):
         yield Ledger(folder)
-
-
-def _sync_names(folder: Path) -> None:
-    """Returns once a folder's list of files would outlast a power cut."""
-    if os.name == "posix":
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)

@@ -94,9 +94,8 @@ class Node:
             raise MessageError(f"The recipe allows rounds 1 to {rounds}, and no others.")
         reply = {key: header[key] for key in ("recipe", "round", "server")}
         reply |= {"request": hashlib.sha256(request).hexdigest(), "one_user": self.one_user}
-        files.private_dir(
-            self.workdir, ours=all(p.name == "answers" for p in self.workdir.glob("*"))
-        )
+        is_ours = all(path.name == "answers" for path in self.workdir.glob("*"))
+        files.private_dir(self.workdir, is_ours)
         with open_ledger(self.workdir / "answers") as ledger:
             if not ledger.is_open_to(header):
                 raise MessageError(messages.SPENT)

@@ -10,9 +10,7 @@ silos                       their number under privacy.trust=silo, or 0
 rounds, noise_multipliers   of each stage
 """
 
-import csv
 import dataclasses
-import io
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -26,6 +24,7 @@ from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.rules import Role
 from fedjax_dp.config.schema import SETTINGS, Config, keys_of
+from fedjax_dp.data.reading import csv_row
 from fedjax_dp.data.store import Labels, Silos, Split, Store
 from fedjax_dp.engine.hardware import Hardware
 from fedjax_dp.errors import InputError, explained, log, some, suggest
@@ -65,9 +64,8 @@ class Public(NamedTuple):
         """Returns the shapes of a sum over users in that stage."""
         workload = self.setup.workload_of(self.plan.stages[index])
         hyper = build.member_of(self.setup.config, self.plan, "").hypers[index]
-        vector = vector_shapes(
-            self.setup.executors[index].computation, workload, self.setup.params, hyper
-        )
+        computation = self.setup.executors[index].computation
+        vector = vector_shapes(computation, workload, self.setup.params, hyper)
         number = jax.ShapeDtypeStruct((), np.float32)
         return Contribution(vector, number, number)  # type: ignore[arg-type]
 
@@ -118,7 +116,7 @@ class Recipe(NamedTuple):
                 raise InputError(f"{key} is the recipe's to set. Leave it out.")
             if key not in _LOCAL:
                 raise InputError(f"There is no option {key!r}. {suggest(key, sorted(_LOCAL))}")
-        fixed: Json = {"data.classes": _as_csv(self.classes), "data.multi_label": self.multi_label}
+        fixed: Json = {"data.classes": csv_row(self.classes), "data.multi_label": self.multi_label}
         if options.keys() & _BRIGHTNESS:  # The site's files have another scale.
             fixed |= {key: SETTINGS[key].default for key in _BRIGHTNESS - options.keys()}
         if self.config.privacy.enabled:
@@ -164,11 +162,8 @@ class Recipe(NamedTuple):
 
     def _blank_store(self) -> Store:
         side, zero = self.config.model.image_size, np.zeros(1, np.int32)
-        x = (
-            np.zeros((1, self.features), "f4")
-            if self.features
-            else np.zeros((1, side, side, 3), "u1")
-        )
+        row, dtype = ((self.features,), "f4") if self.features else ((side, side, 3), "u1")
+        x = np.zeros((1, *row), dtype)
         y = np.zeros((1, len(self.classes)), np.uint8) if self.multi_label else zero
         silos = Silos(list(map(str, range(self.silos))), zero) if self.silos else None
         train = Split(x, y, zero, None, f"blank {x.shape}", "", silos=silos)
@@ -232,10 +227,8 @@ def read(path: Path) -> Recipe:
     """Reads a recipe.json, and refuses any that `of_run` would not have made."""
     content = files.read_json(path)
     with explained(f"{path} is not a recipe from fedjax_dp", *DAMAGE, cause=repr):
-        if content["format_version"] != FORMAT_VERSION:
-            raise InputError(
-                f"{path} has the format {content['format_version']}. Upgrade fedjax_dp."
-            )
+        if (version := content["format_version"]) != FORMAT_VERSION:
+            raise InputError(f"{path} has the format {version}. Upgrade fedjax_dp.")
         if extra := content["settings"].keys() - _ALLOWED:
             raise InputError(f"{path} sets {some(sorted(extra))}, which no recipe may.")
         recipe = Recipe.from_json(content)
@@ -282,9 +275,3 @@ def _problems(config: Config) -> list[str]:
 
 def _is_local(place: str) -> bool:
     return place.startswith(".") or Path(place).is_absolute()
-
-
-def _as_csv(names: list[str]) -> str:
-    row = io.StringIO()
-    csv.writer(row).writerow(names)
-    return row.getvalue().removesuffix("\r\n")

@@ -188,6 +188,7 @@ def test_mistakes_name_their_cause(tmp_path, monkeypatch, capsys):
     ("function", "said"),
     [
         (jnp.sin, "`sin` on its input"),
+        (lambda x: jax.lax.iota(jnp.float32, len(x)), "`iota` on its input"),
         (lambda x: x.astype(jnp.int32), "`convert_element_type` with a result of int32"),
         (lambda x: nn.max_pool(x[:, 0], (2,)), "`reduce_window_max` other than"),
         (lambda x: jax.lax.pad(x, 0.0, [(0, 0, 0)] * 3 + [(0, 0, 1)]), "`pad` between"),
