@@ -22,12 +22,10 @@ _FINEST_GRID, _MOST_POOLED = 4, 1024  # Cells a side, and features. Each feature
 CLIP_MEAN, CLIP_STD = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
 
 
-class MixedPrecision(nn.Module):
-    """A module that takes bfloat16 for its kernels alone, and keeps the rest in float32."""
-
-
-class Layered(MixedPrecision, kw_only=True):
+class Layered(nn.Module, kw_only=True):
     """A network of stages or blocks, any of which a head can read. Images [N, S, S, 3] -> [N, D].
+
+    It takes bfloat16 for its kernels alone, and keeps the rest in float32.
 
     Attributes:
         layers: the numbers, from 1 and rising, of the layers whose features it returns end to end.

@@ -57,17 +57,14 @@ def _read(path: Path, only: str) -> dict[str, np.ndarray]:
             return {key: npz[key] for key in npz if re.match(only, key)}
 
 
-def rewritten(key: str, rewrites: Rewrites) -> str:
-    for pattern, replacement in rewrites.items():
-        key = re.sub(pattern, replacement, key)
-    return key
-
-
 def key_of(path: str, rewrites: Rewrites, from_torch: bool = True) -> str:
     """Rewrites a variable's path. For PyTorch, params/bn1/scale first becomes bn1.weight."""
     _, *modules, leaf = path.split("/")
     name = [*modules, _TORCH_NAME.get(leaf, leaf) if from_torch else leaf]
-    return rewritten(("." if from_torch else "/").join(name), rewrites)
+    key = ("." if from_torch else "/").join(name)
+    for pattern, replacement in rewrites.items():
+        key = re.sub(pattern, replacement, key)
+    return key
 
 
 def import_strictly(

@@ -131,9 +131,8 @@ def _input_gradient(
         y = jax.lax.pad(y, 0.0, [(0, 0, 0), *gaps, (0, 0, 0)])
         return _outputs(conv.mirrored(), y, kernel[::-1, ::-1])
     if form == "dense":
-        return product(y.reshape(len(y), -1), layouts[0], on_cpu=True).reshape(
-            len(y), *conv.pixels, -1
-        )
+        flat = product(y.reshape(len(y), -1), layouts[0], on_cpu=True)
+        return flat.reshape(len(y), *conv.pixels, -1)
     if form == "winograd" and not layouts:
         return winograd.input_gradient(y, kernel, conv.down, conv.across)
     if form in _LAYOUTS:
@@ -152,8 +151,9 @@ def _kernel_gradient(conv: Convolution, x: jax.Array, y: jax.Array) -> jax.Array
     if form == "winograd":
         return winograd.kernel_gradient(x, y, conv.down, conv.across)
     if form == "depthwise":
+        x = _apart(functools.partial(padded, down=conv.down, across=conv.across), x)
         # One reduction for all taps reads the maps once.
-        terms = [tap * y for tap in _shifted(conv, x)]
+        terms = [tap * y for tap in shifted(x, conv.down, conv.across)]
         add = functools.partial(jax.tree.map, jnp.add)
         gradient = jnp.stack(jax.lax.reduce(terms, [0.0] * len(terms), add, (0, 1, 2)))
     else:
@@ -181,12 +181,6 @@ def _shifted_products(conv: Convolution, x: jax.Array, kernel: jax.Array) -> jax
     """Applies a depthwise kernel to an x that is padded."""
     taps, weights = shifted(x, conv.down, conv.across), kernel.reshape(-1, conv.outputs)
     return functools.reduce(jnp.add, map(jnp.multiply, taps, weights))
-
-
-def _shifted(conv: Convolution, x: jax.Array) -> list[jax.Array]:
-    """Returns the pixel under each tap, at every output position."""
-    x = _apart(functools.partial(padded, down=conv.down, across=conv.across), x)
-    return shifted(x, conv.down, conv.across)
 
 
 def _apart(function: Callable[..., jax.Array], *arrays: jax.Array) -> jax.Array:

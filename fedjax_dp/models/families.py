@@ -120,7 +120,8 @@ def _timm_family(config: Entries) -> tuple[Callable[[Entries], Design], str]:
     if match := re.fullmatch(_TIMM_VIT, name):
         return functools.partial(_timm_vit, match[1], int(match[2]), int(match[3])), "token"
     if arch := _MOBILE.get(name.removeprefix("tf_")):
-        return functools.partial(_timm_mobile, arch, name.startswith("tf_")), "avg"
+        described = Design(dataclasses.replace(arch, from_tensorflow=name.startswith("tf_")))
+        return lambda options: described, "avg"
     if name not in _TIMM:
         names = ", ".join([*_TIMM, *_MOBILE])
         config.refuse("architecture", f"{names} or a ViT like vit_small_patch16_224")
@@ -185,10 +186,6 @@ def _widened(config: Entries, arch: resnet.BitArchitecture, factor: float) -> De
     if any(width % arch.groups for width in (arch.stem, *widths, *inner)):
         config.refuse("num_groups", "a divisor of every width")
     return Design(dataclasses.replace(arch, widths=widths, inner=inner))
-
-
-def _timm_mobile(arch: mobile.Architecture, from_tensorflow: bool, config: Entries) -> Design:
-    return Design(dataclasses.replace(arch, from_tensorflow=from_tensorflow))
 
 
 def _blocks(
@@ -264,9 +261,8 @@ def _siglip_vision(config: Entries) -> Design:
 
 def _clip_vision(config: Entries, projection: int) -> Design:
     arch = _blocks(config, 32, 1e-5, "quick_gelu")
-    return _transformer(
-        config, "clip", dataclasses.replace(arch, pre_norm=True, projection=projection)
-    )
+    arch = dataclasses.replace(arch, pre_norm=True, projection=projection)
+    return _transformer(config, "clip", arch)
 
 
 def _clip_vision_alone(config: Entries) -> Design:

@@ -13,15 +13,12 @@ from typing import NamedTuple
 
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 
-from fedjax_dp.models import backbone, checkpoints, resnet
+from fedjax_dp.models import backbone, checkpoints
 from fedjax_dp.models.backbone import Backbone, Layered, Loaded, Options
-from fedjax_dp.models.products import product
+from fedjax_dp.models.resnet import FILM, Conv, FrozenBatchNorm
 
-FILM = r"(.*/)?bn[123]/(scale|bias)"
 _KEYS = {r"_(\d)": r".\1", r"\.se_": ".se.conv_"}
-_LEAST_ROUNDED = 2**13  # Weights in a kernel.
 
 
 class Shape(NamedTuple):
@@ -117,40 +114,7 @@ def _widened(groups: Groups, factor: float) -> Groups:
     )
 
 
-class Conv(nn.Module):
-    """A square convolution."""
-
-    features: int
-    size: int = 1
-    stride: int = 1
-    depthwise: bool = False
-    from_tensorflow: bool = False
-    on_cpu: bool = False
-    has_bias: bool = False
-
-    @nn.compact
-    def __call__(self, x: jax.Array) -> jax.Array:
-        groups = self.features if self.depthwise else 1
-        shape = (self.size, self.size, x.shape[-1] // groups, self.features)
-        kernel = self.param("kernel", nn.initializers.he_normal(), shape)
-        # On a CPU, only a wide product gains more from bfloat16 than rounding its input costs.
-        is_wide = self.size == 1 and kernel.size >= _LEAST_ROUNDED
-        if self.on_cpu and is_wide and kernel.dtype == jnp.bfloat16:
-            y = product(x, kernel[0, 0], on_cpu=True)
-        else:
-            dtype = jnp.float32 if self.on_cpu else kernel.dtype
-            y = jax.lax.conv_general_dilated(
-                x.astype(dtype),
-                kernel.astype(dtype),
-                window_strides=(self.stride,) * 2,
-                padding="SAME" if self.from_tensorflow else [(self.size // 2,) * 2] * 2,
-                dimension_numbers=("NHWC", "HWIO", "NHWC"),
-                feature_group_count=groups,
-            )
-        return y + self.param("bias", nn.initializers.zeros, shape[-1:]) if self.has_bias else y
-
-
-class Norm(resnet.FrozenBatchNorm):
+class Norm(FrozenBatchNorm):
     """As one product and one sum, which other runtimes fold into the convolution."""
 
     from_tensorflow: bool = False

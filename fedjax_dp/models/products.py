@@ -6,22 +6,18 @@ into it, or the transposed kernel of a backward pass, makes it several times slo
 form keeps the product apart with barriers, and holds a frozen kernel in both layouts.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
-import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 
-PREPARED = "prepared"  # The Flax collection that holds other layouts of frozen kernels.
-BACKWARD = "backward"  # The name, in that collection, of the layout that only gradients need.
+PREPARED = "prepared"  # The Flax collection that holds transposed copies of frozen kernels.
 
 # The gradients that are written by hand allow one backward pass and nothing else. A model that is
 # called inside `with PLAIN(True)` does without them, so JAX can take any derivative of it.
 PLAIN = jax.make_user_context(False)
 
-Linear = Callable[[jax.Array, jax.Array], jax.Array]  # Of activations and a kernel.
 _Arrays = tuple[jax.Array, ...]
 
 
@@ -53,12 +49,25 @@ def product(
     """
     if not on_cpu or matrix.dtype == jnp.float32:
         return x.astype(matrix.dtype) @ matrix
-    return with_own_gradient(_bare_product, x, matrix, transposed)
+    if transposed is None or PLAIN.value:
+        return _bare_product(x, matrix)
+    return _frozen_product(x.astype(jnp.float32), matrix, transposed)
 
 
 def _bare_product(x: jax.Array, matrix: jax.Array) -> jax.Array:
     x = jax.lax.optimization_barrier(x.astype(matrix.dtype))
     return jax.lax.optimization_barrier(jnp.matmul(x, matrix, preferred_element_type=jnp.float32))
+
+
+@jax.custom_vjp
+def _frozen_product(x: jax.Array, matrix: jax.Array, transposed: jax.Array) -> jax.Array:
+    return _bare_product(x, matrix)
+
+
+_frozen_product.defvjp(
+    lambda x, matrix, transposed: (_bare_product(x, matrix), transposed),
+    lambda transposed, cotangent: (_bare_product(cotangent, transposed), None, None),
+)
 
 
 def as_rows(x: jax.Array) -> jax.Array:
@@ -69,27 +78,6 @@ def as_rows(x: jax.Array) -> jax.Array:
 def written_transpose(x: jax.Array) -> jax.Array:
     """Swaps the last two axes in memory. Folded into a CPU's product, that would slow it down."""
     return jax.lax.optimization_barrier(x.mT.ravel()).reshape(x.mT.shape)
-
-
-def with_own_gradient(
-    linear: Linear, x: jax.Array, forward: jax.Array, backward: jax.Array | None
-) -> jax.Array:
-    """Computes `linear(x, forward)`, whose gradient for x is `linear(cotangent, backward)`.
-
-    Without `backward`, or under `PLAIN`, JAX derives the gradients as usual.
-    """
-    if backward is None or PLAIN.value:
-        return linear(x, forward)
-
-    @jax.custom_vjp
-    def apply(x: jax.Array, forward: jax.Array, backward: jax.Array) -> jax.Array:
-        return linear(x, forward)
-
-    apply.defvjp(
-        lambda x, forward, backward: (linear(x, forward), backward),
-        lambda backward, cotangent: (linear(cotangent, backward), None, None),
-    )
-    return apply(x.astype(jnp.float32), forward, backward)
 
 
 @jax.custom_vjp
@@ -117,20 +105,3 @@ def _low_rank_backward(saved: _Arrays, cotangent: jax.Array) -> _Arrays:
 
 
 low_rank_product.defvjp(_low_rank_forward, _low_rank_backward)
-
-
-class KernelLayer(nn.Module):
-    """A layer that can lay out its kernel ahead of time, if the kernel is frozen.
-
-    Applying a model once with `mutable=PREPARED` declares its kernels frozen and returns those
-    layouts. Later calls use them when they are passed in with the other variables.
-    """
-
-    def is_preparing(self) -> bool:
-        return self.is_mutable_collection(PREPARED) and not self.is_initializing()
-
-    def multiply(self, x: jax.Array, matrix: jax.Array, on_cpu: bool) -> jax.Array:
-        """Calls `product`, with the matrix's transposed copy where that is faster."""
-        if on_cpu and matrix.dtype == jnp.bfloat16 and self.is_preparing():
-            self.put_variable(PREPARED, BACKWARD, matrix.T)
-        return product(x, matrix, on_cpu, self.get_variable(PREPARED, BACKWARD))

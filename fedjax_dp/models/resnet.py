@@ -16,9 +16,11 @@ import numpy as np
 
 from fedjax_dp.models import backbone, checkpoints
 from fedjax_dp.models.backbone import HALF, Backbone, Layered, Loaded, Options
+from fedjax_dp.models.products import product
 
 FILM = r"(.*/)?bn[123]/(scale|bias)"  # The stem's and the blocks' norms, not the shortcuts'.
 BIT_FILM = r"(.*/norm3|norm)/(scale|bias)"  # The norm after each 3x3 convolution, and the last one.
+_LEAST_ROUNDED = 2**13  # Weights in a kernel.
 _ArrayT = TypeVar("_ArrayT", np.ndarray, jax.Array)
 _GroupNorm = functools.partial(nn.GroupNorm, epsilon=1e-5, use_fast_variance=False)
 
@@ -91,24 +93,40 @@ R18, BIT_R50 = Architecture(), BitArchitecture()
 
 
 class Conv(nn.Module):
-    """A square convolution without bias that pads `size // 2` on every side, as PyTorch does."""
+    """A square convolution that pads `size // 2` on every side, or else as TensorFlow does."""
 
     features: int
-    size: int
+    size: int = 1
     stride: int = 1
     standardize_eps: float | None = None
+    depthwise: bool = False
+    from_tensorflow: bool = False
+    on_cpu: bool = False
+    has_bias: bool = False
 
     @nn.compact
     def __call__(self, x: jax.Array) -> jax.Array:
-        shape = (self.size, self.size, x.shape[-1], self.features)
+        groups = self.features if self.depthwise else 1
+        shape = (self.size, self.size, x.shape[-1] // groups, self.features)
         kernel = self.param("kernel", nn.initializers.he_normal(), shape)
         if self.standardize_eps is not None:
             wide = kernel.astype(jnp.float32)
             kernel = standardized(wide, self.standardize_eps).astype(kernel.dtype)
-        strides, padding = (self.stride,) * 2, [(self.size // 2,) * 2] * 2
-        order = "NHWC", "HWIO", "NHWC"
-        x = x.astype(kernel.dtype)
-        return jax.lax.conv_general_dilated(x, kernel, strides, padding, dimension_numbers=order)
+        # On a CPU, only a wide product gains more from bfloat16 than rounding its input costs.
+        is_wide = self.size == self.stride == 1 and kernel.size >= _LEAST_ROUNDED
+        if self.on_cpu and is_wide and kernel.dtype == jnp.bfloat16:
+            y = product(x, kernel[0, 0], on_cpu=True)
+        else:
+            dtype = jnp.float32 if self.on_cpu else kernel.dtype
+            y = jax.lax.conv_general_dilated(
+                x.astype(dtype),
+                kernel.astype(dtype),
+                window_strides=(self.stride,) * 2,
+                padding="SAME" if self.from_tensorflow else [(self.size // 2,) * 2] * 2,
+                dimension_numbers=("NHWC", "HWIO", "NHWC"),
+                feature_group_count=groups,
+            )
+        return y + self.param("bias", nn.initializers.zeros, shape[-1:]) if self.has_bias else y
 
 
 def standardized(kernel: _ArrayT, eps: float) -> _ArrayT:

@@ -168,10 +168,8 @@ def _is_covered(equation: core.JaxprEqn) -> bool:
         is_dense = options["dimension_numbers"] == (((x.ndim - 1,), (0,)), ((), ()))
         return is_dense and kernel.ndim == 2 and kernel.size >= _LEAST_DENSE
     if name in _POOLS:
-        return (
-            max(options["base_dilation"]) == 1
-            and np.prod(options["window_dimensions"]) <= _MOST_POOLED
-        )
+        is_small = np.prod(options["window_dimensions"]) <= _MOST_POOLED
+        return is_small and max(options["base_dilation"]) == 1
     sizes = [arrays[1].shape[axis] for axis in options["dimension_numbers"].rhs_spec[2:]]
     return len(sizes) in (1, 2) and max(sizes) <= _MOST_TAPS and options["batch_group_count"] == 1
 

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from fedjax_dp.models.attention import attend
 from fedjax_dp.models.backbone import LORA, Layered
-from fedjax_dp.models.products import PLAIN, Form, KernelLayer, as_rows, low_rank_product, product
+from fedjax_dp.models.products import PLAIN, PREPARED, Form, as_rows, low_rank_product, product
 
 PROJECTIONS = ("query", "key", "value", "out")
 _Arrays = tuple[jax.Array, ...]
@@ -66,7 +66,7 @@ class Text(NamedTuple):
         return self.arch.causal
 
 
-class Dense(KernelLayer):
+class Dense(nn.Module):
     """A dense layer, plus (x A) B if it has LoRA variables (Hu et al. 2022).
 
     The adapter acts on the activations. Adding A B to the kernel would give each user a copy.
@@ -80,7 +80,8 @@ class Dense(KernelLayer):
     def __call__(self, x: jax.Array, times_kernel: jax.Array | None = None) -> jax.Array:
         """Maps [..., D] to [..., features]. The caller may have x times the kernel already."""
         kernel = self.param("kernel", nn.initializers.lecun_normal(), (x.shape[-1], self.features))
-        y = self.multiply(x, kernel, self.on_cpu) if times_kernel is None else times_kernel
+        transposed: jax.Array | None = self.get_variable(PREPARED, "kernel")
+        y = product(x, kernel, self.on_cpu, transposed) if times_kernel is None else times_kernel
         if self.use_bias:
             y += self.param("bias", nn.initializers.zeros, (self.features,)).astype(y.dtype)
         if self.has_variable(LORA, "lora_a"):

@@ -9,19 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from fedjax_dp.aliases import Array, Params, PyTree
-from fedjax_dp.arrays import aligned_empty
+from fedjax_dp.aliases import Array, Params
+from fedjax_dp.arrays import aligned, aligned_empty
 from fedjax_dp.errors import InputError, some
 from fedjax_dp.models import rewriting, transformer, whitening
-from fedjax_dp.models.backbone import (
-    LORA,
-    Backbone,
-    MixedPrecision,
-    blank_images,
-    flatten,
-    unflatten,
-)
-from fedjax_dp.models.products import BACKWARD, PREPARED
+from fedjax_dp.models.backbone import LORA, Backbone, Layered, blank_images, flatten, unflatten
+from fedjax_dp.models.products import PREPARED
 
 NOTHING = "(?!)"  # The pattern that matches no parameter.
 # The head that the class names give. It is held, and the trained head adds a correction to it.
@@ -110,7 +103,7 @@ def feature_extractor(
 
     The parameters that match the regular expression `trainable` are trained.
 
-    A `MixedPrecision` module takes its kernels in `dtype`, and any other takes everything in it.
+    A `Layered` module takes its kernels in `dtype`, and any other takes everything in it.
     Trained parameters, their gradients and the features are float32.
 
     A module that is not `trusted` sees one image at a time. A batch has other users' images, or as
@@ -126,7 +119,7 @@ def feature_extractor(
     params: Params = {
         name: np.asarray(frozen.pop(path), np.float32) for path, name in names.items()
     }
-    is_mixed = isinstance(backbone.module, MixedPrecision)
+    is_mixed = isinstance(backbone.module, Layered)
 
     def cast(tensors: Params) -> Params:
         rounded = {p: v for p, v in tensors.items() if p.endswith("/kernel") or not is_mixed}
@@ -135,9 +128,8 @@ def feature_extractor(
     frozen = cast(frozen)
     # Our transformer has forms of its own, which need no rewriting.
     is_transformer = isinstance(backbone.module, transformer.VisionTransformer)
-    if is_transformer and dtype != "float32":
-        trained = cast({path: params[name] for path, name in names.items()})
-        frozen |= _prepared_kernels(backbone, frozen, trained, image_size)
+    if is_transformer and backbone.module.on_cpu and dtype != "float32" and params:
+        frozen |= _transposed_kernels(frozen)
 
     def plain(frozen: Params, params: Params, images: jax.Array) -> jax.Array:
         trained = {path: params[name] for path, name in names.items()}
@@ -204,18 +196,7 @@ def _candidates(backbone: Backbone) -> dict[str, str]:
     return {path: name for path, (kind, _, name) in parts.items() if kind in ("params", LORA)}
 
 
-def _prepared_kernels(backbone: Backbone, frozen: Params, trained: Params, size: int) -> Params:
-    """Returns the layouts that the layers offer for their kernels, where those are frozen."""
-
-    def is_needed(path: str) -> bool:
-        _, *layer, name = path.split("/")
-        is_frozen = "/".join(["params", *layer, "kernel"]) in frozen
-        return is_frozen and (bool(trained) or name != BACKWARD)
-
-    @jax.jit
-    def prepare(variables: PyTree) -> Params:
-        images = jnp.zeros((1, size, size, 3))
-        _, prepared = backbone.module.apply(variables, images, mutable=PREPARED)
-        return {path: value for path, value in flatten(dict(prepared)).items() if is_needed(path)}
-
-    return jax.device_get(prepare(unflatten(frozen | trained)))  # Or each device gets a copy.
+def _transposed_kernels(frozen: Params) -> Params:
+    """Returns the copies [N, K] of frozen kernels that a CPU's gradients multiply by."""
+    kernels = {path: value for path, value in frozen.items() if path.endswith("/kernel")}
+    return {PREPARED + path.removeprefix("params"): aligned(k.T) for path, k in kernels.items()}

@@ -12,9 +12,8 @@ MEAN, MATRIX = TENSORS = ("whitening/mean", "whitening/matrix")
 
 def unit(x: Array) -> jax.Array:
     """Scales each row to length 1, with no overflow or underflow. A row of zeros stays zero."""
-    x = jnp.asarray(x) / jax.lax.stop_gradient(
-        jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-30)
-    )
+    largest = jnp.maximum(jnp.abs(x).max(axis=-1, keepdims=True), 1e-30)
+    x = jnp.asarray(x) / jax.lax.stop_gradient(largest)
     return x * jax.lax.rsqrt(jnp.maximum(jnp.square(x).sum(axis=-1, keepdims=True), 1e-12))
 
 

@@ -69,9 +69,8 @@ def _tiles(matrix: np.ndarray, x: jax.Array, down: Window, across: Window) -> ja
     down, across = tiling(down, height), tiling(across, width)
     x = padded(x, down, across)
     x = _stacked(_combined(matrix, down.unpadded().taps(x, axis=1)), axis=0)
-    return _stacked(_combined(matrix, across.unpadded().taps(x, axis=3)), axis=1).reshape(
-        36, -1, channels
-    )
+    x = _stacked(_combined(matrix, across.unpadded().taps(x, axis=3)), axis=1)
+    return x.reshape(36, -1, channels)
 
 
 def _product(tiles: jax.Array, transformed: jax.Array, images: int, height: int) -> jax.Array:
