@@ -115,10 +115,6 @@ class Traffic(NamedTuple):
     declared_upload: Callable[[Hyper], int] | None = None  # In bytes, if users compress it.
 
 
-def stateless(params: Params, hyper: Hyper) -> PyTree:
-    return ()
-
-
 class Computation(NamedTuple):
     """The two halves of a round.
 
@@ -143,7 +139,7 @@ class Computation(NamedTuple):
 
     client: Callable[[Params, Params, Hyper, User], tuple[PyTree, ...]]
     update: Callable[[Params, PyTree, Hyper, PyTree], tuple[Params, PyTree]]
-    init: Callable[[Params, Hyper], PyTree] = stateless
+    init: Callable[[Params, Hyper], PyTree] = lambda params, hyper: ()
     traffic: Traffic = Traffic(0, 0)
     batching: Batching | None = None
     code: Code | None = None

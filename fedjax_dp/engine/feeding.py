@@ -117,9 +117,8 @@ class RowCache:
             return self._hardware.send(loaded)
         create, store, gather = _programs(self._hardware.devices)
         if self._ring is None:
-            self._ring = create(
-                self._length, packing.take(self._columns, np.zeros_like(self._sent))
-            )
+            one_row_each = packing.take(self._columns, np.zeros_like(self._sent))
+            self._ring = create(self._length, one_row_each)
         if loaded is not None:
             self._ring = store(self._ring, request.destinations, loaded)
         return gather(self._ring, request.places)
@@ -155,12 +154,11 @@ def computed(rows_at: Callable[[np.ndarray], Array], count: int, step: int, room
 
     A result of over `room` bytes is kept in a temporary file.
     """
-    parts = (np.minimum(start + np.arange(step), count - 1) for start in range(0, count, step))
-    for index, rows in enumerate(parts):
-        part = np.asarray(rows_at(rows))
-        if index == 0:
+    for start in range(0, count, step):
+        part = np.asarray(rows_at(np.minimum(start + np.arange(step), count - 1)))
+        if start == 0:
             result = _empty((count, *part.shape[1:]), part.dtype, room)
-        result[rows[0] : rows[-1] + 1] = part[: count - rows[0]]
+        result[start : start + step] = part[: count - start]
     return result
 
 

@@ -178,10 +178,10 @@ def loop_on_the_gpu() -> None:
     Otherwise the host decides on every turn of a loop, which takes half of a head's time.
     """
     if shutil.which("nvidia-smi"):
-        _default_xla_flag("xla_gpu_enable_command_buffer", "+WHILE,+CONDITIONAL")
+        hosts.default_xla_flag("xla_gpu_enable_command_buffer", "+WHILE,+CONDITIONAL")
 
 
-def _one_cpu_device_a_core(fills_cores: bool = True) -> None:
+def _one_cpu_device_a_core(fills_cores: bool) -> None:
     """Has JAX divide the CPU into devices, unless the user has, or JAX is running already.
 
     XLA spreads only large operations over the cores, and most of a block's are small.
@@ -194,14 +194,7 @@ def _one_cpu_device_a_core(fills_cores: bool = True) -> None:
         jax.config.update("jax_num_cpu_devices", min(cores or 1, _MOST_CPU_DEVICES))
         # Every core is then busy, and sharing out a device's loops only moves them between caches.
         if fills_cores and (cores or 1) <= _MOST_CPU_DEVICES:
-            _default_xla_flag("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
-
-
-def _default_xla_flag(name: str, value: str) -> None:
-    """Sets a flag for XLA to read when it starts, unless the user has set it."""
-    flags = os.environ.get("XLA_FLAGS", "")
-    if name not in flags:
-        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
+            hosts.default_xla_flag("xla_disable_hlo_passes", "cpu-parallel-task-assigner")
 
 
 @functools.cache

@@ -42,8 +42,7 @@ def connect(coordinator: str, num_processes: int, process_id: int) -> None:
         return
     # Sharded autotuning waits until every process compiles the same program. Ours each have their
     # own shapes and caches, so it would wait for ever.
-    if "xla_gpu_shard_autotuning" not in (flags := os.environ.get("XLA_FLAGS", "")):
-        os.environ["XLA_FLAGS"] = f"{flags} --xla_gpu_shard_autotuning=false".strip()
+    default_xla_flag("xla_gpu_shard_autotuning", "false")
     if jax.distributed.is_initialized():
         return
     if coordinator == "auto":
@@ -65,10 +64,15 @@ def connect(coordinator: str, num_processes: int, process_id: int) -> None:
             **cluster,
         )
     except (RuntimeError, ValueError) as error:
-        fix = (
-            " It needs a TPU pod, or processes that srun started." if coordinator == "auto" else ""
-        )
+        fix = " It needs a TPU pod, or processes from srun." if coordinator == "auto" else ""
         raise InputError(f"Cannot join engine.coordinator={coordinator}: {error}{fix}") from error
+
+
+def default_xla_flag(name: str, value: str) -> None:
+    """Sets a flag for XLA to read when it starts, unless the user has set it."""
+    flags = os.environ.get("XLA_FLAGS", "")
+    if name not in flags:
+        os.environ["XLA_FLAGS"] = f"{flags} --{name}={value}".strip()
 
 
 def require_equal_devices(local: Sequence[jax.Device]) -> None:
@@ -111,9 +115,8 @@ def broadcast_arrays(tree: T) -> T:
     flat = [leaf.reshape(-1) for leaf in jax.tree.leaves(tree)]
     for start in range(0, max(map(len, flat)), _PIECE):
         pieces = [leaf[start : start + _PIECE] for leaf in flat if len(leaf) > start]
-        for piece, leaders in zip(
-            pieces, multihost_utils.broadcast_one_to_all(pieces), strict=True
-        ):
+        received = multihost_utils.broadcast_one_to_all(pieces)
+        for piece, leaders in zip(pieces, received, strict=True):
             piece[:] = leaders
     return tree
 

@@ -71,11 +71,8 @@ def add_noise(
     state: State, settings: MemberSettings, total: Contribution, noise_keys: NoiseKey
 ) -> Aggregate:
     """Turns the cohort's `total` into what may be released: a noised mean, and the next bound."""
-
-    def member(aggregator: Aggregator, *arguments: PyTree) -> Aggregate:
-        return aggregator.noisy_mean(*arguments)
-
-    return over_members(member, settings.aggregator, state.clip, state.noise, total, noise_keys)
+    of_one = type(settings.aggregator).noisy_mean
+    return over_members(of_one, settings.aggregator, state.clip, state.noise, total, noise_keys)
 
 
 def take_step(

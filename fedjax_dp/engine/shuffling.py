@@ -49,8 +49,7 @@ def on_host(
 
 @functools.partial(jax.jit, static_argnums=(3, 4))
 def _orders(round_key: Array, ids: Array, sizes: Array, epochs: int, slots: int) -> jax.Array:
-    def user(id_: Array, size: Array) -> jax.Array:
-        key = jax.random.fold_in(randomness.as_key(round_key), id_)
+    def user(key: jax.Array, size: Array) -> jax.Array:
         return jax.vmap(lambda epoch: shuffled(key, epoch, size, slots))(jnp.arange(epochs))
 
-    return jax.vmap(user)(ids, sizes)
+    return jax.vmap(user)(randomness.user_keys(round_key, ids), sizes)

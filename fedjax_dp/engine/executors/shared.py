@@ -206,9 +206,8 @@ def schedule(
         order = np.argsort(-steps_left, axis=1, kind="stable")
         in_order = np.take_along_axis(wanted, order, 1)
         count = np.empty_like(wanted)
-        np.put_along_axis(
-            count, order, np.clip(width - in_order.cumsum(1) + in_order, 0, in_order), 1
-        )
+        room = width - in_order.cumsum(1) + in_order  # What the lanes before each one leave.
+        np.put_along_axis(count, order, np.clip(room, 0, in_order), 1)
         done, work = done + count, work - count.sum(axis=1)
         ends_step = (count == wanted) & (count > 0)
         ends_user = ends_step & (done == epochs * size)
@@ -240,26 +239,21 @@ def _step(
     """One member's flat batch. Lanes meet only through gathers and scatters, so no NaN spreads."""
     _, unravel = ravel_pytree(local.trained(params))
 
-    def example(
-        delta: jax.Array, x: Array, y: Array, id_: Array, epoch: Array, position: Array
-    ) -> PyTree:
-        key = jax.random.fold_in(randomness.as_key(user_key), id_)
-        key = shuffling.example_keys(key, epoch, position[None])
+    def example(delta: Array, x: Array, y: Array, key: PyTree, epoch: Array, row: Array) -> PyTree:
+        keys = shuffling.example_keys(key, epoch, row[None])
         return jax.value_and_grad(
-            lambda d: local.loss(frozen, params, unravel(d), x[None], y[None], key)
+            lambda d: local.loss(frozen, params, unravel(d), x[None], y[None], keys)
         )(delta)
 
     def descend(delta: jax.Array, gradient: jax.Array) -> jax.Array:
         if not local.by_tensor:
             return local.descend(settings.hyper.client, delta, gradient)
-        return ravel_pytree(
-            local.descend(settings.hyper.client, unravel(delta), unravel(gradient))
-        )[0]
+        moved = local.descend(settings.hyper.client, unravel(delta), unravel(gradient))
+        return ravel_pytree(moved)[0]
 
     deltas = lanes.delta.at[slots.lane].get(mode="fill", fill_value=0)
-    losses, gradients = jax.vmap(example)(
-        deltas, slots.x, slots.y, slots.id, slots.epoch, slots.position
-    )
+    examples = slots.x, slots.y, randomness.user_keys(user_key, slots.id)
+    losses, gradients = jax.vmap(example)(deltas, *examples, slots.epoch, slots.position)
     longest = min(settings.hyper.client.batch_size, len(losses))
     gradient = jax.lax.platform_dependent(
         lanes.gradient,
@@ -271,9 +265,8 @@ def _step(
     step_loss = add_by_scatter(lanes.step_loss, slots.lane, losses)
 
     steps, batch = slots.batch > 0, jnp.maximum(slots.batch, 1)
-    delta = jnp.where(
-        steps[:, None], jax.vmap(descend)(lanes.delta, gradient / batch[:, None]), lanes.delta
-    )
+    moved = jax.vmap(descend)(lanes.delta, gradient / batch[:, None])
+    delta = jnp.where(steps[:, None], moved, lanes.delta)
     loss = lanes.loss + jnp.where(steps, step_loss / batch, 0)
     mean_loss, keys = loss / jnp.maximum(slots.steps, 1), randomness.user_keys(user_key, slots.user)
     sums = sum_users(settings.aggregator, clip, delta, mean_loss, slots.size, keys)

@@ -88,9 +88,8 @@ class VmappedUsers(Executor):
         self, placement: Placement, state: State, settings: MemberSettings
     ) -> tuple[Sums, PyTree]:
         """Returns the shapes of the sums and the scratch that are carried from call to call."""
-        empty = packing.gather(
-            placement.users, np.full(1, -1), placement.layout[0].slots, self.max_examples, 0, 0
-        )
+        nobody, slots = np.full(1, -1), placement.layout[0].slots
+        empty = packing.gather(placement.users, nobody, slots, self.max_examples, 0, 0)
         empty = empty._replace(state=jax.tree.map(lambda leaf: leaf[None, :, 0], state.users))
         key, state = np.zeros(2, np.uint32), state._replace(users=None)
         sums, scratch = self._traced((), self.frozen_on_devices, empty, key, state, settings)
@@ -242,16 +241,11 @@ class _Stream:
         inputs = call.inputs._replace(x=self._cache.fetch(task.request, task.loaded))
         if self.kept:
             inputs = inputs._replace(state=self.kept.take(call.users))
-        arguments = (
-            self._executor.frozen_on_devices,
-            inputs,
-            task.draws.user_key,
-            self.state,
-            self.settings,
+        given = self._executor.frozen_on_devices, inputs, task.draws.user_key, self.state
+        carried, done, states = self._executor._add(
+            (self.sums, self._scratch), *given, self.settings
         )
-        (self.sums, self._scratch), done, states = self._executor._add(
-            (self.sums, self._scratch), *arguments
-        )
+        self.sums, self._scratch = carried
         if self.kept:
             self.kept.put(call.users, states)
         self._in_flight.append(done)
@@ -292,10 +286,8 @@ class UserStates:
         changes, self._changes = self._changes, []
         if self and jax.process_count() > 1:
             nobody = np.zeros(0, int)
-            changed = jax.tree.map(
-                lambda *a: np.concatenate(a), (nobody, self.take(nobody)), *changes
-            )
-            changes = hosts.gather_rows(changed)
+            changes.append((nobody, self.take(nobody)))  # This process may have had no user.
+            changes = hosts.gather_rows(jax.tree.map(lambda *a: np.concatenate(a), *changes))
 
         def written() -> PyTree:
             for users, states in changes:
