@@ -155,9 +155,8 @@ def over_batches(
         positions = index * width + jnp.arange(width)
         rows = order[epoch, positions] if several else positions
         keys = example_keys(user.key, epoch, rows)
-        state, loss = step(
-            carry[0], Batch(rows if several else np.s_[:], positions < user.size, keys)
-        )
+        batch = Batch(rows if several else np.s_[:], positions < user.size, keys)
+        state, loss = step(carry[0], batch)
         return state, carry[1] + loss
 
     steps = client.epochs * batches

@@ -117,9 +117,8 @@ def method(source: str) -> Method:
         if config.privacy.sampling == "fixed" and load(source).init_user:
             check_users_may_keep_state(config)
 
-    return Method(
-        one_stage("custom", functools.partial(_checked_computation, source)), reads, check
-    )
+    stages = one_stage("custom", functools.partial(_checked_computation, source))
+    return Method(stages, reads, check)
 
 
 def _settings(algorithm: Algorithm, hyper: Hyper) -> Settings:

@@ -71,7 +71,13 @@ def validates_anonymously(dataset: Dataset) -> bool:
 
 def check(config: Config, data: Data, resumes: bool = False) -> None:
     """Refuses a run that cannot have its guarantee. One that `resumes` was screened as it began."""
-    _check_held_out(config, data)
+    evaluation.check_score(config.score, data.dataset)
+    if config.watches_validation and "val" not in data.dataset.splits:
+        raise InputError("keep=best and patience need validation data. Set data.val_clients.")
+    if config.watches_validation and config.privacy.enabled:
+        require_separate_validation(data, "keep=best" if config.keep == "best" else "patience")
+    if config.personalize.epochs:
+        personalization.splits_for(data.dataset, config.client.max_examples)
     if not resumes:
         _check_safe(config, data)
 
@@ -90,21 +96,9 @@ def _check_safe(config: Config, data: Data) -> None:
     if privacy.trust == "silo" and not privacy.declared_silos:
         raise InputError(
             "The model file states the number of silos, which could give away a silo's only user. "
-            "Declare how many could take part, whether "
-            "or not they have data: --config.privacy.declared_silos=N. An experiment with a seed "
-            "need not."
+            "Declare how many could take part, whether or not they have data: "
+            "--config.privacy.declared_silos=N. An experiment with a seed need not."
         )
-
-
-def _check_held_out(config: Config, data: Data) -> None:
-    """Refuses settings that need held-out data which is not there, or is not held out."""
-    evaluation.check_score(config.score, data.dataset)
-    if config.watches_validation and "val" not in data.dataset.splits:
-        raise InputError("keep=best and patience need validation data. Set data.val_clients.")
-    if config.watches_validation and config.privacy.enabled:
-        require_separate_validation(data, "keep=best" if config.keep == "best" else "patience")
-    if config.personalize.epochs:
-        personalization.splits_for(data.dataset, config.client.max_examples)
 
 
 def require_separate_validation(data: Data, chooser: str) -> None:

@@ -100,7 +100,6 @@ class Journal:
         self.folder, self.plan, self._config, self._callback = folder, plan, config, callback
         self._score = ""  # The name of the score that chooses.
         self._scores: dict[int, float] = {}  # The validation scores that count, by round.
-        self._best_round, self._best_score = 0, -np.inf
         self._best: Params = {}  # Under `keep=best`, the parameters of the best score so far.
         self.rows: list[Json] = []  # One for each round so far.
         self.diverged = False
@@ -167,7 +166,7 @@ class Journal:
         self.rows[-1]["unprotected"]["val"] = scores
         self._track_score(self.rows[-1])
         self.latest_score = f"val {self._score} {scores[self._score]:.3f}"
-        if self._config.keep == "best" and self._best_round == len(self.rows):
+        if self._config.keep == "best" and self.kept_round == len(self.rows):
             self._best = params
 
     def _track_score(self, row: Json) -> None:
@@ -177,11 +176,8 @@ class Journal:
         self._score = self._score or choosing_score(self._config.score, metrics)
         done, score = row["round"], metrics[self._score]
         since = range(next(reversed(self._scores), 0), done)
-        if not any(map(self.plan.takes_a_step, since)):
-            return
-        self._scores[done] = score
-        if not self._best_round or score > self._best_score:
-            self._best_round, self._best_score = done, score
+        if any(map(self.plan.takes_a_step, since)):
+            self._scores[done] = score
 
     def write(self) -> None:
         """Writes the newest row."""
@@ -193,7 +189,9 @@ class Journal:
     @property
     def kept_round(self) -> int:
         """Gives the round whose model is exported. Of equal scores, the first is the best."""
-        return self._best_round if self._config.keep == "best" else len(self.rows)
+        if self._config.keep == "best":
+            return max(self._scores, key=self._scores.__getitem__, default=0)
+        return len(self.rows)
 
     def kept_params(self, last: Params) -> Params:
         return self._best or last

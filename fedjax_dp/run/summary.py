@@ -74,9 +74,9 @@ def _about_the_data(config: Config, dataset: Dataset) -> Iterator[str]:
             "users. That costs no privacy, but scales every round's mean by their ratio."
         )
     if "val" not in dataset.splits and config.eval_every != Config.eval_every:
-        yield ("eval_every has no effect without validation data. See data.val_clients.")
+        yield "eval_every has no effect without validation data. See data.val_clients."
     if "test" not in dataset.splits:
-        yield ("The data has no test split. data.test_clients=N holds out users as one.")
+        yield "The data has no test split. data.test_clients=N holds out users as one."
 
 
 def _suits_a_whitened_head(config: Config) -> bool:
@@ -171,7 +171,8 @@ def _communication(setup: Setup, config: Config, plan: Plan) -> Json:
 
     The frozen backbone is taken to be there beforehand.
     """
-    stages, sent, received = [], 0.0, 0.0
+    stages: list[Json] = []
+    sent, received = 0.0, 0.0
     traffics = [executor.computation.traffic for executor in setup.executors]
     for stage, traffic in zip(plan.stages, traffics, strict=True):
         up = stage.aggregator.upload_bytes(traffic.sent)
@@ -183,14 +184,12 @@ def _communication(setup: Setup, config: Config, plan: Plan) -> Json:
         turns = stage.rounds * stage.sampler.rate
         sent += turns * (1 - stage.sampler.dropout) * up
         received += turns * down + first
-        stages.append((stage.name, up, down + first))
-    most_up, most_down = max(up for _, up, _ in stages), max(down for _, _, down in stages)
-    keys = ("name", "upload_bytes", "download_bytes")
+        stages.append({"name": stage.name, "upload_bytes": up, "download_bytes": down + first})
     return {
         "parameters": max(traffic.sent for traffic in traffics),
-        "upload_bytes": most_up,
-        "download_bytes": most_down,
+        "upload_bytes": max(stage["upload_bytes"] for stage in stages),
+        "download_bytes": max(stage["download_bytes"] for stage in stages),
         "total_upload_bytes": round(sent),
         "total_download_bytes": round(received),
-        "stages": [dict(zip(keys, stage, strict=True)) for stage in stages],
+        "stages": stages,
     }

@@ -96,12 +96,31 @@ def on_features(
     share: float,
     exact: bool = False,
 ) -> Stage:
-    """Returns a stage on the pretrained features, with a bound of 1, whose scores do not count."""
-    everyone = make_sampler("full", population, population)
+    """Returns a stage on the pretrained features, with a bound of 1, whose scores do not count.
+
+    Under `head.cohort_size`, with a share q of the users in each round, about 1 / q rounds see each
+    user once. Unless its `rounds` are `exact`, the server averages that many rounds into one step,
+    so the method meets nearly the means and the noise that it would with everyone, and keeps its
+    defaults.
+    """
+    cohort_size = config.head.cohort_size
+    if cohort_size > population:
+        raise InputError(
+            f"head.cohort_size is {cohort_size:,}, but the population is {population:,} training "
+            "users. Lower it, or set it to 0 for everyone."
+        )
+    sampler = make_sampler("poisson" if cohort_size else "full", population, cohort_size)
     aggregator = aggregator_class(config.privacy).with_unit_bound(config.privacy)
-    whole = Stage(name, rounds, everyone, aggregator, share, trains=False, computation=build)
-    whole = dataclasses.replace(whole, on_pretrained_features=True)
-    return _in_cohorts(whole, config.head.cohort_size, exact)
+    stage = Stage(name, rounds, sampler, aggregator, share, trains=False, computation=build)
+    stage = dataclasses.replace(stage, on_pretrained_features=True)
+    if not cohort_size:
+        return stage
+
+    def averaged(workload: Workload) -> Computation:
+        return _averaging(build(workload), workload)
+
+    per_step = 1 if exact else min(_MOST_ROUNDS_A_STEP, round(population / cohort_size))
+    return dataclasses.replace(stage, rounds=rounds * per_step, steps=rounds, computation=averaged)
 
 
 def release_noise(privacy: PrivacyConfig, population: int, rounds: int) -> float:
@@ -157,35 +176,6 @@ def check_model(width: int, start: Params | None) -> None:
             f"A whitened head takes at most {_MOST_FEATURES:,} features, and these are {width:,}. "
             "Use algorithm=fedopt, a narrower backbone, or a projection chosen on public data."
         )
-
-
-def _in_cohorts(stage: Stage, cohort_size: int, exact_rounds: bool) -> Stage:
-    """Samples the stage's users, unless `cohort_size` is 0. With `exact_rounds`, it adds none.
-
-    With a share q of the users in each round, about 1 / q rounds see each user once. The server
-    averages that many rounds into one step, so the method meets nearly the means and the noise that
-    it would with everyone, and keeps its defaults.
-    """
-    population = stage.sampler.population
-    if cohort_size > population:
-        raise InputError(
-            f"head.cohort_size is {cohort_size:,}, but the population is {population:,} training "
-            "users. Lower it, or set it to 0 for everyone."
-        )
-    if not cohort_size:
-        return stage
-    steps = stage.rounds
-    per_step = 1 if exact_rounds else min(_MOST_ROUNDS_A_STEP, round(population / cohort_size))
-    sampler = make_sampler("poisson", population, cohort_size)
-
-    def computation(workload: Workload) -> Computation:
-        assert stage.computation
-        return _averaging(stage.computation(workload), workload)
-
-    rounds = steps * per_step
-    return dataclasses.replace(
-        stage, sampler=sampler, rounds=rounds, steps=steps, computation=computation
-    )
 
 
 def _averaging(inner: Computation, workload: Workload) -> Computation:

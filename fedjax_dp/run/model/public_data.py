@@ -58,7 +58,17 @@ def features_of(
     public: PublicInputs, network: Network | None, hardware: Hardware, width: int
 ) -> np.ndarray:
     """Returns the public inputs' features [N, width], which are extracted if they are images."""
-    x = _features(public, network, hardware)
+    x = public.x
+    if isinstance(x, list) or x.ndim != 2:
+        if network is None:
+            raise InputError(
+                "head.public_data holds images, and the training data features. Give an .npy file "
+                "of features [N, D] from the same backbone."
+            )
+        digest = files.digest([public.digest, public.window]) if public.window else public.digest
+        fit = network.preprocessing.fit()
+        column = ImageFiles(x, fit, public.window) if isinstance(x, list) else x
+        x = np.asarray(workloads.FeatureCache(network, hardware).of_images(column, digest))
     if x.shape[1] != width:
         raise InputError(
             f"head.public_data has {x.shape[1]} features, and the training data {width}. Extract "
@@ -72,34 +82,10 @@ def features_of(
 
 
 def overlaps(public: np.ndarray, train: ClientData) -> bool:
-    """Says whether any public features are a training user's too, and logs how many."""
-    if shared := _count_shared(public, train):
-        log.warning(
-            "%d of the %d inputs in head.public_data are also in the training data, or nearly so. "
-            "They reach the model without noise, so it will not be fit for release.",
-            *(shared, len(public)),
-        )
-    return shared > 0
+    """Says whether any public row lies next to a training row, and logs how many do.
 
-
-def _features(public: PublicInputs, network: Network | None, hardware: Hardware) -> np.ndarray:
-    x = public.x
-    if isinstance(x, np.ndarray) and x.ndim == 2:
-        return x
-    if network is None:
-        raise InputError(
-            "head.public_data holds images, and the training data features. Give an .npy file of "
-            "features [N, D] from the same backbone."
-        )
-    digest = files.digest([public.digest, public.window]) if public.window else public.digest
-    column = ImageFiles(x, network.preprocessing.fit(), public.window) if isinstance(x, list) else x
-    return np.asarray(workloads.FeatureCache(network, hardware).of_images(column, digest))
-
-
-def _count_shared(public: np.ndarray, train: ClientData) -> int:
-    """How many public rows lie next to a training row. Features also find re-encoded copies.
-
-    Neighbours are looked for in a projection, which widens no gap, and then checked in full.
+    Features also find re-encoded copies. Neighbours are looked for in a projection, which widens no
+    gap, and then checked in full.
     """
     radius = _SAME * np.linalg.norm(public.std(axis=0, dtype=float)) + 1e-30
     distinct, counts = np.unique(public, axis=0, return_counts=True)
@@ -110,4 +96,10 @@ def _count_shared(public: np.ndarray, train: ClientData) -> int:
         gaps, nearest = tree.query(x @ basis, distance_upper_bound=radius)
         x, nearest = x[np.isfinite(gaps)], nearest[np.isfinite(gaps)]
         is_shared[nearest[np.linalg.norm(x - distinct[nearest], axis=1) <= radius]] = True
-    return int(counts[is_shared].sum())
+    if shared := int(counts[is_shared].sum()):
+        log.warning(
+            "%d of the %d inputs in head.public_data are also in the training data, or nearly so. "
+            "They reach the model without noise, so it will not be fit for release.",
+            *(shared, len(public)),
+        )
+    return shared > 0

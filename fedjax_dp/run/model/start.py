@@ -104,9 +104,8 @@ def _earlier_model(config: Config, dataset: Dataset) -> Start:
     _check_fit(dataset, params, description)
     params = _for_classes(params, description["class_names"], dataset.class_names)
     weights_digest = description["weights_digest"]
-    layer = (
-        SETTINGS["model.layer"].checked(description["model"].get("layer"), "Its layer") or "last"
-    )
+    stored_layer = description["model"].get("layer")
+    layer = SETTINGS["model.layer"].checked(stored_layer, "Its layer") or "last"
 
     def tensors(network: Network | None) -> Params:
         if weights_digest not in (None, network.digest if network else ""):
