@@ -115,11 +115,12 @@ def picture(
 class Losses:
     """Counts the images that lose contrast or frames as they are read.
 
-    A few such images are a data set's odd ones, such as dark frames. Many are misread.
+    A few such images are a data set's odd ones, such as dark frames. Many are misread. If it is
+    `strict`, as where each image gets an answer of its own, not one may lose its contrast.
     """
 
-    def __init__(self, window: Window | None) -> None:
-        self._window = window
+    def __init__(self, window: Window | None, strict: bool = False) -> None:
+        self._window, self._strict = window, strict
         self._read, self._lossy = collections.Counter[str](), collections.Counter[str]()
         self._first: dict[str, str] = {}
         self._brightest = 0
@@ -151,7 +152,7 @@ class Losses:
                     f"{lossy:,} of {among:,} images are animations or stacks, as "
                     f"{self._first[kind]}. Save the frames to use as one file each."
                 )
-            if lossy > bearable:
+            if lossy > bearable or (self._strict and kind == "deep"):
                 raise InputError(problem)
             notes.append(problem)
         if self._read and self._brightest < _DARK:

@@ -26,9 +26,9 @@ class ImageFiles:
         pixels = [self._load(row) for row in rows.ravel()]
         return np.reshape(pixels, (*rows.shape, *self.shape[1:]))
 
-    def check_losses(self) -> None:
-        """Refuses the images that were read if training would: many have lost their contrast."""
-        losses = images.Losses(self._window)
+    def check_losses(self, strict: bool = False) -> None:
+        """Refuses the images that were read if many have lost their contrast or, `strict`, any."""
+        losses = images.Losses(self._window, strict)
         for row in sorted(self._read):
             losses.add(self._read[row], self._name(row))
         for note in losses.check():

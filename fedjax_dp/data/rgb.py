@@ -21,6 +21,7 @@ DIMMEST_BYTE = 16  # Floats that stay below this are not taken to be in 0..255.
 # An image keeps its contrast with this many shades. A window that was given may leave fewer.
 _SHADES, _SHADES_IN_A_WINDOW = 32, 8
 _SAMPLED_PIXELS = 2**14
+_NARROWEST_FOR_COLOUR = 2**14 - 1  # The upper 8 bits of 14 leave 64 shades.
 _TAG, _TURN = ExifTags.Base, Image.Transpose
 _TURNS = {
     2: _TURN.FLIP_LEFT_RIGHT,
@@ -64,6 +65,11 @@ def read(image: Image.Image, window: Window | None = None) -> Picture:
     if is_deep(image):
         values = values_of(image)
     elif has_16_bits:
+        if window and window.high - window.low < _NARROWEST_FOR_COLOUR:
+            raise UnreadableError(
+                "it has 16-bit colour, of which only the upper 8 bits are read, and they hold too "
+                "little of so narrow a window or bit depth. Save it in 8 bits, or scale it to 16"
+            )
         is_whole_range = not window or window[:2] == (0, 65535)
         values = values_of(image).astype(np.uint16) * (257 if is_whole_range else 256)
     elif image.format in ("GIF", "PNG", "WEBP") and getattr(image, "is_animated", False):

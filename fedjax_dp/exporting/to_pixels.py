@@ -15,8 +15,7 @@ def to_pixels(image, window=None):
 
     `window` is (low, high), for images of more than 8 bits that differ from the model's.
     """
-    window = Window(*window) if window else WINDOW
-    picture = read(drafted(image, {side}), window)
+    picture = read(drafted(image, {side}), Window(*window) if window else WINDOW)
     if picture.loss and not window:
         raise ValueError(
             f"This image cannot be read in 8 bits: {{picture.loss}}. Give one frame, and "

@@ -153,19 +153,29 @@ def _one_or_several(lists: dict[str, list[str]], reading: Reading) -> dict[str, 
 
 
 def _check_punctuation(table: Table, lists: dict[str, list[str]], declared: list[str]) -> None:
-    """Asks whether cells such as "Pepper, bell" are one name, unless their parts mix freely."""
+    """Asks whether cells such as "Pepper, bell" or "0,5" are one name, unless they are plain lists.
+
+    In those, the parts mix freely, some last part also comes first in a cell, and each part beside
+    a comma is also a label by itself.
+    """
     homes = collections.defaultdict(set)  # The combinations in which each part occurs.
     for names in (*lists.values(), *([name] for name in declared)):
         for name in names:
             homes[name].add(frozenset(names))
     cells = [c for c in lists if len(lists[c]) > 1 and "|" not in c and not _BRACKETED.fullmatch(c)]
     cells = [cell for cell in cells if not declared or {*lists[cell]} & {*declared}]
+    if not cells:
+        return
     tied = [c for c in cells if sum(len(homes[name]) > 1 for name in lists[c]) < 2]
-    alone = any(frozenset([name]) in homes[name] for cell in cells for name in lists[cell])
-    if cells and (2 * len(tied) >= len(cells) or not (alone or ";" in cells[0])):
+    alone = {name for name in homes if frozenset([name]) in homes[name]}
+    odd = [cell for cell in cells if "," in cell and not {*lists[cell]} <= alone]
+    qualified = (alone | {lists[c][0] for c in cells}).isdisjoint(lists[c][-1] for c in cells)
+    decimal = all(re.fullmatch(r"-?\d+,\d+", cell.strip()) for cell in cells)
+    if odd or qualified or decimal or 2 * len(tied) >= len(cells):
         problem = (
-            f"{table.name}: {(tied or cells)[0][:60]!r} may be one class or several labels. Leave "
-            "its punctuation out of data.label_separators, or say that the data is multi-label."
+            f"{table.name}: {(odd or tied or cells)[0][:60]!r} may be one class or several labels. "
+            "Leave its punctuation out of data.label_separators, or say that the data is "
+            "multi-label."
         )
         answers = flag("label_separators", "|"), flag("multi_label", "true")
         raise InputError(objection(problem, *answers))

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image
 
 from fedjax_dp import files, placeholders
-from fedjax_dp.data import images
+from fedjax_dp.data import images, rgb
 from fedjax_dp.data.rgb import Window
 from fedjax_dp.errors import InputError, explained, log, some
 from fedjax_dp.ingest.image_files import is_image, visible_files
@@ -17,10 +17,15 @@ from fedjax_dp.ingest.image_files import is_image, visible_files
 _ONE_INPUT = (str, os.PathLike, Image.Image)
 
 
-def read_inputs(inputs: object, window: Window | None = None) -> tuple[Sequence[str | int], Any]:
-    """Gives each input's path or index, and images, uint8 [N, H, W, C] or float32 [N, D]."""
+def read_inputs(
+    inputs: object, window: Window | None = None, strict: bool = False
+) -> tuple[Sequence[str | int], Any]:
+    """Gives each input's path or index, and images, uint8 [N, H, W, C] or float32 [N, D].
+
+    If it is `strict`, no image of an array may lose its contrast.
+    """
     if hasattr(inputs, "shape"):
-        return _batch(np.asarray(inputs), window)
+        return _batch(np.asarray(inputs), window, strict)
     given = [inputs] if isinstance(inputs, _ONE_INPUT) else inputs
     if not isinstance(given, Sequence) or not all(isinstance(i, _ONE_INPUT) for i in given):
         raise InputError("The inputs must be paths, PIL images, or one NumPy array of a batch.")
@@ -29,14 +34,14 @@ def read_inputs(inputs: object, window: Window | None = None) -> tuple[Sequence[
         placeholders.refuse(path)
         with explained(f"{path} is not a complete .npy file", OSError, ValueError):
             mapped = np.lib.format.open_memmap(path, "r")
-        return _batch(np.asarray(mapped), window)
+        return _batch(np.asarray(mapped), window, strict)
     pictures = [image for item in items for image in _images_in(item)]
     if not pictures:
         raise InputError("There are no images to label.")
     return [str(f) if isinstance(f, Path) else i for i, f in enumerate(pictures)], pictures
 
 
-def _batch(x: np.ndarray, window: Window | None) -> tuple[list[int], np.ndarray]:
+def _batch(x: np.ndarray, window: Window | None, strict: bool) -> tuple[list[int], np.ndarray]:
     if x.ndim < 2 or x.size == 0 or x.dtype.kind not in "biuf" or not np.isfinite(x).all():
         raise InputError(f"The inputs must be a batch of finite numbers, not {x.dtype} {x.shape}.")
     if x.ndim == 3 and (x.shape[2] in (1, 3, 4) or x.shape[0] in (3, 4)):
@@ -49,7 +54,13 @@ def _batch(x: np.ndarray, window: Window | None) -> tuple[list[int], np.ndarray]
         return indices, x.astype(np.float32)
     if x.dtype == np.uint8:  # A file stays mapped.
         return indices, images.channels_last(x, "The array")
-    return indices, np.stack([*images.array_inputs(x, "The array", window)])
+    pixels = np.stack([*images.array_inputs(x, "The array", window)])
+    if strict and (x.dtype.kind == "f" or rgb.is_windowed(x, window)):
+        for row, values in enumerate(images.channels_last(x, "The array")):
+            if loss := rgb.lost_contrast(values, pixels[row], window):
+                problem = f"The contrast of row {row} is lost, as {loss}"
+                raise InputError(f"{problem}. Pass --window=LOW,HIGH for these images.")
+    return indices, pixels
 
 
 def _images_in(item: Path | Image.Image) -> Sequence[Path | Image.Image]:

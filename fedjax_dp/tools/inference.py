@@ -58,7 +58,7 @@ def predict(
     machine = hardware.find()
     saved = load_saved(model, weights, backbone, machine).in_float32()
     scale = saved.window if window is None else window_of(str(checked("data.window", window)))
-    names, x = read_inputs(inputs, scale)
+    names, x = read_inputs(inputs, scale, strict=not window)
     _check_kind(saved, holds_images=isinstance(x, list) or x.ndim > 2)
     if saved.network and isinstance(x, list):
         x = ImageFiles(x, saved.network.preprocessing.fit(), scale)
@@ -70,7 +70,7 @@ def predict(
             bar.update(len(logits))
     if isinstance(x, ImageFiles) and not window:  # Who gives a window has looked at these images.
         with explained("Pass --window=LOW,HIGH for these images", InputError):
-            x.check_losses()
+            x.check_losses(strict=True)
     return [{"input": name} | answer for name, answer in zip(names, answers, strict=True)]
 
 

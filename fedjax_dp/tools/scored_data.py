@@ -2,17 +2,20 @@
 
 import dataclasses
 import os
+import shlex
+from pathlib import Path
 
 from fedjax_dp.aliases import Json, PathLike
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.data import dataset as datasets
 from fedjax_dp.data.dataset import Dataset
 from fedjax_dp.data.reading import sentences
-from fedjax_dp.data.spelling import split_named
+from fedjax_dp.data.spelling import canonical, split_named
 from fedjax_dp.data.store import Store
 from fedjax_dp.errors import InputError, log
+from fedjax_dp.ingest.image_files import ImageIndex
 from fedjax_dp.ingest.loading import READING_SETTINGS, InMemory, load_store
-from fedjax_dp.ingest.reading import UnsuitedSetting
+from fedjax_dp.ingest.reading import Reading, UnsuitedSetting
 from fedjax_dp.run.model import inputs
 from fedjax_dp.run.model.saved_model import SavedModel
 from fedjax_dp.storage.runs import SavedRun
@@ -44,6 +47,8 @@ def read(
     is_own = _was_trained_on(run, store)
     if is_own and (held_out := _users_of_the_run(run, store, split)):
         return held_out
+    if not is_own and "label_values" in inherited.keys() - given.keys():
+        _check_renaming(saved, data, inherited, given)
     dataset = datasets.for_scoring(store, split, saved.class_names, saved.multi_label)
     (name,) = dataset.splits
     if how.classes and not is_own and 0 in datasets.describe(dataset)[name]["class_counts"]:
@@ -52,6 +57,28 @@ def read(
         dataset = datasets.for_scoring(store, split, saved.class_names, saved.multi_label)
     caveat = ", with any that the model was trained on" if name == "train" else ""
     return f"all examples of the data's {name} split{caveat}", dataset
+
+
+def _check_renaming(
+    saved: SavedModel, data: PathLike | InMemory, inherited: Json, given: Json
+) -> None:
+    """Asks before the model's data.label_values renames labels that are all its classes already."""
+    mapping = inherited["label_values"]
+    meanings = Reading(inputs.settings_of(inherited), ImageIndex(Path())).meanings("label_values")
+    renamed = {old for old in saved.class_names if canonical(meanings.get(old, old)) != old}
+    if not renamed:
+        return
+    try:
+        plain = _without(_without(inherited, "label_values"), "classes")
+        labels = set(_load(data, plain, given).labels.names)
+    except InputError:  # It cannot be read without the renaming.
+        return
+    if labels & renamed and labels <= set(saved.class_names):
+        raise InputError(
+            f"The model's data was read with data.label_values={mapping}, and these labels are its "
+            "classes already. To score them as they are, pass --label_values=''. To rename them "
+            f"too, pass {shlex.quote(f'--label_values={mapping}')}."
+        )
 
 
 def _load(data: PathLike | InMemory, inherited: Json, given: Json) -> Store:

@@ -135,10 +135,13 @@ def _stage(stage: Json, population: int) -> Json:
 
 def _settings(model: SavedRun) -> Json:
     """Picks a few settings. run.json has the kind of a user's own code in place of its path."""
+    layer = model.description["model"].get("layer")  # The one used, also if the run chose it.
+    used = {"model.layer": layer} if layer else {}
     if not model.record:
-        return {}
+        return used
     keys = [key for key in _SETTINGS if model.claim.private or not key.startswith("privacy.")]
-    return {key: model.record["settings"][key] for key in keys if key not in model.record["unread"]}
+    read = [key for key in keys if key not in model.record["unread"]]
+    return {key: model.record["settings"][key] for key in read} | used
 
 
 def _total(claim: Guarantee, total: Total) -> Json:

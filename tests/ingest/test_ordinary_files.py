@@ -585,9 +585,11 @@ def deep_colour_pixel(*rgb):
 def test_twelve_bits_in_colour_and_to_predict_on():
     png = deep_colour_pixel(4095, 2048, 0)
     assert "upper 8 bits" in images.picture(png).loss
-    np.testing.assert_allclose(
-        images.decode(png, window=images.window_of("", 12))[0, 0], [255, 128, 0], atol=16
-    )
+    for narrow in (images.window_of("", 12), images.window_of("0,5000")):
+        with pytest.raises(InputError, match=r"upper 8 bits.*Save it in 8 bits"):
+            images.decode(png, window=narrow)
+    wide = images.decode(deep_colour_pixel(16383, 8192, 0), window=images.window_of("", 14))
+    np.testing.assert_allclose(wide[0, 0], [255, 128, 0], atol=4)
     assert (
         read_inputs(np.full((1, 8, 8), 4095, np.uint16), images.window_of("", 12))[1].min() == 255
     )

@@ -53,6 +53,9 @@ def test_prose_needs_no_encoding_and_an_encoding_must_exist(tmp_path):
         ["Carcinoma", "Carcinoma, squamous", "Nevus"],
         ["Apple, scab", "Apple, sound", "Pear, scab", "Pear, sound"],
         ["Nevus; benign", "Melanoma; in situ"],
+        ["Melanoma", "Melanoma, in situ", "Carcinoma", "Carcinoma, in situ"],
+        ["Melanoma", "Melanoma; in situ", "Carcinoma", "Carcinoma; in situ"],
+        ["0", "0,5", "1", "1,5", "2", "5"],
     ],
 )
 def test_punctuation_in_a_class_is_asked_about(tmp_path, classes):

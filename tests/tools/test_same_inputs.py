@@ -21,7 +21,9 @@ from fedjax_dp import InputError
 from fedjax_dp.cli import main
 from fedjax_dp.config.loading import resolve
 from fedjax_dp.config.schema import DataConfig
+from fedjax_dp.data import images
 from fedjax_dp.exporting.to_pixels import code as to_pixels_code
+from fedjax_dp.ingest.unlabelled import read_inputs
 from fedjax_dp.run.model import public_data
 from fedjax_dp.run.model.network import load_network
 from fedjax_dp.storage.export import load_model
@@ -276,7 +278,8 @@ def test_deep_files_for_an_8_bit_model_need_a_window(clinic, tmp_path, capsys):
     pixels = np.asarray(Image.open(root / "1.png"))
     deep = save(pixels, tmp_path / "covid/scan.png", ENCODINGS[0])
     run, own = root / "run", tiny_backbone.SPEC
-    for inputs in (deep, [root / "0.png", deep], Image.open(deep)):
+    sound = save(np.arange(64).reshape(8, 8) * 4, root / "sound/16.png", ENCODINGS[5])
+    for inputs in (deep, [root / "0.png", deep], [sound, deep], Image.open(deep)):
         with pytest.raises(InputError, match=r"--window.*contrast"):
             fedjax_dp.predict(run, inputs, backbone=own)
     with pytest.raises(InputError, match="contrast"):
@@ -294,6 +297,36 @@ def test_deep_files_for_an_8_bit_model_need_a_window(clinic, tmp_path, capsys):
         scope["to_pixels"](image)
     with Image.open(deep) as image:
         np.testing.assert_equal(scope["to_pixels"](image, (0, 4095))[..., 0], pixels)
+
+
+def test_no_image_may_lose_its_contrast_in_the_models_window(tmp_path):
+    sound = np.arange(64, dtype=np.uint16).reshape(8, 8) * 64
+    batch, window = np.stack([sound, sound // 64]), images.window_of("", 12)
+    assert read_inputs(batch, window)[1].shape == (2, 8, 8, 1)
+    with pytest.raises(InputError, match=r"contrast of row 1.*--window"):
+        read_inputs(batch, window, strict=True)
+    with pytest.raises(InputError, match="contrast of row 0"):
+        read_inputs(sound[None] / 4096, images.window_of("-1000,400"), strict=True)
+    takes = {"window": window._asdict(), "resize": 8}
+    exec(to_pixels_code(takes), scope := {})
+    with pytest.raises(ValueError, match="window="):
+        scope["to_pixels"](Image.fromarray(batch[1]))
+
+
+def test_labels_that_are_classes_already_are_not_renamed_unasked(head_config, tmp_path):
+    arrays = helpers.feature_arrays()
+    from_one = {key: value + 1 if key.endswith("_y") else value for key, value in arrays.items()}
+    config, run = head_config | {"data.label_values": "1=0,2=1,3=2"}, tmp_path / "run"
+    accuracy = fedjax_dp.train(config, run, data=from_one)["test"]["accuracy"]
+    plain, coded = ({key: of[key] for key in ("test_x", "test_y")} for of in (arrays, from_one))
+    with pytest.raises(InputError, match="--label_values=''"):
+        fedjax_dp.evaluate(run, plain)
+    assert fedjax_dp.evaluate(run, plain, label_values="")["accuracy"] == accuracy
+    assert fedjax_dp.evaluate(run, coded)["accuracy"] == accuracy
+
+
+def test_the_statement_names_the_layer(clinic, tmp_path):
+    assert fedjax_dp.statement(clinic[0] / "run", tmp_path)["settings"]["model.layer"] == "last"
 
 
 def test_channels_are_not_taken_for_images(clinic):
