@@ -25,7 +25,7 @@ FEDADAM = {"rounds": 40, "cohort_size": 100, "server.schedule": "linear"}
 SIMULATED = {"cohort_size": 25, "privacy.noise_cohort_size": 100}
 RATES = {
     "head": {"client.learning_rate": [0.01, 0.1, 1], "server.learning_rate": [0.03, 0.1, 0.3]},
-    "film": {"client.learning_rate": [0.01, 0.1], "server.learning_rate": [0.01, 0.03, 0.1]},
+    "film": {"client.learning_rate": [0.01, 0.1, 1], "server.learning_rate": [0.01, 0.03, 0.1]},
 }
 
 
