@@ -107,6 +107,14 @@ def vit(folder):
     return write(folder, VISION | {"model_type": "vit"}, _with_class_token(block), {"size": 8})
 
 
+def vit_of_two_blocks(folder):
+    edit(vit(folder) / "config.json", {"num_hidden_layers": 2})
+    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
+    tensors |= {key.replace("layer.0.", "layer.1."): x.copy() for key, x in tensors.items()}
+    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
 def timm_vit(folder):
     config = {
         "architecture": "vit_small_patch16_224",

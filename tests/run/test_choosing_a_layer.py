@@ -49,8 +49,10 @@ def chosen(config, tmp_path_factory):
         return folder / "run", fedjax_dp.train(config, folder / "run")
 
 
-def for_last(params, state, hyper, votes):
-    return params | {choice.WINNER: params[choice.WINNER] + 1}, state
+def won_by(place, vote):
+    return vote._replace(
+        update=lambda params, state, *_: (params | {choice.WINNER: np.float32(place)}, state)
+    )
 
 
 def stage_names(summary):
@@ -85,7 +87,7 @@ def test_it_resumes_exactly(config, chosen, tmp_path, monkeypatch, after):
     helpers.interrupted(config, tmp_path, monkeypatch, after)
     # Another machine could round the vote otherwise. The layer has been written, and stays.
     vote = choice._vote
-    monkeypatch.setattr(choice, "_vote", lambda workload: vote(workload)._replace(update=for_last))
+    monkeypatch.setattr(choice, "_vote", lambda workload: won_by(1, vote(workload)))
     fedjax_dp.train(config, tmp_path)
     np.testing.assert_equal(helpers.tensors(tmp_path), helpers.tensors(chosen[0]))
     np.testing.assert_equal(helpers.metrics(tmp_path), helpers.metrics(chosen[0]))
@@ -153,6 +155,31 @@ def test_other_kinds_of_run_go_on_at_the_chosen_layer(config, tmp_path, changes)
     assert 7.9 < summary["privacy"]["epsilon"] <= 8
     trained = {name.split("/")[1] for name in helpers.tensors(tmp_path) if "backbone" in name}
     assert trained == ({"bn1", "layer1_0"} if "model.tune" in changes else set())
+
+
+@pytest.mark.slow
+def test_silos_of_multi_label_data_choose_too(config, tmp_path):
+    arrays = squares()
+    arrays |= {name: np.eye(3, dtype=bool)[arrays[name]] for name in ("train_y", "test_y")}
+    arrays["train_y"][::50] = True
+    arrays["train_site"] = arrays["train_client"] % 2
+    changes = {"data.path": "", "privacy.trust": "silo", "data.silo_column": "site"}
+    summary = fedjax_dp.train(config | changes, tmp_path, data=arrays)
+    assert summary["method"]["layer"] == 1
+    assert summary["test"]["macro_ap"] > 0.9
+
+
+@pytest.mark.slow
+def test_lora_trains_only_the_blocks_up_to_the_chosen_one(config, tmp_path, monkeypatch):
+    vote = choice._vote
+    monkeypatch.setattr(choice, "_vote", lambda workload: won_by(0, vote(workload)))
+    changes = {"model.backbone": str(hub_folders.vit_of_two_blocks(tmp_path / "vit"))}
+    changes |= {"model.image_size": 8, "model.tune": "lora", "rounds": 2, "cohort_size": 10}
+    summary = fedjax_dp.train(config | changes, tmp_path / "run")
+    trained = helpers.tensors(tmp_path / "run")
+    assert {name.split("/")[1] for name in trained if "lora" in name} == {"block0"}
+    scored = fedjax_dp.evaluate(tmp_path / "run", config["data.path"])
+    assert scored["loss"] == pytest.approx(summary["test"]["loss"], rel=1e-5)
 
 
 @pytest.mark.slow

@@ -10,7 +10,6 @@ import flax.linen as nn
 import jax
 import numpy as np
 import pytest
-import safetensors.numpy
 from PIL import Image
 
 import fedjax_dp
@@ -82,14 +81,6 @@ class Placed(nn.Module):
         return nn.tanh(nn.LayerNorm()(nn.Dense(12)(x.reshape(len(x), -1))))
 
 
-def vit_of_two_blocks(folder):
-    hub_folders.edit(hub_folders.vit(folder) / "config.json", {"num_hidden_layers": 2})
-    tensors = safetensors.numpy.load_file(folder / "model.safetensors")
-    tensors |= {key.replace("layer.0.", "layer.1."): x.copy() for key, x in tensors.items()}
-    safetensors.numpy.save_file(tensors, folder / "model.safetensors")
-    return folder
-
-
 def draw(root, seed):
     """Writes a data set. Gives its settings, and each test image's file, pixels and class."""
     rng, encoding = np.random.default_rng(seed), ENCODINGS[seed % len(ENCODINGS)]
@@ -138,7 +129,9 @@ def test_the_summary_evaluate_predict_and_the_exports_agree(tmp_path, seed, with
     own = fedjax_dp.Backbone(Placed(), variables, mean=tuple(rng.uniform(0.3, 0.7, 3)), **how)
     config = tiny_backbone.CONFIG | {"data": data, "rounds": 3}
     config["model.tune"] = "film" if seed % 4 == 3 else "head"
-    if family := {2: hub_folders.resnet, 4: vit_of_two_blocks}.get(seed % 7):  # Cut short.
+    if family := {2: hub_folders.resnet, 4: hub_folders.vit_of_two_blocks}.get(
+        seed % 7
+    ):  # Cut short.
         own, folder = None, str(family(tmp_path / "hub"))
         config["model"] = {"backbone": folder, "image_size": 8, "layer": 1}
         config["server.learning_rate"] = 0.002 if family is hub_folders.resnet else 0.1
