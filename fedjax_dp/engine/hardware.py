@@ -229,6 +229,8 @@ def _keep_freed_memory(arenas: int) -> None:
     their number to glibc. The first choice in a process stays.
     """
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max, arena_max = -1, -4, -8  # From malloc.h.
-        for option, value in ((trim_threshold, 2**31 - 1), (mmap_max, 0), (arena_max, arenas)):
+        trim_threshold, top_pad, mmap_max, arena_max = -1, -2, -4, -8  # From malloc.h.
+        # The other arenas grow by heaps of 64 MB, and keep an empty one only under such a pad.
+        options = {trim_threshold: 2**31 - 1, top_pad: 2**26, mmap_max: 0, arena_max: arenas}
+        for option, value in options.items():
             ctypes.CDLL(None).mallopt(option, value)

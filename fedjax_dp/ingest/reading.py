@@ -53,13 +53,13 @@ class Reading:
     def listed(self, setting: str) -> list[str]:
         """Parses a setting that is a row of CSV, in which a name with a comma is quoted."""
         with explained(f"data.{setting} is not one row of CSV", csv.Error):
-            row = next(csv.reader([getattr(self.config, setting)], skipinitialspace=True))
-        return [cell for cell in row if cell]
+            return next(csv.reader([getattr(self.config, setting)], skipinitialspace=True))
 
     def meanings(self, setting: str) -> dict[str, str]:
         """Parses a setting such as data.split_values, which is "0=train,1=test"."""
         text = getattr(self.config, setting)
-        pairs = [[side.strip() for side in pair.rsplit("=", 1)] for pair in self.listed(setting)]
+        cells = filter(None, self.listed(setting))
+        pairs = [[side.strip() for side in cell.rsplit("=", 1)] for cell in cells]
         if any(len(pair) < 2 for pair in pairs):
             raise InputError(f"data.{setting} must be VALUE=MEANING,VALUE=MEANING, not {text!r}.")
         return {spelling.canonical(value): meaning for value, meaning in pairs}

@@ -32,7 +32,7 @@ CASES = [
     ("data.classes_per_client", SPLIT["shards"], SPLIT["dirichlet"]),
     ("data.partition_seed", HELD, {}),
     ("model.weights", {"model.backbone": "a.py:f"}, FEATURES, {"model.backbone": "custom"}),
-    ("model.image_size model.resize data.bit_depth", {}, FEATURES),
+    ("model.image_size model.resize data.bit_depth data.window", {}, FEATURES),
     ("model.lora_rank", {"model.tune": "lora"}, FILM),
     ("model.pre_logits", {"model.backbone": "vit_b16"}, {}, FEATURES),
     ("model.dtype", {}, FEATURES),  # A head's features are extracted in it too.
@@ -75,7 +75,8 @@ NEVER_IDLE = """
     model.start model.start_is_public client.max_examples client.dropout privacy.noise_multiplier
     personalize.epochs engine.backend engine.num_devices engine.block_size engine.coordinator
     engine.compilation_cache data.layout data.split_column data.split_values data.label_values
-    data.silo_column data.classes data.multi_label data.mixed_sizes data.user_ids
+    data.silo_column data.classes data.multi_label data.mixed_sizes data.user_ids data.encoding
+    model.layer score
 """.split()  # noqa: SIM905
 
 

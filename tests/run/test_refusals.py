@@ -42,6 +42,7 @@ def refused(head_config, tmp_path, capsys, compilations):
 
 def test_a_wrong_type_or_range_in_any_setting(refused):
     wrong = {int: ["x", -1, 2.5, "inf"], float: ["x", -1, "nan"], bool: ["x", 2], str: ["(\0"]}
+    wrong[object] = ["x", 0, -1, 2.5]  # A word or a whole number.
     for key, setting in SETTINGS.items():
         for value in wrong[setting.kind]:
             refused({key: value}, f"{key} must be")
