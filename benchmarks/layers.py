@@ -41,7 +41,7 @@ def writers(source: str, file: Path) -> Path:
 
 def compare_layers(paths: dict[str, Path], folder: Path) -> None:
     header("Data", "Epsilon", "`model.layer`", "Test accuracy", "Layers used")
-    grid = {"model.layer": ["last", "auto"], "privacy.epsilon": [2, 8], "seed": SEEDS}
+    grid: Settings = {"model.layer": ["last", "auto"], "privacy.epsilon": [2, 8], "seed": SEEDS}
     for name, path in paths.items():
         config = SHARED | {"data.path": path, "algorithm": "whitened"}
         for row in fedjax_dp.sweep(config, folder / name, grid):
