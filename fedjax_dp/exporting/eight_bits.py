@@ -35,7 +35,8 @@ def store(graph: onnx.GraphProto, name: str, kernel: np.ndarray) -> None:
 
     def node(op: str, inputs: list[str], output: str = "", **attributes: int) -> str:
         output = output or f"{name}/{op}"
-        graph.node.append(helper.make_node(op, inputs, [output], **attributes))  # type: ignore[arg-type]
+        made = graph.node.add(op_type=op, input=inputs, output=[output])
+        made.attribute.extend(helper.make_attribute(*pair) for pair in attributes.items())
         return output
 
     # A whitening is a large diagonal with small corrections, which one scale would round away.
