@@ -17,7 +17,8 @@ WORDS = ("</s>", "<unk>", "a", "photo", "of", "blue", "green", "red", "sky")
 def write(folder, config, shapes, processor=None, by_fan_in=False):
     """`shapes` is by key. A key that ends in a dot stands for a weight and its bias.
 
-    `by_fan_in` scales the kernels so that a deep network's activations stay near 1.
+    `by_fan_in` scales the kernels so that a deep network's activations stay near 1, and shrinks the
+    offsets, which would drown its input.
     """
     rng, tensors = np.random.default_rng(0), {}
     for key, shape in shapes.items():
@@ -26,7 +27,9 @@ def write(folder, config, shapes, processor=None, by_fan_in=False):
             near_one = name.endswith(("weight", "var", "lambda1")) and len(each) == 1
             tensors[name] = np.float32(near_one + rng.uniform(-0.5, 0.5, each))
             if by_fan_in and len(each) > 1:
-                tensors[name] *= np.float32(12 / np.prod(each[1:])) ** 0.5
+                tensors[name] *= np.float32(24 / np.prod(each[1:])) ** 0.5
+            elif by_fan_in and not near_one:
+                tensors[name] /= 10
     folder.mkdir(parents=True)
     safetensors.numpy.save_file(tensors, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(config))

@@ -49,10 +49,11 @@ def test_local_processes_share_a_run(head_config, tmp_path):
 def test_local_processes_share_a_sweep_and_its_secret(head_config, tmp_path, monkeypatch):
     config = head_config | {"privacy.secret_seed": True}  # Each seed picks a secret of its own.
     command = ["--processes=2", "sweep", *helpers.flags(config), f"--workdir={tmp_path}/s"]
+    monkeypatch.delenv("TQDM_DISABLE")
     done = launcher("local", *command, "--json", "--grid", "seed=0,1,2,3")
     assert json.loads(done.stdout)[0]["seeds"] == 4
-    counts = re.findall(r"(\d+) users; epsilon", done.stderr)
-    assert len(counts) == 4 and len(set(counts)) == 1  # No member was trained twice.
+    assert len(re.findall(r"Training: +0%", done.stderr)) == 4  # No member was trained twice.
+    assert len(set(re.findall(r"(\d+) users; epsilon", done.stderr))) == 1
     assert "seed must be" in launcher("local", *command, "--grid", "seed=x", status=2).stderr
 
     secret = read_secret(tmp_path / "s/secret_seed")

@@ -64,7 +64,7 @@ def test_releases_of_everyone_share_the_total_as_gaussians_do():
 def test_runs_with_the_printed_epsilon_keep_within_the_total(capsys):
     question = ["privacy", "--population=1000", "--cohort_size=100", "--rounds=10"]
     assert main([*question, "--epsilon=4", "--releases=12"]) == 0
-    each = re.search(r"privacy: epsilon (\S+)", capsys.readouterr().out)[1]
+    each = re.search(r"privacy: epsilon (\S+),", capsys.readouterr().out)[1]
     assert main([*question, f"--epsilon={each}", "--json"]) == 0
     run = json.loads(capsys.readouterr().out)
     noise = dp_accounting.GaussianDpEvent(run["noise_multiplier"])
