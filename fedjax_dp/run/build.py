@@ -272,10 +272,12 @@ def load_model(
     )
     if not network:
         return _with_network(config, data, hardware, None)
-    candidates, layers = choice.candidates(network.depth), {config.layer, *other_layers}
-    spare = {n for n in range(1, network.depth) if n in layers}
-    spare |= set(candidates) if "auto" in layers and not model.start else set()
-    spare |= {network.depth} if layers & {"last", network.depth} else set()
+    candidates, spare = choice.candidates(network.depth), set[int]()
+    for layer in (model.layer or config.layer, *other_layers):
+        if layer == "auto":
+            spare.update(candidates)
+        elif isinstance(layer, str) or layer <= network.depth:  # A higher one is refused in turn.
+            spare.update(network.at(layer).layers)
     setup = _with_network(config, data, hardware, network, frozenset(spare))
     if not stages_of(config, data)[0].chooses_layer:
         return setup
