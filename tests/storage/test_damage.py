@@ -59,8 +59,9 @@ def no_file_over(size):
 
 
 def test_a_full_disk_loses_nothing(head_config, tmp_path, monkeypatch, capsys):
-    data = helpers.save_npz(tmp_path / "wide.npz", helpers.feature_arrays(width=300))
-    config = head_config | {"data.path": data, "checkpoint_every": 2}
+    """One array alone is over the checkpoint's limit, since Orbax may give each its own file."""
+    data = helpers.save_npz(tmp_path / "wide.npz", helpers.feature_arrays(width=800))
+    config = head_config | {"data.path": data, "checkpoint_every": 2, "server.optimizer": "sgd"}
     command = ["train", *helpers.flags(config), f"--workdir={tmp_path}/run"]
 
     def fails(size, place):
@@ -73,12 +74,12 @@ def test_a_full_disk_loses_nothing(head_config, tmp_path, monkeypatch, capsys):
     fails(5000, "cache/data")
     fedjax_dp.train(config, tmp_path / "whole")
     helpers.interrupted(config, tmp_path / "run", monkeypatch, 3)
-    for size, place in ((100, "run.json"), (7000, "checkpoints/4")):
+    for size, place in ((100, "run.json"), (6000, "checkpoints/4")):
         fails(size, place)
         assert saved_rounds(tmp_path / "run/checkpoints") == [2]
     # A thread of Orbax can write after the failed save was cleared. The next start clears that.
     (tmp_path / "run/checkpoints/4.orbax-checkpoint-tmp/late").mkdir(parents=True, exist_ok=True)
-    fails(12_000, "report.html")
+    fails(15_000, "report.html")
     assert sorted(path.name for path in tmp_path.glob("run/checkpoints/*")) == ["4", "6"]
     assert main(command) == 0
     assert "Resuming after round 6." in capsys.readouterr().err
