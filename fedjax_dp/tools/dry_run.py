@@ -54,13 +54,13 @@ def dry_run(
     extraction: dict[str, float] = {}  # Seconds, by the features' identity.
 
     def sampled_features(
-        x: Column, identities: Mapping[int, object], build: features.BuildExtractor
+        x: Column, identities: Mapping[int, object], extractor: features.BuildExtractor
     ) -> dict[int, np.ndarray]:
         missing = max(features.rows_missing(x, identity) for identity in identities.values())
         if missing == 0:
-            return features.cached_features(x, identities, build)
+            return features.cached_features(x, identities, extractor)
         layers = tuple(sorted(identities))
-        forward, widths = build(layers)
+        forward, widths = extractor(layers)
         batches = forward({}, x, np.arange(2 * forward.rows_per_step) % x.shape[0])
         next(batches)  # It compiles.
         started = time.monotonic()

@@ -129,10 +129,8 @@ def evaluate(
     scored, dataset = scored_data.read(saved, data, split, given)
     _check_kind(saved, dataset.holds_images)
     on_features = not saved.network or saved.network.runs_once
-    if on_features:
-        splits = dataset.splits
-        if saved.network:
-            splits = workloads.FeatureCache(saved.network, machine).of_splits(splits)
+    if saved.network and on_features:
+        splits = workloads.FeatureCache(saved.network, machine).of_splits(dataset.splits)
     else:
         splits = workloads.decoded(dataset.splits, saved.network)
     ((name, examples),) = splits.items()

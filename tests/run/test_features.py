@@ -80,10 +80,10 @@ def test_a_damaged_cache_is_rebuilt(cache, damage, capsys):
 def test_the_cache_follows_pixels_weights_and_preprocessing_only(
     tmp_path, resnet_file, monkeypatch
 ):
-    def record(x, identity):
+    def record(identity):
         raise LookupError(repr(identity))
 
-    monkeypatch.setattr(features, "rows_missing", record)
+    monkeypatch.setattr(features, "_folder", record)
 
     def identity(changes, arrays=None, name="a.npz"):
         path = helpers.save_npz(tmp_path / name, arrays or helpers.image_arrays())

@@ -166,7 +166,9 @@ class FeatureCache:
 
     def of_images(self, images: Column, digest: str) -> Column:
         wanted = self._network.layers
-        layers = wanted if self._has(images, digest) else {*wanted, *self._spare}
+        layers = {*wanted, *self._spare}
+        if len(layers) > len(wanted) and self._has(images, digest):  # Looking reads all the rows.
+            layers = set(wanted)
         identities = {layer: feature_identity(digest, self._network, layer) for layer in layers}
         found = self._extract(images, identities, self._extractor)
         return Joined([found[layer] for layer in wanted]) if len(wanted) > 1 else found[wanted[0]]
